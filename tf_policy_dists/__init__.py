@@ -1,0 +1,1 @@
+"""Keras 3 output layers for reinforcement-learning policies."""
