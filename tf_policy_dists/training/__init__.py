@@ -1,0 +1,1 @@
+"""PPO and SAC, from an environment to an exported policy."""
