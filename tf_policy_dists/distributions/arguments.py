@@ -1,0 +1,102 @@
+"""Checks and conversions for the arguments that distributions and heads share."""
+
+import numbers
+from typing import Any, TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+# A tensor, a variable, a NumPy array, a number or nested lists of numbers.
+TensorLike: TypeAlias = Any
+
+
+def positive_int(value: Any, name: str) -> int:
+    """Returns `value` as an int, or raises if it isn't a whole number of at least 1."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"`{name}` must be an integer, such as 3. Received: {value!r}.")
+    if value < 1:
+        raise ValueError(f"`{name}` must be at least 1. Received: {value}.")
+    return int(value)
+
+
+def float_tensor(value: TensorLike, name: str, dtype: tf.DType | None = None) -> tf.Tensor:
+    """`value`, with a last axis, as `dtype`. By default float64 stays; all else is float32."""
+    tensor = tf.convert_to_tensor(value, dtype_hint=None if tf.is_tensor(value) else dtype)
+    if not tensor.shape.rank:
+        raise ValueError(
+            f"`{name}` must have a known rank and a last axis, as in [batch, size]. "
+            f"Received shape {tensor.shape}."
+        )
+    return tf.cast(tensor, dtype or (tf.float64 if tensor.dtype == tf.float64 else tf.float32))
+
+
+def with_width(tensor: tf.Tensor, width: int, name: str, meaning: str) -> tf.Tensor:
+    """Returns `tensor` if its last axis has size `width`; an unknown size is checked when run."""
+    if not tensor.shape.rank or tensor.shape[-1] not in (None, width):
+        raise ValueError(
+            f"`{name}` must have width {width} on its last axis ({meaning}). "
+            f"Received shape {tensor.shape}."
+        )
+    if tensor.shape[-1] is None:
+        return tf.ensure_shape(tensor, [*tensor.shape[:-1], width])
+    return tensor
+
+
+def check_rows_broadcast(tensor: tf.Tensor, like: tf.Tensor, name: str) -> None:
+    """Raises unless the leading axes of `tensor` and `like` broadcast against each other."""
+    try:
+        tf.broadcast_static_shape(tensor.shape[:-1], like.shape[:-1])
+    except ValueError:
+        raise ValueError(
+            f"The leading axes of `{name}` must broadcast against those of the parameters, "
+            f"{like.shape[:-1]}. Received shape {tensor.shape}. Give one per row."
+        ) from None
+
+
+def per_row(value: tf.Tensor, like: tf.Tensor, name: str) -> tf.Tensor:
+    """Returns `value`, whose shape must start the leading shape of `like` [..., X].
+
+    So for [B, T, X] it may be a scalar, [B] or [B, T]. A column, [B, T, 1], counts as [B, T].
+    """
+    if value.shape.rank == like.shape.rank and value.shape[-1] == 1:
+        value = tf.squeeze(value, -1)
+    rows = like.shape[:-1]
+    if value.shape.rank is None or not value.shape.is_compatible_with(rows[: value.shape.rank]):
+        raise ValueError(
+            f"`{name}` must be one value, or one per row of the leading shape {rows}. "
+            f"Received shape {value.shape}."
+        )
+    return value
+
+
+def leading_shape(like: tf.Tensor) -> list[Any]:
+    """The sizes of all axes but the last: ints where known, else scalar tensors."""
+    sizes = like.shape.as_list()[:-1]
+    if None not in sizes:
+        return sizes
+    dynamic = tf.shape(like)
+    return [dynamic[axis] if size is None else size for axis, size in enumerate(sizes)]
+
+
+def static_bounds(low: Any, high: Any, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns `low` and `high` as float64 [size], or raises if they don't form intervals."""
+    if low is None or high is None:
+        raise ValueError(
+            f"`low` and `high` go together. Received: low={low}, high={high}. "
+            "Give both, with an infinity for a side that has no bound."
+        )
+    try:
+        lows, highs = (np.broadcast_to(np.asarray(x, np.float64), [size]) for x in (low, high))
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"`low` and `high` must each be one number, or {size} (one per dimension). "
+            f"Received: low={low}, high={high}."
+        ) from None
+    wrong = ~(lows <= highs) | (lows == np.inf) | (highs == -np.inf)
+    if wrong.any():
+        where = int(wrong.argmax())
+        raise ValueError(
+            f"`low` must not be above `high`, and they must enclose a number. Received in "
+            f"dimension {where}: low={lows[where]}, high={highs[where]}. Are they swapped?"
+        )
+    return lows, highs

@@ -1,0 +1,83 @@
+"""Numerical building blocks, each with its behaviour at the extremes."""
+
+import math
+
+import numpy as np
+import tensorflow as tf
+
+# The log-prob of a masked or out-of-support action. Its exp is exactly 0, and it is finite so that
+# `probs * log_probs` and strict JSON work.
+IMPOSSIBLE = -1e30
+
+HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+
+# A least-squares fit of sigmoid(y) by sum_i weight_i * Phi(y / scale_i), on 0 <= y <= 30.
+_MIXTURE_WEIGHTS = (0.0507541843, 0.3146920901, 0.4267343785, 0.1891628697, 0.0186564774)
+_MIXTURE_SCALES = (0.9026571708, 1.2664610126, 1.7733415536, 2.4897324507, 3.505119376)
+
+
+def choose(condition: tf.Tensor, if_true: tf.Tensor | float, if_false: tf.Tensor) -> tf.Tensor:
+    """`tf.where` in the dtype of `if_false`, also when `if_true` is a Python number."""
+    return tf.where(condition, tf.convert_to_tensor(if_true, if_false.dtype), if_false)
+
+
+def is_finite(x: tf.Tensor) -> tf.Tensor:
+    """False at NaN and at either infinity, in ops that LiteRT and ONNX have."""
+    return tf.abs(x) < math.inf
+
+
+def _magnitude(x: tf.Tensor) -> tf.Tensor:
+    # Unlike `tf.abs`, this keeps a slope at 0, which the smooth functions below need there.
+    return tf.where(x < 0, -x, x)
+
+
+def softplus(x: tf.Tensor) -> tf.Tensor:
+    """log(1 + e^x). It never overflows, which the converters' own softplus does."""
+    return choose(x < 0, 0.0, x) + tf.math.log1p(tf.exp(-_magnitude(x)))
+
+
+def log_tanh_slope(x: tf.Tensor) -> tf.Tensor:
+    """log(1 - tanh(x)^2), exact where tanh(x) rounds to 1: it tends to log(4) - 2|x|."""
+    decay = -2 * _magnitude(x)
+    return math.log(4) + decay - 2 * tf.math.log(1 + tf.exp(decay))
+
+
+def expected_softplus_pair(mean: tf.Tensor, variance: tf.Tensor) -> tf.Tensor:
+    """E[softplus(y) + softplus(-y)] for a normal y, within 3e-6, at any mean and variance.
+
+    With the sigmoid written as a mixture of normal CDFs, the pair is a mixture of E|y + scale * z|
+    for a standard normal z, and the mean of a folded normal has a closed form.
+    """
+    total = tf.zeros((), mean.dtype)
+    for weight, scale in zip(_MIXTURE_WEIGHTS, _MIXTURE_SCALES, strict=True):
+        spread = tf.sqrt(2 * (variance + scale**2))
+        ratio = mean / spread
+        folded = spread * tf.exp(-tf.square(ratio)) / math.sqrt(math.pi) + mean * tf.math.erf(ratio)
+        total += weight * folded
+    return total
+
+
+def exp_remainder(x: tf.Tensor) -> tf.Tensor:
+    """e^x - 1 - x. Never negative, and with full relative precision near 0."""
+    is_small = tf.abs(x) < 0.1
+    small = tf.where(is_small, x, tf.zeros_like(x))
+    series = tf.math.polyval([1 / math.factorial(n) for n in range(10, 1, -1)], small)
+    return tf.where(is_small, tf.square(small) * series, tf.math.expm1(x) - x)
+
+
+def smooth_clip(x: tf.Tensor, low: float, high: float) -> tf.Tensor:
+    """(low + high + sqrt((x - low)^2 + 1) - sqrt((x - high)^2 + 1)) / 2, within (low, high).
+
+    Its slope fades as 1 / (4 distance^2) past a limit, not exponentially, so it stays usable.
+    """
+    x = tf.clip_by_value(x, -1e15, 1e15)  # Keeps the squares finite.
+    roots = tf.sqrt(tf.square(x - low) + 1) + tf.sqrt(tf.square(x - high) + 1)
+    centre = (low + high) / 2
+    return centre + (high - low) * (x - centre) / roots
+
+
+def normal_quadrature(dtype: tf.DType) -> tuple[tf.Tensor, tf.Tensor]:
+    """Nodes and weights, each [513], of the trapezoid rule for E[f(z)] with a standard normal z."""
+    nodes = np.linspace(-8, 8, 513)
+    weights = np.exp(-(nodes**2) / 2)
+    return tf.constant(nodes, dtype), tf.constant(weights / weights.sum(), dtype)
