@@ -1,1 +1,21 @@
-"""Keras 3 output layers for reinforcement-learning policies."""
+"""Keras 3 output layers for reinforcement-learning policies.
+
+The public names are those of `__all__`, listed in `__init__.pyi`. They load on first use, so that
+`tf-policy-dists --help` and LiteRT or ONNX policies start without TensorFlow.
+"""
+
+import importlib
+from types import ModuleType
+
+import lazy_loader
+import wrapt
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+
+
+def _register_heads(_keras: ModuleType) -> None:
+    importlib.import_module(f"{__name__}.spaces.registration").import_every_head()
+
+
+# `keras.saving.load_model` must find the heads even if the program never names one.
+wrapt.register_post_import_hook(_register_heads, "keras")

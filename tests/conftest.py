@@ -1,0 +1,30 @@
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+import hypothesis
+import keras
+import pytest
+import tensorflow as tf
+
+# MirroredStrategy needs two devices, which can only be set up before TensorFlow first runs.
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+)
+hypothesis.settings.register_profile(
+    "quick", max_examples=25, deadline=None, derandomize=True, database=None
+)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def _same_random_state_for_every_test():
+    keras.utils.set_random_seed(0)
+
+
+@pytest.fixture(params=["eager", "graph", "xla"])
+def compiled(request):
+    """A decorator that runs a function in each execution mode."""
+    if request.param == "eager":
+        return lambda function: function
+    return lambda function: tf.function(function, jit_compile=request.param == "xla")

@@ -1,0 +1,223 @@
+"""The base of every head: features -> params -> distribution -> output tensors."""
+
+import abc
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_policy_dists.distributions.arguments import TensorLike, float_tensor, with_width
+from tf_policy_dists.distributions.base import Distribution
+from tf_policy_dists.distributions.noise import Noise, Seed, as_noise, seed_for_replica
+from tf_policy_dists.layers.interception import HeadCall, run_intercepted
+from tf_policy_dists.layers.outputs import HeadOutput, head_output
+
+register_head = keras.saving.register_keras_serializable(package="tf_policy_dists")
+
+
+class PolicyHead(keras.layers.Layer, abc.ABC):
+    """A Keras layer that turns features [..., F] into an action and its tensors.
+
+    A subclass gives `params_size`, `make_distribution`, `describe_actions` and `get_config`. Under
+    mixed precision only the dense product is low precision; the distribution is float32.
+
+    Args:
+        project: Whether a dense layer computes the parameters. With False the input is taken as
+            the parameters, such as logits or Q-values.
+        use_bias, kernel_initializer, bias_initializer, kernel_regularizer, bias_regularizer: As
+            for `Dense`. The default kernel is `VarianceScaling(0.01)`, as in ML-Agents.
+        validate_args: Whether to raise for an invalid row, naming it and its branch. XLA drops
+            assertions: check the `valid` output there.
+
+    Call arguments:
+        features: [..., F]. A Keras sequence mask on it passes to every output.
+        action_mask: 1 or True where allowed. Flat, [..., N], or a list with one array per branch.
+        given_action: An action shaped like `sample`, to score instead of drawing one.
+        seed: One integer, or one int64 per row. A row's seed gives the same action in any batch.
+            Two heads that get the same seed get the same noise.
+        deterministic: A bool, or one per row: whether to take the greedy action.
+
+    Returns:
+        A `HeadOutput` dict.
+    """
+
+    def __init__(
+        self,
+        *,
+        project: bool = True,
+        use_bias: bool = True,
+        kernel_initializer: Any = None,
+        bias_initializer: Any = "zeros",
+        kernel_regularizer: Any = None,
+        bias_regularizer: Any = None,
+        validate_args: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        # Autocasting would round a given action to half precision.
+        super().__init__(**{**kwargs, "autocast": False})
+        self.supports_masking = True
+        self.project = project
+        self.use_bias = use_bias
+        self.kernel_initializer = keras.initializers.get(
+            kernel_initializer or keras.initializers.VarianceScaling(0.01)
+        )
+        self.bias_initializer = keras.initializers.get(bias_initializer)
+        self.kernel_regularizer = keras.regularizers.get(kernel_regularizer)
+        self.bias_regularizer = keras.regularizers.get(bias_regularizer)
+        self.validate_args = validate_args
+        self.seed_generator = keras.random.SeedGenerator()
+        self._output_count = 0
+
+    @property
+    @abc.abstractmethod
+    def params_size(self) -> int:
+        """The width P of the `params` output."""
+
+    @property
+    def projection_size(self) -> int:
+        """The width of the dense layer's output, or of the input if `project` is False."""
+        return self.params_size
+
+    @property
+    def mask_size(self) -> Any:
+        """The width of the flat action mask, or None if the head takes none."""
+        return None
+
+    @property
+    def params_dtype(self) -> str:
+        """The dtype of the distribution: float64 under that policy, else float32."""
+        return "float64" if self.compute_dtype == "float64" else "float32"
+
+    @abc.abstractmethod
+    def make_distribution(self, params: tf.Tensor, action_mask: Any) -> Distribution:
+        """For subclasses: the distribution for `params` that `distribution` has checked."""
+
+    @abc.abstractmethod
+    def describe_actions(self) -> dict[str, Any]:
+        """The space of `sample` as JSON data, in Gymnasium's terms. None is an infinite bound."""
+
+    def add_setting(self, name: str, value: float) -> keras.Variable:
+        """For subclasses: a saved scalar, such as a temperature, to `assign` without retracing."""
+        return self.add_weight(
+            shape=(),
+            initializer=keras.initializers.Constant(value),
+            dtype=self.params_dtype,
+            trainable=False,
+            name=name,
+        )
+
+    def build(self, features_shape: Any) -> None:
+        width = features_shape[-1] if len(features_shape) else None
+        if not isinstance(width, int):
+            raise ValueError(
+                f"`features` must be one tensor [..., F] with a known width F. "
+                f"Received shape {features_shape}. Flatten or concatenate it first."
+            )
+        if not self.project and width != self.projection_size:
+            raise ValueError(
+                f"With `project=False` the input is the parameters, so it must have width "
+                f"{self.projection_size}. Received shape {features_shape}."
+            )
+        self._features_width = width
+        if self.project:
+            self.kernel = self.add_weight(
+                shape=(width, self.projection_size),
+                initializer=self.kernel_initializer,
+                regularizer=self.kernel_regularizer,
+                autocast=False,
+                name="kernel",
+            )
+        if self.project and self.use_bias:
+            self.bias = self.add_weight(
+                shape=(self.projection_size,),
+                initializer=self.bias_initializer,
+                regularizer=self.bias_regularizer,
+                autocast=False,
+                name="bias",
+            )
+
+    def compute_params(self, features: tf.Tensor) -> tf.Tensor:
+        """The parameters [..., P] for `features` [..., F]. The head must be built."""
+        features = tf.convert_to_tensor(features)
+        features = with_width(features, self._features_width, "features", "as when it was built")
+        if not self.project:
+            return tf.cast(features, self.params_dtype)
+        low_precision = functools.partial(keras.ops.cast, dtype=self.compute_dtype)
+        product = keras.ops.matmul(low_precision(features), low_precision(self.kernel))
+        params = tf.cast(product, self.params_dtype)
+        return params + keras.ops.cast(self.bias, self.params_dtype) if self.use_bias else params
+
+    @tf.autograph.experimental.do_not_convert
+    def distribution(self, params: TensorLike, action_mask: Any = None) -> Distribution:
+        """The distribution for `params` [..., P], such as a stored `params` output."""
+        if action_mask is not None and self.mask_size is None:
+            raise ValueError(
+                f"`action_mask` is for discrete choices, and {type(self).__name__} has none. "
+                "Leave it out; to limit a continuous action, give it bounds."
+            )
+        params = with_width(
+            float_tensor(params, "params"), self.params_size, "params", "`params_size`"
+        )
+        distribution = self.make_distribution(params, action_mask)
+        if self.validate_args:
+            distribution.assert_valid()
+        return distribution
+
+    def call(
+        self,
+        features: tf.Tensor,
+        action_mask: Any = None,
+        given_action: Any = None,
+        seed: Seed = None,
+        deterministic: TensorLike = False,
+    ) -> HeadOutput:
+        params = self.compute_params(features)
+        distribution = self.distribution(params, action_mask)
+
+        def run(call: HeadCall) -> HeadOutput:
+            noise = _NoiseOnDemand(self._next_seed) if call.seed is None else as_noise(call.seed)
+            return head_output(distribution, params, noise, call.given_action, call.deterministic)
+
+        call = HeadCall(self, distribution, action_mask, given_action, seed, deterministic)
+        output = run_intercepted(call, run)
+        self._output_count = len(keras.tree.flatten(output))
+        return output
+
+    def _next_seed(self) -> tf.Tensor:
+        start, calls = tf.unstack(tf.cast(self.seed_generator.next(), tf.int64))
+        return seed_for_replica(start * 2**32 + calls)
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
+        return None if previous_mask is None else [previous_mask] * self._output_count
+
+    def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
+        # Traces `call`. The `Layer` version would give every output the same dtype.
+        return keras.Operation.compute_output_spec(self, *args, **kwargs)
+
+    def compute_output_shape(self, features_shape: Any) -> Any:
+        output = self(keras.KerasTensor(features_shape, self.compute_dtype))
+        return keras.tree.map_structure(lambda tensor: tensor.shape, output)
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            "project": self.project,
+            "use_bias": self.use_bias,
+            "kernel_initializer": keras.initializers.serialize(self.kernel_initializer),
+            "bias_initializer": keras.initializers.serialize(self.bias_initializer),
+            "kernel_regularizer": keras.regularizers.serialize(self.kernel_regularizer),
+            "bias_regularizer": keras.regularizers.serialize(self.bias_regularizer),
+            "validate_args": self.validate_args,
+        }
+
+
+class _NoiseOnDemand(Noise):
+    """Takes a seed only if something draws, so that scoring leaves the random state alone."""
+
+    def __init__(self, next_seed: Callable[[], tf.Tensor]) -> None:
+        self._source = functools.cache(lambda: as_noise(next_seed()))
+
+    def uniform(self, like: tf.Tensor, width: int) -> tf.Tensor:
+        return self._source().uniform(like, width)

@@ -1,0 +1,93 @@
+"""Turns any distribution into the dict that a head returns."""
+
+from typing import Any, NotRequired, TypedDict, cast
+
+import numpy as np
+import tensorflow as tf
+
+from tf_policy_dists.distributions.arguments import TensorLike, per_row
+from tf_policy_dists.distributions.base import Distribution, Draw
+from tf_policy_dists.distributions.noise import Noise
+
+
+class HeadOutput(TypedDict):
+    """What a head returns, for a leading shape `...`, A dimensions, K branches and N actions.
+
+    Attributes:
+        sample: [..., A] or int64 [..., K]. The action, ready for `env.step`.
+        raw_sample: What a learner stores: the value before tanh, clipping or scaling.
+        log_probs: [..., A], per dimension of the sample; or [..., N], of every discrete action.
+        total_log_probs: [..., 1], of the whole sample.
+        entropy: [...], of the law that `sample` follows. A head that has no exact entropy gives
+            `entropy_estimate` in its place.
+        params: [..., P]. With the mask, `head.distribution` rebuilds the distribution from it.
+        valid: Bool [...]. False for a row with NaN parameters or a wholly masked branch.
+        sample_onehot: [..., N], the branches' one-hots side by side. Discrete heads only.
+        branch_log_probs: [..., K], of the chosen action in each branch. Discrete heads only.
+        part_log_probs, part_entropies: [...] for each part. Composite heads only.
+    """
+
+    sample: Any
+    raw_sample: Any
+    log_probs: Any
+    total_log_probs: tf.Tensor
+    entropy: NotRequired[tf.Tensor]
+    entropy_estimate: NotRequired[tf.Tensor]
+    params: tf.Tensor
+    valid: tf.Tensor
+    sample_onehot: NotRequired[Any]
+    branch_log_probs: NotRequired[Any]
+    part_log_probs: NotRequired[Any]
+    part_entropies: NotRequired[Any]
+
+
+def head_output(
+    distribution: Distribution,
+    params: tf.Tensor,
+    noise: Noise,
+    given_action: Any = None,
+    deterministic: TensorLike = False,
+) -> HeadOutput:
+    """Draws, picks or scores an action, and gathers its tensors."""
+    if given_action is not None:
+        draw = distribution.score(given_action)
+    elif not isinstance(deterministic, bool | np.bool_):
+        draw = _greedy_by_row(distribution, params, noise, deterministic)
+    elif deterministic:
+        draw = distribution.deterministic_draw()
+    else:
+        draw = distribution.draw(seed=noise)
+
+    output = {
+        "sample": draw.sample,
+        "raw_sample": draw.raw_sample,
+        "total_log_probs": tf.reduce_sum(draw.log_prob_terms, -1, keepdims=True),
+        "params": params,
+        "valid": distribution.valid,
+        **distribution.describe(draw),
+    }
+    if distribution.has_exact_entropy:
+        output["entropy"] = distribution.entropy()
+    else:
+        output["entropy_estimate"] = distribution.estimate_entropy(noise)
+    return cast(HeadOutput, output)
+
+
+def _greedy_by_row(
+    distribution: Distribution, params: tf.Tensor, noise: Noise, deterministic: TensorLike
+) -> Draw:
+    flags = tf.convert_to_tensor(deterministic)
+    if flags.dtype != tf.bool:
+        raise TypeError(
+            f"`deterministic` must be a bool, or one bool per row. Received dtype "
+            f'{flags.dtype.name}. For a model input, use keras.Input((), dtype="bool").'
+        )
+    flags = per_row(flags, params, "deterministic")
+
+    def by_row(greedy: tf.Tensor, drawn: tf.Tensor) -> tf.Tensor:
+        new_axes = (tf.newaxis,) * (drawn.shape.rank - flags.shape.rank)
+        return tf.where(flags[(..., *new_axes)], greedy, drawn)
+
+    return tf.nest.map_structure(
+        by_row, distribution.deterministic_draw(), distribution.draw(seed=noise)
+    )
