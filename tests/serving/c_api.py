@@ -1,0 +1,118 @@
+"""Loads and runs a SavedModel as TF Serving does: the C++ loader, then `Session::Run`."""
+
+import ctypes
+from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+
+class _Buffer(ctypes.Structure):
+    _fields_ = [("data", c_void_p), ("length", c_size_t), ("deallocator", c_void_p)]
+
+
+class _Output(ctypes.Structure):
+    _fields_ = [("operation", c_void_p), ("index", c_int)]
+
+
+_PROTOTYPES = {
+    "TF_NewStatus": (c_void_p, []),
+    "TF_GetCode": (c_int, [c_void_p]),
+    "TF_Message": (c_char_p, [c_void_p]),
+    "TF_DeleteStatus": (None, [c_void_p]),
+    "TF_NewGraph": (c_void_p, []),
+    "TF_NewSessionOptions": (c_void_p, []),
+    "TF_NewBuffer": (POINTER(_Buffer), []),
+    "TF_LoadSessionFromSavedModel": (
+        c_void_p,
+        [c_void_p, c_void_p, c_char_p, c_void_p, c_int, c_void_p, c_void_p, c_void_p],
+    ),
+    "TF_GraphOperationByName": (c_void_p, [c_void_p, c_char_p]),
+    "TF_SessionRun": (None, [c_void_p, c_void_p, *[c_void_p, c_void_p, c_int] * 2,
+                             c_void_p, c_int, c_void_p, c_void_p]),
+    "TF_AllocateTensor": (c_void_p, [c_int, c_void_p, c_int, c_size_t]),
+    "TF_TensorData": (c_void_p, [c_void_p]),
+    "TF_TensorByteSize": (c_size_t, [c_void_p]),
+    "TF_TensorType": (c_int, [c_void_p]),
+    "TF_NumDims": (c_int, [c_void_p]),
+    "TF_Dim": (c_int64, [c_void_p, c_int]),
+    "TF_DeleteTensor": (None, [c_void_p]),
+}  # fmt: skip
+
+_api = ctypes.CDLL(str(next(Path(tf.sysconfig.get_lib()).glob("libtensorflow_cc.*"))))
+for _name, (_result, _arguments) in _PROTOTYPES.items():
+    getattr(_api, _name).restype = _result
+    getattr(_api, _name).argtypes = _arguments
+
+
+class Session:
+    """One load of a version folder. `run` releases the GIL, so threads really overlap."""
+
+    def __init__(self, folder):
+        self._graph = _api.TF_NewGraph()
+        buffer = _api.TF_NewBuffer()
+        self._session = _checked(
+            _api.TF_LoadSessionFromSavedModel,
+            *(_api.TF_NewSessionOptions(), None, str(folder).encode()),
+            *((c_char_p * 1)(b"serve"), 1, self._graph, buffer),
+        )
+        content = ctypes.string_at(buffer.contents.data, buffer.contents.length)
+        self.meta_graph = tf.compat.v1.MetaGraphDef.FromString(content)
+        self.signatures = {
+            name: signature
+            for name, signature in self.meta_graph.signature_def.items()
+            if not name.startswith("__")
+        }
+
+    def run(self, signature, inputs):
+        definition = self.signatures[signature]
+        assert set(inputs) == set(definition.inputs)
+        names = list(definition.outputs)
+        fed = (c_void_p * len(inputs))(*map(_to_tensor, inputs.values()))
+        fetched = (c_void_p * len(names))()
+        _checked(
+            _api.TF_SessionRun,
+            *(self._session, None),
+            *(self._endpoints(definition.inputs, inputs), fed, len(fed)),
+            *(self._endpoints(definition.outputs, names), fetched, len(fetched)),
+            *(None, 0, None),
+        )
+        reply = dict(zip(names, map(_to_array, fetched), strict=True))
+        for tensor in (*fed, *fetched):
+            _api.TF_DeleteTensor(tensor)
+        return reply
+
+    def _endpoints(self, tensor_infos, names):
+        endpoints = []
+        for name in names:
+            operation, index = tensor_infos[name].name.split(":")
+            found = _api.TF_GraphOperationByName(self._graph, operation.encode())
+            endpoints.append(_Output(found, int(index)))
+        return (_Output * len(endpoints))(*endpoints)
+
+
+def _checked(function, *arguments):
+    status = _api.TF_NewStatus()
+    result = function(*arguments, status)
+    code, message = _api.TF_GetCode(status), _api.TF_Message(status)
+    _api.TF_DeleteStatus(status)
+    if code:
+        raise RuntimeError(message.decode())
+    return result
+
+
+def _to_tensor(array):
+    array = np.ascontiguousarray(array)
+    dtype = tf.as_dtype(array.dtype).as_datatype_enum
+    shape = (c_int64 * array.ndim)(*array.shape)
+    tensor = _api.TF_AllocateTensor(dtype, shape, array.ndim, array.nbytes)
+    ctypes.memmove(_api.TF_TensorData(tensor), array.ctypes.data, array.nbytes)
+    return tensor
+
+
+def _to_array(tensor):
+    shape = [_api.TF_Dim(tensor, axis) for axis in range(_api.TF_NumDims(tensor))]
+    content = ctypes.string_at(_api.TF_TensorData(tensor), _api.TF_TensorByteSize(tensor))
+    dtype = tf.as_dtype(_api.TF_TensorType(tensor)).as_numpy_dtype
+    return np.frombuffer(content, dtype).reshape(shape)

@@ -1,0 +1,85 @@
+"""Masks in each of Gymnasium's layouts reach each layout of mask inputs."""
+
+import numpy as np
+import pytest
+
+from tf_policy_dists.serving.masks import MaskReader
+
+BRANCHES = {"type": "MultiDiscrete", "nvec": [3, 2]}
+# Not in alphabetical order, which must make no difference.
+PARTS = {
+    "type": "Dict",
+    "spaces": {
+        "move": BRANCHES,
+        "aim": {"type": "Box", "shape": [2]},
+        "fire": {"type": "Discrete", "n": 2},
+    },
+}
+
+
+def read(space, widths, mask, rows=1):
+    inputs = {
+        f"input {part}": {"role": "mask", "part": part, "dtype": "float32", "shape": [None, width]}
+        for part, width in widths.items()
+    }
+    reader = MaskReader({"action_space": space, "inputs": inputs})
+    return [array.tolist() for array in reader.read(mask, {}, np.zeros((rows, 4))).values()]
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        [1, 0, 1, 1, 1],
+        np.array([[True, False, True, True, True]]),
+        (np.int8([1, 0, 1]), np.int8([1, 1])),
+        [[1, 0, 1], [1, 1]],
+        ([1, 0, 1], None),
+    ],
+)
+def test_flat_and_per_branch_masks_agree(mask):
+    assert read(BRANCHES, {"": 5}, mask) == [[[1, 0, 1, 1, 1]]]
+    assert read(BRANCHES, {"0": 3, "1": 2}, mask) == [[[1, 0, 1]], [[1, 1]]]
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        [[1, 0, 1, 0, 1], [0, 1, 0, 0, 1]],
+        (np.int8([1, 0, 1, 0, 1]), np.int8([0, 1, 0, 0, 1])),
+        (np.int8([[1, 0, 1], [0, 1, 0]]), np.int8([0, 1])),
+    ],
+)
+def test_a_batch_with_as_many_rows_as_branches_is_still_a_batch(mask):
+    assert read(BRANCHES, {"": 5}, mask, rows=2) == [[[1, 0, 1, 0, 1], [0, 1, 0, 0, 1]]]
+    per_branch = [[[1, 0, 1], [0, 1, 0]], [[0, 1], [0, 1]]]
+    assert read(BRANCHES, {"0": 3, "1": 2}, mask, rows=2) == per_branch
+
+
+def test_a_dict_mask_follows_the_order_of_the_space():
+    mask = {"aim": None, "fire": np.int8([0, 1]), "move": (np.int8([1, 0, 0]), np.int8([1, 0]))}
+    assert read(PARTS, {"": 7}, mask) == [[[1, 0, 0, 1, 0, 0, 1]]]
+    assert read(PARTS, {"fire": 2, "move": 5}, mask) == [[[0, 1]], [[1, 0, 0, 1, 0]]]
+
+
+def test_what_is_left_out_is_allowed():
+    assert read(BRANCHES, {"": 5}, None, rows=2) == [[[1] * 5] * 2]
+    assert read(PARTS, {"": 7}, {"fire": [0, 1]}) == [[[1, 1, 1, 1, 1, 0, 1]]]
+    assert read(PARTS, {"fire": 2, "move": 5}, {"fire": [0, 1]}) == [[[0, 1]], [[1] * 5]]
+
+
+@pytest.mark.parametrize(
+    ("space", "widths", "mask", "message"),
+    [
+        (BRANCHES, {"": 5}, [1, 1, 1, 1], r"shape \(5,\).*Received shape \(4,\)"),
+        (BRANCHES, {"": 5}, [1], r"shape \(5,\)"),
+        (BRANCHES, {"": 5}, ([1, 1], [1, 1, 1]), "Part 0 of `action_mask` must have width 3"),
+        (BRANCHES, {"": 5}, np.ones((3, 5)), "one row for each of the 1 observations"),
+        (BRANCHES, {"0": 3, "1": 2}, [1, 1, 1, 1], "must have width 5"),
+        (PARTS, {"": 7}, {"jump": [1]}, r"keys \['move', 'aim', 'fire'\]"),
+        (PARTS, {"fire": 2}, {"move": [1] * 5}, "Received the part 'move'"),
+        (PARTS, {"fire": 2, "move": 5}, np.ones(7), "Received one array"),
+    ],
+)
+def test_a_wrong_mask_is_never_broadcast(space, widths, mask, message):
+    with pytest.raises(ValueError, match=message):
+        read(space, widths, mask)

@@ -1,0 +1,1 @@
+"""Writing a policy as a SavedModel, LiteRT or ONNX file, and loading one to act."""

@@ -1,0 +1,68 @@
+"""Turns one value, as Gymnasium gives it, into the array that one input of an export takes."""
+
+from typing import Any
+
+import numpy as np
+
+
+class InputSlot:
+    """One input of an export. `shape` is that of a row; `None` in it stands for any size."""
+
+    def __init__(self, name: str, entry: dict[str, Any]) -> None:
+        self.name = name
+        self.dtype = np.dtype(entry["dtype"])
+        self.shape = tuple(entry["shape"][1:])
+
+    def __str__(self) -> str:
+        return f"{self.name!r} of shape {self.shape}"
+
+    def read(self, value: Any) -> tuple[np.ndarray, bool]:
+        """Returns `value` with a batch axis, and whether it came with one."""
+        array = self._cast(value)
+        if array.shape == self.shape or self._fits(array.shape):
+            return array[None], False
+        if array.ndim and self._fits(array.shape[1:]):
+            return array, True
+        if array.ndim == 0 and self.shape == (1,):
+            return array.reshape(1, 1), False
+        raise ValueError(
+            f"Input {self.name!r} must have shape {self.shape}, or {('batch', *self.shape)} for a "
+            f"batch. Received shape {array.shape}."
+        )
+
+    def read_rows(self, value: Any, batch_size: int) -> np.ndarray:
+        """Returns `batch_size` rows: those of `value`, or its one row repeated."""
+        array, is_batch = self.read(value)
+        if len(array) == batch_size:
+            return array
+        if is_batch:
+            raise ValueError(
+                f"Input {self.name!r} must have one row for each of the {batch_size} observations, "
+                f"or no batch axis. Received shape {array.shape}."
+            )
+        return array.repeat(batch_size, axis=0)
+
+    def _fits(self, shape: tuple[int, ...]) -> bool:
+        return len(shape) == len(self.shape) and all(
+            expected in (None, size) for expected, size in zip(self.shape, shape, strict=True)
+        )
+
+    def _cast(self, value: Any) -> np.ndarray:
+        try:
+            array = np.asarray(value)
+        except ValueError as error:
+            raise ValueError(f"Input {self} must be a regular array: {error}") from error
+        if array.dtype == self.dtype:
+            return array
+        if array.dtype.kind not in "biuf":
+            raise TypeError(f"Input {self} must hold numbers. Received: {value!r}.")
+        if self.dtype.kind != "i":
+            return array.astype(self.dtype)
+        with np.errstate(invalid="ignore"):
+            cast = array.astype(self.dtype)
+        if (cast != array).any():
+            raise ValueError(
+                f"Input {self} must hold whole numbers that fit {self.dtype}. "
+                f"Received: {array[cast != array].flat[0]}."
+            )
+        return cast

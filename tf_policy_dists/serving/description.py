@@ -1,0 +1,58 @@
+"""The JSON description that every export carries, and the rule that names its tensors."""
+
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+FORMAT_VERSION = 1
+# Where each format keeps it: a file in a SavedModel, a metadata entry in LiteRT and ONNX.
+DESCRIPTION_FILE = "assets.extra/policy.json"
+METADATA_KEY = "tf_policy_dists"
+
+Description = dict[str, Any]
+
+_REQUIRED_KEYS = ("inputs", "outputs", "signatures", "action_space", "action", "valid")
+_ILLEGAL_IN_NAME = re.compile(r"[^A-Za-z0-9_./-]|^[_/-]")
+
+
+def tensor_name(path: Iterable[object]) -> str:
+    """Joins nested keys with `/`, in the characters that TensorFlow allows in a name.
+
+    A space becomes `_`. Any other illegal character becomes `u` and its code point in hex.
+    """
+    joined = "/".join(str(key) for key in path if key != "").replace(" ", "_")
+    return _ILLEGAL_IN_NAME.sub(lambda match: f"u{ord(match[0]):04x}", joined)
+
+
+def encode_description(description: Description) -> str:
+    """Returns strict JSON. Keys keep their order, which is the order of a Dict space's parts."""
+    return json.dumps({"format_version": FORMAT_VERSION, **description}, indent=1, allow_nan=False)
+
+
+def decode_description(text: str | bytes | None, source: Path) -> Description:
+    """Parses the description found in `source`, or says why that export can't be used."""
+    if text is None:
+        raise ValueError(
+            f"{source} has no policy description: it is cut short, or tf_policy_dists did not "
+            "write it. Export the model with export_saved_model, export_litert or export_onnx."
+        )
+    try:
+        description = json.loads(text)
+        is_newer = description["format_version"] > FORMAT_VERSION
+    except (ValueError, KeyError, TypeError) as error:
+        raise damaged(source, f"its description can't be read: {error}") from error
+    if is_newer:
+        raise ValueError(
+            f"{source} has export format version {description['format_version']}, but this release "
+            f"reads up to version {FORMAT_VERSION}. Run: pip install --upgrade tf_policy_dists"
+        )
+    if missing := [key for key in _REQUIRED_KEYS if key not in description]:
+        raise damaged(source, f"its description lacks {missing}")
+    return description
+
+
+def damaged(source: Path, reason: object) -> ValueError:
+    """Returns the error for a file of an export that can't be read."""
+    return ValueError(f"{source} is truncated or damaged ({reason}). Copy or export it again.")

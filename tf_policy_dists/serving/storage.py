@@ -1,0 +1,86 @@
+"""Writes exports so that a reader sees a whole one or none, whatever happens to the writer."""
+
+import errno
+import os
+import shutil
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+
+PathLike = str | os.PathLike[str]
+
+
+def local_path(path: PathLike) -> Path:
+    """Returns `path` with `~` expanded. A URL is refused: `Path` would make it a local folder."""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"`path` must be a string or a Path. Received: {path!r}.")
+    if not os.fspath(path) or "://" in os.fspath(path):
+        raise ValueError(
+            f"`path` must be a path on a mounted file system. Received: {path!r}. "
+            "For a bucket, work in a local folder and copy it."
+        )
+    return Path(path).expanduser()
+
+
+def version_folders(base: Path) -> list[Path]:
+    """Returns the integer-named folders in `base`, oldest first."""
+    return sorted(filter(Path.is_dir, _numbered(base)), key=lambda entry: int(entry.name))
+
+
+def publish_version(base: Path, write: Callable[[Path], None]) -> Path:
+    """Lets `write` fill a hidden folder, then renames that to the next version in `base`."""
+    staging = _staging_path(base)
+    staging.mkdir(parents=True)
+    try:
+        write(staging)
+        for entry in (*staging.rglob("*"), staging):
+            _flush(entry)
+        version = _rename_to_next_version(staging)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+    _flush(base)
+    return version
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Puts `content` at `path` in one step. If that fails, an earlier file stays as it was."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    staging = _staging_path(path.parent)
+    try:
+        staging.write_bytes(content)
+        _flush(staging)
+        staging.replace(path)
+    finally:
+        staging.unlink(missing_ok=True)
+    _flush(path.parent)
+
+
+def _numbered(base: Path) -> list[Path]:
+    return [entry for entry in base.iterdir() if entry.name.isascii() and entry.name.isdigit()]
+
+
+def _staging_path(folder: Path) -> Path:
+    # Not `tempfile`: its owner-only permissions would hide the export from a model server's user.
+    return folder / f".partial-{uuid.uuid4().hex}"
+
+
+def _rename_to_next_version(staging: Path) -> Path:
+    base = staging.parent
+    while True:
+        newest = max((int(entry.name) for entry in _numbered(base)), default=0)
+        try:
+            return staging.rename(base / str(newest + 1))
+        except OSError as error:
+            # A rename never replaces a folder that has content: another exporter took the number.
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+
+
+def _flush(path: Path) -> None:
+    if os.name != "posix":  # Windows opens no folder, and flushes no read-only descriptor.
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
