@@ -23,7 +23,7 @@ def logits_model(branches):
 
 
 def agent_model():
-    """Everything at once: a dict with an image, a normaliser, memory, a mask, two heads, a value."""
+    """A dict with an image, a normaliser, memory, a mask, two heads and a value."""
     image = keras.Input((6, 6, 3), dtype="uint8", name="image")
     vector = keras.Input((3,), name="vector")
     mask = keras.Input((5,), dtype="bool", name="action_mask")

@@ -79,9 +79,10 @@ def behind(layer, shape=(3,), **input_options):
 
 
 def calling_python():
-    return behind(keras.layers.Lambda(
-        lambda x: tf.ensure_shape(tf.numpy_function(np.sin, [x], x.dtype), x.shape), output_shape=(3,)
-    ))  # fmt: skip
+    def sine(x):
+        return tf.ensure_shape(tf.numpy_function(np.sin, [x], x.dtype), x.shape)
+
+    return behind(keras.layers.Lambda(sine, output_shape=(3,)))
 
 
 def with_scalar_output():

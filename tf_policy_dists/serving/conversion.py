@@ -1,6 +1,7 @@
 """What LiteRT and ONNX exports share: one graph, a trial in the real runtime, a safe write."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ from tf_policy_dists.serving.storage import PathLike, local_path, write_atomical
 
 # Two sizes, neither of them 1, show a graph in which the converter has fixed the batch size.
 _TRIAL_BATCH_SIZES = (2, 3)
+# Looks for a wrong graph, and lets half-precision layers pass.
+_TRIAL_TOLERANCE = 1e-2
 _LONGEST_REASON = 1500
 
 
@@ -102,6 +105,10 @@ class _Conversion:
             else:
                 block = runtime_uniforms(graphs.batch_size(inputs), self._noise_width)
             tensors = served(inputs, BlockNoise(block), inputs["deterministic"])
+            for head in served.heads:
+                # LiteRT's fast kernels turn NaN into numbers, so look for it before they run.
+                params, valid = (tensor_name((head.prefix, key)) for key in ("params", "valid"))
+                tensors[valid] &= tf.reduce_all(tensors[params] <= math.inf, axis=-1)
             return {name: tensors[name] for name in outputs}
 
         traced = graphs.trace(act, served.input_specs | self._added_inputs)
@@ -111,7 +118,7 @@ class _Conversion:
         )
         try:
             content = self._format.convert(traced, encode_description(description))
-            self._try_out(self._format.open(content, self._target), list(outputs))
+            self._try_out(self._format.open(content, self._target), traced, list(outputs))
         except Exception as error:  # Converters and runtimes raise errors of any class.
             raise _ConversionError(error.__cause__ or error) from error
         return content
@@ -131,11 +138,18 @@ class _Conversion:
                     return label
         return "An output of the model"
 
-    def _try_out(self, runtime: Runtime, outputs: list[str]) -> None:
+    def _try_out(self, runtime: Runtime, traced: Any, outputs: list[str]) -> None:
+        """Raises unless the file runs, and scores its greedy action as TensorFlow does."""
         for batch_size in _TRIAL_BATCH_SIZES:
             inputs = self._served.example_inputs(batch_size)
             for name, spec in self._added_inputs.items():
-                inputs[name] = np.zeros([batch_size, *spec.shape[1:]], spec.dtype.as_numpy_dtype)
+                inputs[name] = np.ones([batch_size, *spec.shape[1:]], spec.dtype.as_numpy_dtype)
+            expected = traced(inputs)
             for name, array in runtime.run("serving_default", inputs, outputs).items():
-                if array.shape[:1] != (batch_size,):
-                    raise ValueError(f"{name!r} has shape {array.shape} for {batch_size} rows.")
+                # Not the action itself: rounding may break a tie the other way.
+                is_compared = name.rpartition("/")[2] in ("total_log_probs", "valid")
+                if array.shape != expected[name].shape or (
+                    is_compared
+                    and not np.allclose(array, expected[name], _TRIAL_TOLERANCE, _TRIAL_TOLERANCE)
+                ):
+                    raise ValueError(f"it gives {name!r} as {array}, not {expected[name]}.")

@@ -24,7 +24,7 @@ def export_litert(
     state: Mapping[str, str] | None = None,
     noise_input: bool = False,
 ) -> Path:
-    """Writes `model` as a LiteRT file of built-in ops, for any batch size. Needs the `litert` extra.
+    """Writes `model` as a LiteRT file of built-in ops, for any batch size (extra: `litert`).
 
     Its one signature takes the model's inputs and `deterministic`, bool [B]. It gives the outputs
     of `export_saved_model` except the entropy. A model that can't be converted is refused with a
@@ -65,9 +65,17 @@ def _with_metadata(content: bytes, description: str) -> bytes:
     buffer.data = np.frombuffer(description.encode(), np.uint8)
     model.buffers.append(buffer)
     model.metadata = [*(model.metadata or []), entry]
-    builder = flatbuffers.Builder(len(content) + len(description))
+    builder = _AligningBuilder(len(content) + len(description))
     builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
     return bytes(builder.Output())
+
+
+class _AligningBuilder(flatbuffers.Builder):
+    """Keeps weights on the 16-byte boundaries that let LiteRT use them in place."""
+
+    def CreateNumpyVector(self, array: np.ndarray) -> int:
+        self.Prep(16, array.nbytes)
+        return super().CreateNumpyVector(array)
 
 
 _LITERT = FileFormat("LiteRT", ".tflite", _convert, LiteRTRuntime)

@@ -1,6 +1,6 @@
 """Matches an observation, nested as Gymnasium gives it, to the inputs of an export."""
 
-import os
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,7 +22,8 @@ class ObservationReader:
         self._input_at: dict[str, str] = {}
         # A model may keep the whole observation under a key that the environment doesn't know.
         paths = [slot.name.split("/") for slot in self.slots]
-        shared_depth = len(os.path.commonprefix(paths))
+        levels = map(set, zip(*paths, strict=False))
+        shared_depth = len(list(itertools.takewhile(lambda keys: len(keys) == 1, levels)))
         for slot, path in zip(self.slots, paths, strict=True):
             for depth in range(shared_depth + 1):
                 self._input_at["/".join(path[depth:])] = slot.name

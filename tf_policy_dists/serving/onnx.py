@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from tf_policy_dists.serving.conversion import FileFormat, export_file
 from tf_policy_dists.serving.description import METADATA_KEY
@@ -13,6 +14,7 @@ from tf_policy_dists.serving.runtimes import OnnxRuntime
 from tf_policy_dists.serving.storage import PathLike
 
 _OPSET = 17
+_ONNX_FLOATS = (1, 11)  # The codes of float32 and float64.
 _RANDOM_OPS = ("Random", "Multinomial")
 
 
@@ -24,7 +26,7 @@ def export_onnx(
     state: Mapping[str, str] | None = None,
     noise_input: bool = False,
 ) -> Path:
-    """Writes `model` as an ONNX file (opset 17), for any batch size. Needs the `onnx` extra.
+    """Writes `model` as an ONNX file (opset 17), for any batch size (extra: `onnx`).
 
     Its inputs, outputs, arguments and errors are those of `export_litert`. `path` must end in
     .onnx.
@@ -45,13 +47,37 @@ def convert_to_onnx(traced: Any, opset: int) -> Any:
     ops of one kind and shape, so draw each kind once, as `BlockNoise` does.
     """
     tf2onnx = import_extra("tf2onnx", "onnx")
-    model, _ = tf2onnx.convert.from_function(traced, traced.input_signature, opset=opset)
+    function = traced.get_concrete_function()
+    names = [spec.name for spec in tf.nest.flatten(function.structured_input_signature)]
+    # `convert.from_function` would make inputs of captured constants, such as a normaliser's.
+    inputs = {tensor.name: name for tensor, name in zip(function.inputs, names, strict=False)}
+    output_names = sorted(function.structured_outputs)
+    outputs = {
+        tensor.name: name for tensor, name in zip(function.outputs, output_names, strict=True)
+    }
+    model, _ = tf2onnx.convert.from_graph_def(
+        tf2onnx.tf_loader.from_function(function, list(inputs), list(outputs)),
+        name="policy",
+        input_names=list(inputs),
+        output_names=list(outputs),
+        tensors_to_rename=inputs | outputs,
+        opset=opset,
+        custom_rewriter=[_keep_selects],
+    )
     for node in model.graph.node:
         if node.op_type.startswith(_RANDOM_OPS):
             # tf2onnx writes "no seed" as the seed 0, which every process would replay.
             for attribute in [entry for entry in node.attribute if entry.name == "seed"]:
                 node.attribute.remove(attribute)
     return model
+
+
+def _keep_selects(graph: Any, nodes: list[Any]) -> list[Any]:
+    """Stops tf2onnx from selecting floats by multiplying, which turns a masked -inf into NaN."""
+    for node in nodes:
+        if node.type in ("Select", "SelectV2") and graph.get_dtype(node.output[0]) in _ONNX_FLOATS:
+            node.set_attr("handles_nan", True)
+    return nodes
 
 
 def _convert(traced: Any, description: str) -> bytes:

@@ -23,7 +23,7 @@ _EXAMPLE_SIZE = 64
 
 @dataclasses.dataclass(frozen=True)
 class ServedHead:
-    """One head of the model. `action` and `given_action` hold tensor names, nested like `sample`."""
+    """One of the model's heads. `action` and `given_action` are names, nested like `sample`."""
 
     label: str
     prefix: str
@@ -132,8 +132,8 @@ class ServedModel:
             outputs = self._model(argument, training=False)
         if not calls:
             raise ValueError(
-                f"`model` must end in a policy head, such as GaussianHead, but {self._model.name!r} "
-                "calls none. For a model without one, use model.export."
+                "`model` must end in a policy head, such as GaussianHead, but "
+                f"{self._model.name!r} calls none. For a model without one, use model.export."
             )
         head_names = [call.head.name for call in calls]
         named = naming.name_outputs(self._model, outputs, head_names, head_outputs)
