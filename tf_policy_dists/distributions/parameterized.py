@@ -1,0 +1,162 @@
+"""A discrete choice among alternatives, each with an action of its own."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import tensorflow as tf
+
+from tf_policy_dists.distributions.base import Distribution, Draw
+from tf_policy_dists.distributions.composite import Composite
+from tf_policy_dists.distributions.noise import Noise
+from tf_policy_dists.distributions.numerics import IMPOSSIBLE, choose, is_finite
+from tf_policy_dists.distributions.parts import join_parts
+from tf_policy_dists.distributions.reshaped import ActionFormat, Reshaped
+
+
+class Parameterized(Composite):
+    """A choice i, and the action a_i of the chosen alternative: Gymnasium's `OneOf`.
+
+        log p(i, a) = log p(i) + log p_i(a_i)
+        H = H(choice) + sum_i p(i) H_i
+        KL = KL(choice) + sum_i p(i) KL_i
+
+    An action is `(index, (a_0, a_1, ...))`, with an int64 index [...] and an entry for every
+    alternative, so that rows which chose differently share a batch. Only the chosen entry counts:
+    the others add 0 to the log-prob and get no gradient from it, even if they hold NaN. The greedy
+    action is the likeliest index, with each alternative's greedy action. A row is invalid if the
+    choice is, or any alternative that it can select.
+
+    Args:
+        choice: A distribution with one branch, such as `MultiCategorical` or `EpsilonGreedy`.
+        alternatives: One distribution, or dict or tuple of them, for each of its actions.
+        validate_args: Whether to raise for an invalid row. See `assert_valid`.
+
+    Example:
+        >>> kick, turn = tpd.Gaussian([0.0, 0.0], 0.0), tpd.MultiCategorical([0.0, 0.0, 0.0])
+        >>> dist = tpd.Parameterized(tpd.MultiCategorical([0.0, 0.0]), [kick, turn])
+        >>> print(f"{tf.exp(dist.log_prob((1, ([9.0, 9.0], [2])))):.4f}")
+        0.1667
+    """
+
+    def __init__(
+        self, choice: Distribution, alternatives: Sequence[Any], validate_args: bool = False
+    ) -> None:
+        check_alternatives(alternatives, choice)
+        self.choice = choice
+        self._options = Composite(alternatives)
+        self.alternatives: tuple[Distribution, ...] = self._options.parts
+        index = ActionFormat((), tf.int64, np.array([0]), np.array([len(alternatives) - 1]))
+        super().__init__((Reshaped(choice, index), self._options), validate_args)
+
+    @classmethod
+    def _from_parts(cls, parts: Any, **options: Any) -> Self:
+        return cls(*parts, **options)
+
+    def _choice_log_probs(self) -> list[tf.Tensor]:
+        return tf.unstack(self.choice.log_probs(), axis=-1)  # type: ignore[attr-defined]
+
+    def _gated(self, draw: Draw) -> Draw:
+        """`draw` with zeros for the terms of the alternatives that weren't chosen."""
+        widths = [part.valid_terms().shape[-1] for part in self.alternatives]
+        owners = np.repeat(np.arange(len(widths)), widths)
+        unused = tf.not_equal(draw.raw_sample[0], owners)
+        terms = draw.log_prob_terms
+        gated = join_parts([terms[..., :1], choose(unused, 0.0, terms[..., 1:])])
+        return draw._replace(log_prob_terms=gated)
+
+    def _draw(self, noise: Noise, pathwise: bool | None) -> Draw:
+        return self._gated(super()._draw(noise, pathwise))
+
+    def deterministic_draw(self) -> Draw:
+        return self._gated(super().deterministic_draw())
+
+    def score(self, action: Any) -> Draw:
+        """Scores `(index, one action for each alternative)`."""
+        index, actions = self._nesting.unpack(action, "action")
+        chosen = self._parts[0].score(index)
+        return self._with_choice(chosen, self._options.score(actions), self._options.score, 0)
+
+    def score_raw(self, raw_sample: Any) -> Draw:
+        index, raws = self._nesting.unpack(raw_sample, "raw_sample")
+        chosen = self._parts[0].score_raw(index)
+        return self._with_choice(chosen, self._options.score_raw(raws), self._options.score_raw, 1)
+
+    def _with_choice(self, chosen: Draw, given: Draw, score: Any, field: int) -> Draw:
+        # Scoring the unused entries as they are could give NaN gradients, so they count as 0.
+        rows = self.params.shape.rank - 1
+        greedy = self._options.deterministic_draw()[field]
+
+        def blanked(position: int) -> Any:
+            unused = tf.not_equal(chosen.sample, position)
+
+            def blank(value: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+                if not value.dtype.is_floating:
+                    return value
+                return choose(unused[(..., *[None] * (like.shape.rank - rows))], 0.0, value)
+
+            return tf.nest.map_structure(blank, given[field][position], greedy[position])
+
+        terms = score(tuple(map(blanked, range(len(greedy))))).log_prob_terms
+        return self._gated(self._joined([chosen, given._replace(log_prob_terms=terms)]))
+
+    def _weighted(self, values: Sequence[Any]) -> tuple[Any, ...]:
+        """Each alternative's nested `values` times its probability."""
+        return tuple(
+            tf.nest.map_structure(lambda x, log_prob=log_prob: _times_prob(x, log_prob), value)
+            for value, log_prob in zip(values, self._choice_log_probs(), strict=True)
+        )
+
+    def _summands(self) -> list[Distribution]:
+        return [self.choice, *self.alternatives]
+
+    def _outline(self) -> str:
+        return f"{len(self.alternatives)} alternatives"
+
+    def _total(self, values: Sequence[tf.Tensor]) -> tf.Tensor:
+        return sum(self._weighted(values[1:]), values[0])
+
+    def part_entropies(self) -> Any:
+        """The choice's entropy, and the alternatives', each weighted by its probability."""
+        return self.choice.entropy(), self._weighted(self._options.part_entropies())
+
+    def valid_terms(self) -> tf.Tensor:
+        pairs = zip(self.alternatives, self._choice_log_probs(), strict=True)
+        terms = [part.valid_terms() | (log_p[..., None] <= IMPOSSIBLE) for part, log_p in pairs]
+        return join_parts([self.choice.valid_terms(), *terms])
+
+    def mean(self) -> Any:
+        raise NotImplementedError("Parameterized has no mean. Ask one of its `alternatives`.")
+
+    def variance(self) -> Any:
+        raise NotImplementedError("Parameterized has no variance. Ask one of its `alternatives`.")
+
+    def to_tfp(self) -> Any:
+        return Distribution.to_tfp(self)
+
+
+def _times_prob(value: tf.Tensor, log_prob: tf.Tensor) -> tf.Tensor:
+    """0 where the alternative is impossible. Elsewhere an infinity survives any probability."""
+    value = choose(log_prob <= IMPOSSIBLE, 0.0, value)
+    is_infinite = value >= math.inf
+    return choose(is_infinite, math.inf, tf.exp(log_prob) * choose(is_infinite, 0.0, value))
+
+
+def has_no_action(distribution: Distribution) -> tf.Tensor:
+    """Bool [...]: whether a row is invalid for a wholly masked branch, and not for NaN."""
+    return ~distribution.valid & is_finite(distribution.deterministic_draw().log_prob)
+
+
+def check_alternatives(alternatives: Any, choice: Any = None) -> None:
+    """Raises unless `alternatives` is a list, and `choice` one branch with an action for each."""
+    if not isinstance(alternatives, list | tuple) or not alternatives:
+        raise TypeError(
+            f"`alternatives` must be a list with at least one entry. Received: {alternatives!r}."
+        )
+    branches = getattr(choice, "branches", None)
+    if choice is not None and branches != (len(alternatives),):
+        raise ValueError(
+            f"`choice` must be discrete with the branches [{len(alternatives)}], an action for "
+            f"each alternative. Received {type(choice).__name__} with the branches {branches}."
+        )

@@ -1,0 +1,174 @@
+"""Gives a flat action the shape, dtype and offset of a space's members."""
+
+import dataclasses
+import math
+from typing import Any, Self
+
+import numpy as np
+import tensorflow as tf
+
+from tf_policy_dists.distributions.arguments import TensorLike, leading_shape
+from tf_policy_dists.distributions.base import Distribution, Draw
+from tf_policy_dists.distributions.noise import Noise, Seed
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ActionFormat:
+    """What the members of a space of arrays look like.
+
+    Attributes:
+        shape, dtype: Those of one member.
+        low, high: Flat bounds. Integers count up from `low`, which is then int64.
+    """
+
+    shape: tuple[int, ...]
+    dtype: tf.DType
+    low: np.ndarray
+    high: np.ndarray
+
+    def member(self, flat: tf.Tensor) -> tf.Tensor:
+        """The member [..., *shape] that a flat action, or zero-based indices, stand for."""
+        if self.dtype.is_floating:
+            flat = self._within_bounds(flat)
+        elif self.low.any():
+            flat = tf.cast(flat, tf.int64) + self.low
+        return self.unflatten(tf.cast(flat, self.dtype))
+
+    def unflatten(self, flat: tf.Tensor) -> tf.Tensor:
+        """[..., size] as [..., *shape]."""
+        if len(self.shape) == 1:
+            return flat
+        return tf.reshape(flat, [*leading_shape(flat), *self.shape])
+
+    def _within_bounds(self, flat: tf.Tensor) -> tf.Tensor:
+        # Clipping before the cast keeps float64 ops, which LiteRT lacks, out of float32 graphs.
+        dtype = flat.dtype.as_numpy_dtype
+        largest = min(np.finfo(dtype).max, np.finfo(self.dtype.as_numpy_dtype).max)
+        bounds = np.clip([self.low, self.high], -largest, largest)
+        low, high = bounds.astype(dtype)
+        low = np.nextafter(low, np.where(low < bounds[0], largest, low).astype(dtype))
+        high = np.nextafter(high, np.where(high > bounds[1], -largest, high).astype(dtype))
+        if (low > high).any():  # The bounds enclose no number of this precision.
+            flat, low, high = tf.cast(flat, self.dtype), self.low, self.high
+        return tf.maximum(tf.minimum(flat, high), low)
+
+    def flatten(self, member: tf.Tensor) -> tf.Tensor:
+        """The inverse of `member`."""
+        rows = member.shape.rank - len(self.shape)
+        flat = member
+        if len(self.shape) != 1:
+            sizes = leading_shape(member[..., None])[:rows]
+            flat = tf.reshape(member, [*sizes, math.prod(self.shape)])
+        if self.dtype.is_floating:
+            return flat
+        # A fraction stays one, for the distribution to score as impossible.
+        dtype = tf.float64 if flat.dtype.is_floating else tf.int64
+        return tf.cast(flat, dtype) - self.low.astype(dtype.as_numpy_dtype)
+
+    def __eq__(self, other: Any) -> bool:
+        same_bounds = np.array_equal([self.low, self.high], [other.low, other.high])
+        return (self.shape, self.dtype) == (other.shape, other.dtype) and same_bounds
+
+    def __str__(self) -> str:
+        return f"{self.dtype.name} {list(self.shape)} from {self.low} to {self.high}"
+
+
+class Reshaped(Distribution):
+    """A distribution over flat actions, seen as one over the members of a space.
+
+    Only `sample` changes: `raw_sample` and all that is per dimension or branch stay flat.
+
+    Attributes:
+        flat: The distribution over [..., A], or over zero-based [..., K].
+    """
+
+    def __init__(self, flat: Distribution, action_format: ActionFormat) -> None:
+        self.flat = flat
+        self._format = action_format
+        self.params = flat.params
+        self.reparameterize = flat.reparameterize
+        self.has_density = flat.has_density
+        self.has_exact_entropy = flat.has_exact_entropy
+        self.has_pathwise_draw = flat.has_pathwise_draw
+
+    def leaves(self) -> list[Distribution]:
+        return self.flat.leaves()
+
+    def _with_member(self, draw: Draw) -> Draw:
+        return draw._replace(sample=self._format.member(draw.sample))
+
+    def _draw(self, noise: Noise, pathwise: bool) -> Draw:
+        return self._with_member(self.flat.draw(seed=noise, reparameterize=pathwise))
+
+    def deterministic_draw(self) -> Draw:
+        return self._with_member(self.flat.deterministic_draw())
+
+    def score_raw(self, raw_sample: TensorLike) -> Draw:
+        return self._with_member(self.flat.score_raw(raw_sample))
+
+    def score(self, action: TensorLike) -> Draw:
+        hint = tf.float64 if self._format.dtype.is_floating else tf.int64
+        action = tf.convert_to_tensor(action, dtype_hint=None if hasattr(action, "dtype") else hint)
+        self._check_shape(action.shape)
+        draw = self.flat.score(self._format.flatten(action))
+        return draw._replace(sample=tf.cast(action, self._format.dtype))
+
+    def _check_shape(self, shape: tf.TensorShape) -> None:
+        member, rows = self._format.shape, self.params.shape.as_list()[:-1]
+        fits = shape.rank is not None and shape.rank >= len(member)
+        if not fits or not shape[shape.rank - len(member) :].is_compatible_with(member):
+            raise ValueError(
+                f"`action` must end in the shape of the action space, {member}. "
+                f"Received shape {shape}."
+            )
+        # Broadcasting a column against the rows would score every action in every row.
+        if not member and rows[-1:] not in ([], [1]) and shape.as_list() == [*rows, 1]:
+            raise ValueError(
+                f"`action` must hold one scalar for each row, in shape {tuple(rows)}. Received "
+                f"shape {shape}. Drop the last axis; or, for a `raw_sample`, use `raw_log_prob`."
+            )
+
+    def entropy(self) -> tf.Tensor:
+        return self.flat.entropy()
+
+    def estimate_entropy(self, seed: Seed = None) -> tf.Tensor:
+        return self.flat.estimate_entropy(seed)
+
+    def _kl(self, other: Self) -> tf.Tensor:
+        return self.flat.kl(other.flat)
+
+    def estimate_kl(self, other: Distribution, seed: Seed = None) -> tf.Tensor:
+        return self.flat.estimate_kl(self._same_family(other).flat, seed)
+
+    def _same_family(self, other: Any) -> Self:
+        other = super()._same_family(other)
+        if self._format != other._format:
+            raise ValueError(
+                f"KL needs the same action space in both distributions. Received {self._format}, "
+                f"and {other._format}."
+            )
+        return other
+
+    def valid_terms(self) -> tf.Tensor:
+        return self.flat.valid_terms()
+
+    def describe(self, draw: Draw) -> dict[str, Any]:
+        return self.flat.describe(draw._replace(sample=self._format.flatten(draw.sample)))
+
+    def mean(self) -> tf.Tensor:
+        mean = self.flat.mean()
+        if not self._format.dtype.is_floating:
+            mean += self._format.low.astype(mean.dtype.as_numpy_dtype)
+        return self._format.unflatten(mean)
+
+    def variance(self) -> tf.Tensor:
+        return self._format.unflatten(self.flat.variance())
+
+    def to_tfp(self) -> Any:
+        """The flat distribution's twin, in the space's shape and from its start."""
+        import tensorflow_probability as tfp
+
+        law = self.flat.to_tfp()
+        if not self._format.dtype.is_floating and self._format.low.any():
+            law = tfp.bijectors.Shift(tf.cast(self._format.low, law.dtype))(law)
+        return tfp.bijectors.Reshape(self._format.shape, law.event_shape)(law)

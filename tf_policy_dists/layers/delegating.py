@@ -1,0 +1,79 @@
+"""What every head that is made of other heads shares."""
+
+import abc
+import inspect
+from collections.abc import Sequence
+from typing import Any, Self
+
+import keras
+import tensorflow as tf
+
+from tf_policy_dists.distributions.arguments import with_width
+from tf_policy_dists.layers.head import PolicyHead
+
+_DENSE_ARGUMENTS = set(inspect.signature(PolicyHead.__init__).parameters) - {"validate_args"}
+
+
+class DelegatingHead(PolicyHead):
+    """A head with no weights of its own, whose `params` are those of `heads` side by side."""
+
+    def __init__(self, heads: Sequence[PolicyHead], **kwargs: Any) -> None:
+        if misplaced := sorted(kwargs.keys() & _DENSE_ARGUMENTS):
+            raise TypeError(
+                f"{type(self).__name__} has no dense layer of its own. Received: {misplaced}. "
+                "Give these arguments to its parts."
+            )
+        kwargs.setdefault("dtype", heads[0].dtype_policy)
+        super().__init__(project=any(head.project for head in heads), **kwargs)
+        if len(dtypes := {head.params_dtype for head in (self, *heads)}) > 1:
+            raise ValueError(
+                f"{type(self).__name__} and its parts must compute in one precision. "
+                f"Received: {sorted(dtypes)}. Give each the same `dtype`."
+            )
+        self._heads = list(heads)
+
+    @classmethod
+    @abc.abstractmethod
+    def from_heads(cls, heads: Sequence[PolicyHead], **config: Any) -> Self:
+        """For subclasses: the head that `get_config` described, given its restored `heads`."""
+
+    @property
+    def params_size(self) -> int:
+        return sum(head.params_size for head in self._heads)
+
+    @property
+    def projection_size(self) -> int:
+        return sum(head.projection_size for head in self._heads)
+
+    def leaves(self) -> list[PolicyHead]:
+        return [leaf for head in self._heads for leaf in head.leaves()]
+
+    def build(self, features_shape: Any) -> None:
+        if not self.project:
+            super().build(features_shape)
+        for head in self._heads:
+            if not head.built:
+                own = (*features_shape[:-1], head.projection_size)
+                head.build(features_shape if self.project else own)
+
+    def compute_params(self, features: tf.Tensor) -> tf.Tensor:
+        inputs = [features] * len(self._heads)
+        if not self.project:
+            features = tf.convert_to_tensor(features)
+            features = with_width(features, self.projection_size, "features", "the parameters")
+            inputs = tf.split(features, [head.projection_size for head in self._heads], -1)
+        pairs = zip(self._heads, inputs, strict=True)
+        return tf.concat([head.compute_params(x) for head, x in pairs], -1)
+
+    def split_params(self, params: tf.Tensor) -> list[tf.Tensor]:
+        """For subclasses: each head's piece of `params`."""
+        return tf.split(params, [head.params_size for head in self._heads], -1)
+
+    def get_config(self) -> dict[str, Any]:
+        config = {k: v for k, v in super().get_config().items() if k not in _DENSE_ARGUMENTS}
+        return {**config, "heads": list(map(keras.saving.serialize_keras_object, self._heads))}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        heads = list(map(keras.saving.deserialize_keras_object, config["heads"]))
+        return cls.from_heads(**{**config, "heads": heads})

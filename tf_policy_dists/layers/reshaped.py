@@ -1,0 +1,84 @@
+"""The head that gives another head's flat actions the form of a space's members."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Self
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_policy_dists.distributions.reshaped import ActionFormat, Reshaped
+from tf_policy_dists.layers.delegating import DelegatingHead
+from tf_policy_dists.layers.head import PolicyHead, register_head
+
+
+@register_head
+class ReshapedHead(DelegatingHead):
+    """`head`, with a `sample` in the shape, dtype and range of `space`. Other outputs stay flat.
+
+    Args:
+        head: A head whose actions are [..., A], or zero-based [..., K].
+        space: A Box, Discrete, MultiDiscrete or MultiBinary, as `describe_actions` gives it.
+    """
+
+    def __init__(self, head: PolicyHead, space: dict[str, Any], **kwargs: Any) -> None:
+        super().__init__([head], **kwargs)
+        self._format = action_format(space)
+        # A function, because Keras would wrap a dict and all its lists in trackers.
+        self._describe = lambda: keras.tree.map_structure(lambda value: value, space)
+
+    @property
+    def mask_size(self) -> Any:
+        return self._heads[0].mask_size
+
+    def make_distribution(self, params: tf.Tensor, action_mask: Any) -> Reshaped:
+        shape = self._format.shape
+        if len(shape) > 1 and action_mask is not None:
+            action_mask = _per_branch(action_mask, shape) or action_mask
+        return Reshaped(self._heads[0].distribution(params, action_mask), self._format)
+
+    def describe_actions(self) -> dict[str, Any]:
+        return self._describe()
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "space": self.describe_actions()}
+
+    @classmethod
+    def from_heads(cls, heads: Sequence[PolicyHead], **config: Any) -> Self:
+        return cls(heads[0], **config)
+
+
+def _per_branch(mask: Any, shape: Sequence[int]) -> list[Any] | None:
+    """The arrays of a mask that is nested like `shape`, in row-major order; or None if it isn't."""
+    if mask is None:
+        return [None] * math.prod(shape)
+    if not shape:
+        return None if np.isscalar(mask) else [mask]
+    if not isinstance(mask, list | tuple) or len(mask) != shape[0]:
+        return None
+    rows = [_per_branch(row, shape[1:]) for row in mask]
+    return [array for row in rows for array in row or []] if all(rows) else None
+
+
+def action_format(space: dict[str, Any]) -> ActionFormat:
+    """The format of the members of a described Box, Discrete, MultiDiscrete or MultiBinary."""
+    dtype = tf.as_dtype(space.get("dtype", "int8" if space["type"] == "MultiBinary" else "int64"))
+    if space["type"] == "Box" and dtype.is_floating:
+        low, high = (np.array(space[key], np.float64) for key in ("low", "high"))  # None is NaN.
+        low, high = np.where(np.isnan(low), -np.inf, low), np.where(np.isnan(high), np.inf, high)
+    elif space["type"] == "Box":
+        low, high = (_as_int64(space[key], dtype) for key in ("low", "high"))
+    elif space["type"] == "MultiBinary":
+        low = np.zeros(space["n"], np.int64)
+        high = low + 1
+    else:
+        counts = np.array(space["n" if space["type"] == "Discrete" else "nvec"])
+        low = np.broadcast_to(_as_int64(space.get("start", 0), dtype), counts.shape)
+        high = low + (counts - 1)
+    return ActionFormat(low.shape, dtype, np.ravel(low), np.ravel(high))
+
+
+def _as_int64(values: Any, dtype: tf.DType) -> np.ndarray:
+    # A large uint64 wraps around, and the cast of an action wraps it back.
+    return np.array(values, dtype.as_numpy_dtype).astype(np.int64)

@@ -1,0 +1,196 @@
+"""From an action space to a head."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import keras
+import numpy as np
+
+from tf_policy_dists.distributions.parts import Nesting
+from tf_policy_dists.layers.composite import CompositeHead
+from tf_policy_dists.layers.head import PolicyHead
+from tf_policy_dists.layers.parameterized import ParameterizedHead
+from tf_policy_dists.layers.reshaped import ReshapedHead, action_format
+from tf_policy_dists.spaces import families
+from tf_policy_dists.spaces.description import describe_space, is_container, member_size, parts_of
+
+if TYPE_CHECKING:
+    import gymnasium
+
+# What only the outermost head gets: parts need their own names, and may be invalid but unused.
+_OUTER_OPTIONS = ("name", "validate_args")
+
+
+def head_for_space(space: "gymnasium.Space", family: Any = None, **options: Any) -> PolicyHead:
+    """A head whose `sample[i]` is a member of `space`: its structure, shape, dtype and `start`.
+
+    | space | families, the default first |
+    |---|---|
+    | float Box | gaussian, clipped_gaussian, beta, state_dependent, deterministic, uniform |
+    | Discrete, MultiDiscrete, integer Box | categorical, epsilon_greedy, uniform |
+    | MultiBinary | bernoulli, uniform |
+
+    A Dict or Tuple gives a `CompositeHead`, and a OneOf a `ParameterizedHead`. The Gaussian is
+    squashed onto the bounds that each dimension has. `given_action` takes members, and
+    `action_mask` takes what the space's own `sample` does. `raw_sample` stays flat and zero-based.
+
+    Args:
+        space: Up to 16 levels deep and 1,024 parts, each with up to 2^20 entries or logits.
+        family: A name, for every part that it fits; "uniform" is the uniform random policy. Or a
+            ready head. Or these nested like the space, where None or no entry means the default.
+        options: Arguments of the heads, such as `reparameterize` or `dtype`. Each part gets those
+            that it takes. An option of a default family is accepted whatever the space.
+
+    Raises:
+        TypeError: For Text, Graph or Sequence, or an option that no family takes.
+        ValueError: For an unbounded integer Box, or a family that doesn't fit.
+
+    Example:
+        >>> from gymnasium import spaces
+        >>> space = spaces.Dict(gear=spaces.Discrete(3, start=-1), steer=spaces.Box(0, 10, (2,)))
+        >>> head = tpd.head_for_space(space)
+        >>> out = head(tf.zeros([1, 8]), action_mask={"gear": [1, 0, 0]}, deterministic=True)
+        >>> {key: part[0].numpy() for key, part in out["sample"].items()}
+        {'gear': np.int64(-1), 'steer': array([5., 5.], dtype=float32)}
+    """
+    arrays = [(place, part) for place, part in parts_of(space, "space") if not is_container(part)]
+    for place, part in arrays:
+        _check_array_space(part, place)
+    _check_options(options, family)
+    options = {**options, "dtype": _dtype_for(arrays, options.get("dtype"))}
+    return _head(space, family, "space", options)
+
+
+def _check_array_space(space: Any, place: str) -> None:
+    if not 0 < member_size(space) <= families.MAX_SIZE:
+        raise ValueError(
+            f"`{place}` must have from 1 to {families.MAX_SIZE} entries. "
+            f"Received shape {space.shape}."
+        )
+    if space.dtype.kind != "f" and hasattr(space, "is_bounded") and not space.is_bounded():
+        raise ValueError(
+            f"`{place}` is an unbounded integer Box, so it has endless values to give a logit "
+            f"each. Received: {space}. Give it bounds; or use a float Box, and round."
+        )
+
+
+def _check_options(options: dict[str, Any], family: Any) -> None:
+    named = [entry for entry in keras.tree.flatten(family) if isinstance(entry, str)]
+    if unknown := [name for name in named if name not in families.NAMES]:
+        raise ValueError(f"`family` must be one of {families.NAMES}. Received: {unknown[0]!r}.")
+    in_use = [*named, *(families.default_family(k) for k, v in families.FAMILIES.items() if v)]
+    taken = set().union(*map(families.options_of, in_use))
+    for option in options.keys() - taken:
+        owners = [name for name in families.NAMES if option in families.options_of(name)]
+        remedy = f"It needs `family` to be one of {owners}" if owners else f"Use {sorted(taken)}"
+        raise TypeError(f"No part of the space takes the option `{option}`. {remedy}.")
+
+
+def _dtype_for(arrays: list[tuple[str, Any]], dtype: Any) -> Any:
+    for place, part in arrays:
+        if families.needs_float64(action_format(describe_space(part))):
+            if dtype is not None and keras.dtype_policies.get(dtype).compute_dtype != "float64":
+                raise ValueError(
+                    f"`{place}` has bounds that only float64 can hold apart, so `dtype` must be "
+                    f'"float64" or left out. Received: {dtype!r}.'
+                )
+            return "float64"
+    return dtype
+
+
+def _kind(space: Any) -> str:
+    from gymnasium import spaces
+
+    if isinstance(space, spaces.MultiBinary):
+        return families.BINARY
+    return families.CONTINUOUS if space.dtype.kind == "f" else families.DISCRETE
+
+
+def _fits(family: str, space: Any) -> bool:
+    """Whether `family` fits any part of `space`. The choice of a OneOf counts as one."""
+    from gymnasium import spaces
+
+    kinds = {
+        families.DISCRETE if isinstance(part, spaces.OneOf) else _kind(part)
+        for _, part in parts_of(space, "space")
+        if not isinstance(part, spaces.Dict | spaces.Tuple)
+    }
+    return any(family in families.FAMILIES[kind] for kind in kinds)
+
+
+def _head(space: Any, family: Any, place: str, options: dict[str, Any]) -> PolicyHead:
+    if isinstance(family, PolicyHead):
+        return _adapted(family, space, place, options)
+    if isinstance(family, str) and not _fits(family, space):
+        raise ValueError(
+            f"The family {family!r} fits no part of `{place}`, which is {space}. Use one of "
+            f"{[name for name in families.NAMES if _fits(name, space)]}."
+        )
+    if is_container(space):
+        return _container_head(space, family, place, options)
+    if not isinstance(family, str | None):
+        raise TypeError(
+            f"The `family` of `{place}` must be a name or a head. Received: {family!r}."
+        )
+    kind, members = _kind(space), action_format(describe_space(space))
+    family = family or families.default_family(kind)
+    return _adapted(
+        families.flat_head(kind, family, members, place, options), space, place, options
+    )
+
+
+def _container_head(space: Any, family: Any, place: str, options: dict[str, Any]) -> PolicyHead:
+    from gymnasium import spaces
+
+    nesting = Nesting.of(space.spaces, place)
+    inner = {key: value for key, value in options.items() if key not in _OUTER_OPTIONS}
+
+    def inherited(part: Any) -> str | None:
+        return family if isinstance(family, str) and _fits(family, part) else None
+
+    if isinstance(family, str):
+        chosen = [inherited(space[key]) for key in nesting.keys]
+    else:
+        chosen = nesting.unpack(family, "family", optional=True)
+    heads = [
+        _head(space[key], own, f"{place}[{key!r}]", inner)
+        for key, own in zip(nesting.keys, chosen, strict=True)
+    ]
+    if not isinstance(space, spaces.OneOf):
+        return CompositeHead(nesting.pack(heads), **_layer_options(options))
+    index = spaces.MultiDiscrete([len(heads)])
+    choice = _head(index, inherited(index), place, inner)
+    return ParameterizedHead(heads, choice, **_layer_options(options))
+
+
+def _layer_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    keys = (*_OUTER_OPTIONS, "trainable", "dtype")
+    return {key: options[key] for key in keys if options.get(key) is not None}
+
+
+def _adapted(head: PolicyHead, space: Any, place: str, options: dict[str, Any]) -> PolicyHead:
+    """`head` if its actions are already members of `space`; or else a wrapper that makes them so."""
+    wanted, own = describe_space(space), head.describe_actions()
+    if own == wanted:
+        return head
+    if is_container(space) or "spaces" in own or not _covers(own, wanted):
+        raise ValueError(
+            f"The head given for `{place}` must act in that space, flattened and counted from 0: "
+            f"{space}. Received {type(head).__name__}, whose actions are {own}."
+        )
+    return ReshapedHead(head, wanted, **_layer_options(options))
+
+
+def _covers(own: dict[str, Any], wanted: dict[str, Any]) -> bool:
+    """Whether the flat actions `own` all stand for members of `wanted`."""
+    flat, members = action_format(own), action_format(wanted)
+    if flat.shape != members.low.shape or flat.dtype.is_floating != members.dtype.is_floating:
+        return False
+    if not flat.dtype.is_floating:
+        return not flat.low.any() and families.branch_counts(flat) == families.branch_counts(
+            members
+        )
+    low, high = families.working_bounds(members)
+    with np.errstate(over="ignore"):
+        inner, outer = np.float32([flat.low, flat.high]), np.float32([low, high])
+    return bool((inner[0] >= outer[0]).all() and (inner[1] <= outer[1]).all())

@@ -1,0 +1,122 @@
+"""The families of heads that `head_for_space` knows by name, and how each fits a space."""
+
+import inspect
+from typing import Any
+
+import numpy as np
+
+from tf_policy_dists.distributions.reshaped import ActionFormat
+from tf_policy_dists.distributions.uniform import MAX_INTEGERS
+from tf_policy_dists.layers.categorical import MultiCategoricalHead
+from tf_policy_dists.layers.gaussian import GaussianHead
+from tf_policy_dists.layers.head import PolicyHead
+from tf_policy_dists.layers.uniform import UniformBoxHead, UniformCategoricalHead
+
+CONTINUOUS, DISCRETE, BINARY = "continuous", "discrete", "binary"
+
+# For each kind of part, its families. The first is the default.
+FAMILIES: dict[str, dict[str, type[PolicyHead]]] = {
+    CONTINUOUS: {"gaussian": GaussianHead, "uniform": UniformBoxHead},
+    DISCRETE: {"categorical": MultiCategoricalHead, "uniform": UniformCategoricalHead},
+    BINARY: {},
+}
+NAMES = list(dict.fromkeys(name for families in FAMILIES.values() for name in families))
+
+MAX_SIZE = 2**20
+
+_FROM_THE_SPACE = {"self", "kwargs", "size", "branches", "low", "high"}
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+def default_family(kind: str) -> str:
+    """The family that a part of this kind gets unless another is asked for."""
+    return next(iter(FAMILIES[kind]))
+
+
+def options_of(family: str) -> set[str]:
+    """The options that the heads of `family` take."""
+    classes = [families[family] for families in FAMILIES.values() if family in families]
+    return set().union(*map(_arguments, classes))
+
+
+def _arguments(head_class: type[PolicyHead]) -> set[str]:
+    if head_class in (UniformBoxHead, UniformCategoricalHead):
+        return {"dtype", "trainable", "name", "validate_args"}
+    bases = [base for base in head_class.__mro__ if issubclass(base, PolicyHead)]
+    names = {name for base in bases for name in inspect.signature(base.__init__).parameters}
+    return (names - _FROM_THE_SPACE) | {"dtype", "trainable", "name"}
+
+
+def flat_head(
+    kind: str, family: str, members: ActionFormat, place: str, options: dict[str, Any]
+) -> PolicyHead:
+    """A head of `family` over the flattened `members`, with those of `options` that it takes."""
+    head_class: Any = FAMILIES[kind][family]
+    options = {key: value for key, value in options.items() if key in _arguments(head_class)}
+    if kind == BINARY:
+        return head_class(len(members.low), **options)
+    if kind == DISCRETE:
+        return _discrete_head(head_class, members, place, options)
+    if head_class is UniformBoxHead:
+        return _uniform_box_head(members, place, options)
+    low, high = working_bounds(members)
+    is_bounded = bool(np.isfinite([low, high]).any())
+    if "tanh_squash" in _arguments(head_class):
+        options.setdefault("tanh_squash", is_bounded)
+        if not (is_bounded or options["tanh_squash"]):
+            return head_class(len(low), **options)
+    try:
+        return head_class(len(low), low=low, high=high, **options)
+    except ValueError as error:
+        raise ValueError(f"The family {family!r} doesn't fit `{place}`. {error}") from None
+
+
+def _discrete_head(
+    head_class: Any, members: ActionFormat, place: str, options: dict[str, Any]
+) -> PolicyHead:
+    counts = branch_counts(members)
+    if sum(counts) <= MAX_SIZE:
+        return head_class(counts, **options)
+    if head_class is UniformCategoricalHead and max(counts) <= MAX_INTEGERS:
+        return UniformBoxHead([0] * len(counts), [count - 1 for count in counts], **options)
+    raise ValueError(
+        f"`{place}` needs {sum(counts)} logits, one for each value of each entry, and the limit is "
+        f"{MAX_SIZE} (for the uniform family, 2^47 an entry). Use a float Box, and round."
+    )
+
+
+def _uniform_box_head(members: ActionFormat, place: str, options: dict[str, Any]) -> PolicyHead:
+    head = UniformBoxHead(members.low.tolist(), members.high.tolist(), **options)
+    if np.abs([members.low, members.high]).max() > np.finfo(head.params_dtype).max:
+        raise ValueError(
+            f"The uniform family needs bounds that are finite in {head.params_dtype}, and "
+            f"`{place}` is {members}. Bound it, or give that part another family."
+        )
+    return head
+
+
+def branch_counts(members: ActionFormat) -> list[int]:
+    """The number of values that each entry of an integer member can take."""
+    return [int(span) + 1 for span in (members.high - members.low).astype(np.uint64)]
+
+
+def working_bounds(members: ActionFormat) -> tuple[np.ndarray, np.ndarray]:
+    """The bounds for a head. One as large as float32 allows is meant as no bound, so is dropped."""
+    low, high = members.low, members.high
+    # Beside a bound past 2^24, an offset of ordinary size would be lost to rounding.
+    open_low = (low <= -_FLOAT32_MAX / 2) & (high > -(2.0**24))
+    open_high = (high >= _FLOAT32_MAX / 2) & (low < 2.0**24)
+    return np.where(open_low, -np.inf, low), np.where(open_high, np.inf, high)
+
+
+def needs_float64(members: ActionFormat) -> bool:
+    """Whether float32 can't hold some bound, or has under 4,096 values between two of them."""
+    if members.dtype.name != "float64":
+        return False
+    bounds = np.array(working_bounds(members))
+    largest = np.abs(np.where(np.isinf(bounds), 0, bounds)).max(0)
+    if (largest > _FLOAT32_MAX).any():
+        return True
+    width = bounds[1] - bounds[0]
+    step = np.maximum(largest * np.finfo(np.float32).eps, np.finfo(np.float32).tiny)
+    return bool(((width > 0) & (width < 4096 * step)).any())

@@ -1,0 +1,53 @@
+"""From an observation space to a model's inputs."""
+
+import re
+from typing import TYPE_CHECKING, Any
+
+import keras
+
+from tf_policy_dists.distributions.parts import Nesting
+from tf_policy_dists.spaces.description import is_container, parts_of
+
+if TYPE_CHECKING:
+    import gymnasium
+
+
+def inputs_for_space(space: "gymnasium.Space", name: str = "observation") -> Any:
+    """`keras.Input`s that take batches of the members of `space`, nested like it.
+
+    An input has its part's shape, so that of a Discrete is [B]. Floats come as Keras's default
+    float; integers keep their dtype and their values, for the model to scale, embed or one-hot.
+
+    Args:
+        space: A Box, Discrete, MultiDiscrete or MultiBinary, or Dicts and Tuples of them, up to 16
+            levels deep and 1,024 parts.
+        name: The name of a single input. A part's name adds its keys, as in "observation_goal".
+
+    Example:
+        >>> from gymnasium import spaces
+        >>> space = spaces.Dict(room=spaces.Discrete(5), pose=spaces.Box(-1, 1, (3,)))
+        >>> {key: (x.shape, x.dtype) for key, x in tpd.inputs_for_space(space).items()}
+        {'pose': ((None, 3), 'float32'), 'room': ((None,), 'int64')}
+    """
+    from gymnasium import spaces
+
+    for place, part in parts_of(space, "space"):
+        if isinstance(part, spaces.OneOf):
+            raise TypeError(
+                f"`{place}` is a OneOf space, whose members differ in shape, so it fits no input. "
+                "Wrap the environment in gymnasium.wrappers.FlattenObservation."
+            )
+    return _inputs(space, name, set())
+
+
+def _inputs(space: Any, name: str, taken: set[str]) -> Any:
+    if is_container(space):
+        nesting = Nesting.of(space.spaces, "space")
+        return nesting.pack(_inputs(space[key], f"{name}_{key}", taken) for key in nesting.keys)
+    # A layer's name must be unique, and a valid name for a TensorFlow op.
+    name = re.sub(r"[^A-Za-z0-9_.-]", "_", name)
+    while name in taken:
+        name += "_"
+    taken.add(name)
+    dtype = keras.config.floatx() if space.dtype.kind == "f" else space.dtype.name
+    return keras.Input(space.shape, dtype=dtype, name=name)
