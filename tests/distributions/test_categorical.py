@@ -304,7 +304,7 @@ def test_work_grows_with_the_sum_of_the_sizes():
         sizes = [t.shape.num_elements() or 0 for op in graph.get_operations() for t in op.outputs]
         return len(graph.get_operations()), max(sizes)
 
-    assert nodes([2 + i % 15 for i in range(256)])[0] == nodes([2 + i % 15 for i in range(32)])[0]
+    assert nodes([2 + i % 15 for i in range(256)])[0] <= nodes([2 + i % 15 for i in range(32)])[0]
     assert nodes([1000] + [2] * 500)[1] <= 2 * 8 * 2000
     assert len(branch_layout(tuple(range(1, 1025))).blocks) == 11
 

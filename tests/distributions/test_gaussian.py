@@ -249,7 +249,7 @@ def test_float64_stays_float64():
         (lambda: tpd.Gaussian([0.0, 0.0], [0.0] * 3), ValueError, "`log_sigma` must have width 2"),
         (lambda: gaussian([0.0] * 4).log_prob([0.0]), ValueError, "`action` must have width 2"),
         (lambda: gaussian([[0.0] * 2] * 3).log_prob([[0.0]] * 2), ValueError, "leading axes"),
-        (lambda: gaussian([0, 0]).kl(gaussian([0, 0], (0, 1))), ValueError, "`low` and `high`"),
+        (lambda: gaussian([0, 0]).kl(gaussian([0, 0], (0, 1))), ValueError, "same bounds"),
         (lambda: gaussian([0, 0]).kl(gaussian([0] * 4)), ValueError, "equal sizes"),
         (lambda: gaussian([0, 0]).kl(tpd.MultiCategorical([0])), TypeError, "MultiCategorical"),
         (lambda: gaussian([0, 0], (0, INF)).to_tfp(), NotImplementedError, "half-bounded"),

@@ -205,6 +205,12 @@ class Distribution(abc.ABC):
         """The square root of `variance`."""
         return tf.nest.map_structure(tf.sqrt, self.variance())
 
+    def to_deterministic(self) -> "Distribution":
+        """A `Deterministic` distribution that always gives this one's greedy action."""
+        from tf_policy_dists.distributions.deterministic import Deterministic  # It builds on this.
+
+        return Deterministic.from_distribution(self)
+
     def to_tfp(self) -> Any:
         """The same law as a TensorFlow Probability distribution."""
         raise NotImplementedError(f"TensorFlow Probability has no twin of {type(self).__name__}.")

@@ -72,9 +72,13 @@ class Block:
         """The maximum over each branch."""
         return tf.reduce_max(values, self.axis, keepdims=True)
 
-    def first(self, flags: tf.Tensor) -> tf.Tensor:
-        """The index of each branch's first true flag, or 0 if it has none."""
-        countdown = self.max(tf.where(flags, self.width - self.actions, 0))
+    def first_except(self, excluded: tf.Tensor) -> tf.Tensor:
+        """The index of each branch's first action that isn't `excluded`, or 0 if all are.
+
+        Callers must not negate a comparison instead: graph rewrites turn not(a < b) into a >= b,
+        which differs at NaN.
+        """
+        countdown = self.max(tf.where(excluded, 0, self.width - self.actions))
         return tf.where(countdown > 0, self.width - countdown, 0)
 
     def to_rows(self, values: tf.Tensor) -> tf.Tensor:

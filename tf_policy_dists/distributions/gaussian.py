@@ -8,9 +8,6 @@ import tensorflow as tf
 
 from tf_policy_dists.distributions.arguments import (
     TensorLike,
-    check_rows_broadcast,
-    float_tensor,
-    with_width,
 )
 from tf_policy_dists.distributions.base import Distribution, Draw
 from tf_policy_dists.distributions.noise import Noise
@@ -23,6 +20,12 @@ from tf_policy_dists.distributions.numerics import (
     normal_quadrature,
 )
 from tf_policy_dists.distributions.squash import Squash
+from tf_policy_dists.distributions.vectors import (
+    action_tensor,
+    check_same_size,
+    parameter_pair,
+    split_params,
+)
 
 
 def squash_bounds(tanh_squash: bool, low: TensorLike, high: TensorLike) -> tuple[Any, Any]:
@@ -73,7 +76,7 @@ class Gaussian(Distribution):
         high: TensorLike = None,
         validate_args: bool = False,
     ) -> None:
-        self.mu, self.log_sigma = _broadcast_parameters(mu, log_sigma)
+        self.mu, self.log_sigma = parameter_pair(mu, log_sigma, "mu", "log_sigma")
         self.size: int = self.mu.shape[-1]
         self.params = tf.concat([self.mu, self.log_sigma], -1)
         self.reparameterize = reparameterize
@@ -87,13 +90,7 @@ class Gaussian(Distribution):
     @classmethod
     def from_params(cls, params: TensorLike, *args: Any, **options: Any) -> Self:
         """Builds the distribution from `params` [..., 2A]: mu, then log-sigma."""
-        params = float_tensor(params, "params")
-        if params.shape[-1] is None or params.shape[-1] % 2:
-            raise ValueError(
-                f"`params` must have a known, even width: mu, then log-sigma. "
-                f"Received shape {params.shape}."
-            )
-        return cls(*tf.split(params, 2, -1), *args, **options)
+        return cls(*split_params(params, "mu, then log-sigma"), *args, **options)
 
     def _draw(self, noise: Noise, pathwise: bool) -> Draw:
         return self._from_noise(noise.normal(self.mu, self.size), pathwise)
@@ -113,20 +110,14 @@ class Gaussian(Distribution):
         return Draw(self._squash.action(raw), raw, self._terms(noise, raw))
 
     def score_raw(self, raw_sample: TensorLike) -> Draw:
-        raw = self._as_action(raw_sample, "raw_sample")
+        raw = action_tensor(raw_sample, "raw_sample", self.mu)
         return Draw(self._squash.action(raw), raw, self._raw_terms(raw))
 
     def score(self, action: TensorLike) -> Draw:
-        action = self._as_action(action, "action")
+        action = action_tensor(action, "action", self.mu)
         raw = self._squash.raw(action)
         outside = ~self._squash.contains(action) & self._valid
         return Draw(action, raw, choose(outside, IMPOSSIBLE, self._raw_terms(raw)))
-
-    def _as_action(self, value: TensorLike, name: str) -> tf.Tensor:
-        tensor = float_tensor(value, name, self.mu.dtype)
-        tensor = with_width(tensor, self.size, name, "one per dimension")
-        check_rows_broadcast(tensor, self.mu, name)
-        return tensor
 
     def _raw_terms(self, raw: tf.Tensor) -> tf.Tensor:
         return self._terms((raw - self.mu) * tf.exp(-self.log_sigma), raw)
@@ -138,7 +129,7 @@ class Gaussian(Distribution):
 
     def squash_correction(self, raw_sample: TensorLike) -> tf.Tensor:
         """What squashing and scaling add to each dimension's log-prob, [..., A]."""
-        raw = self._as_action(raw_sample, "raw_sample")
+        raw = action_tensor(raw_sample, "raw_sample", self.mu)
         return self._squash.drop_fixed(-self._squash.log_slope(raw))
 
     def entropy(self) -> tf.Tensor:
@@ -148,8 +139,7 @@ class Gaussian(Distribution):
         return tf.reduce_sum(self._squash.drop_fixed(terms), -1)
 
     def _kl(self, other: Self) -> tf.Tensor:
-        if self.size != other.size:
-            raise ValueError(f"KL needs equal sizes. Received: {self.size} and {other.size}.")
+        check_same_size(self.size, other.size)
         # A squash that both share cancels out.
         self._squash.require_same(other._squash)
         shift = (self.mu - other.mu) * tf.exp(-other.log_sigma)
@@ -194,16 +184,3 @@ class Gaussian(Distribution):
                 )
             law = tfp.bijectors.Sigmoid(low, high)(tfp.bijectors.Scale(tf.cast(2, law.dtype))(law))
         return tfp.distributions.Independent(law, 1)
-
-
-def _broadcast_parameters(mu: TensorLike, log_sigma: TensorLike) -> tuple[tf.Tensor, tf.Tensor]:
-    mu = float_tensor(mu, "mu")
-    log_sigma = tf.cast(log_sigma if tf.is_tensor(log_sigma) else np.asarray(log_sigma), mu.dtype)
-    if not mu.shape[-1]:
-        raise ValueError(f"`mu` must have a known width of at least 1. Received shape {mu.shape}.")
-    if log_sigma.shape.rank and log_sigma.shape[-1] != 1:
-        log_sigma = with_width(log_sigma, mu.shape[-1], "log_sigma", "that of `mu`")
-    check_rows_broadcast(log_sigma, mu, "log_sigma")
-    if mu.shape == log_sigma.shape:
-        return mu, log_sigma
-    return mu + tf.zeros_like(log_sigma), log_sigma + tf.zeros_like(mu)

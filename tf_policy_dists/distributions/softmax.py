@@ -62,7 +62,7 @@ class BlockSoftmax:
 
     def greedy(self) -> tf.Tensor:
         """The first of each branch's most likely actions."""
-        return self._block.first(~(self._shifted < 0))
+        return self._block.first_except(self._shifted < 0)
 
     def draw(self, uniforms: list[tf.Tensor]) -> tf.Tensor:
         """One action per branch, from `search_depth(block.width)` uniforms per branch."""

@@ -142,7 +142,7 @@ class Squash:
 
     def require_same(self, other: "Squash") -> None:
         """Raises unless `other` has the same bounds."""
-        rule = "KL needs the same `tanh_squash`, `low` and `high` in both distributions."
+        rule = "KL needs the same bounds (`low`, `high` and any `tanh_squash`) on both sides."
         if not (self.is_static and other.is_static):
             tf.debugging.assert_equal(self.low, other.low, rule)
             tf.debugging.assert_equal(self.high, other.high, rule)

@@ -73,7 +73,7 @@ class PolicyHead(keras.layers.Layer, abc.ABC):
     @property
     @abc.abstractmethod
     def params_size(self) -> int:
-        """The width P of the `params` output."""
+        """The width P of the `params` output. If it depends on F, it is None until built."""
 
     @property
     def projection_size(self) -> int:
@@ -97,6 +97,10 @@ class PolicyHead(keras.layers.Layer, abc.ABC):
     @abc.abstractmethod
     def describe_actions(self) -> dict[str, Any]:
         """The space of `sample` as JSON data, in Gymnasium's terms. None is an infinite bound."""
+
+    def leaves(self) -> list["PolicyHead"]:
+        """The simple heads in this one, in the order of its distribution's `leaves`."""
+        return [self]
 
     def add_setting(self, name: str, value: float) -> keras.Variable:
         """For subclasses: a saved scalar, such as a temperature, to `assign` without retracing."""
@@ -157,9 +161,9 @@ class PolicyHead(keras.layers.Layer, abc.ABC):
                 f"`action_mask` is for discrete choices, and {type(self).__name__} has none. "
                 "Leave it out; to limit a continuous action, give it bounds."
             )
-        params = with_width(
-            float_tensor(params, "params"), self.params_size, "params", "`params_size`"
-        )
+        params = float_tensor(params, "params")
+        if self.params_size is not None:
+            params = with_width(params, self.params_size, "params", "`params_size`")
         distribution = self.make_distribution(params, action_mask)
         if self.validate_args:
             distribution.assert_valid()
@@ -180,7 +184,9 @@ class PolicyHead(keras.layers.Layer, abc.ABC):
             noise = _NoiseOnDemand(self._next_seed) if call.seed is None else as_noise(call.seed)
             return head_output(distribution, params, noise, call.given_action, call.deterministic)
 
-        call = HeadCall(self, distribution, action_mask, given_action, seed, deterministic)
+        call = HeadCall(
+            self, distribution, action_mask, given_action, seed, deterministic, features
+        )
         output = run_intercepted(call, run)
         self._output_count = len(keras.tree.flatten(output))
         return output

@@ -24,6 +24,7 @@ class HeadCall:
     given_action: Any
     seed: Seed
     deterministic: Any
+    features: Any
 
 
 Interceptor = Callable[[HeadCall], HeadCall]

@@ -28,7 +28,7 @@ class NormalHead(PolicyHead):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        _check_clip(log_sigma_min, log_sigma_max, log_sigma_clip)
+        check_clip(log_sigma_min, log_sigma_max, log_sigma_clip)
         self.size = positive_int(size, "size")
         self.log_sigma_min = float(log_sigma_min)
         self.log_sigma_max = float(log_sigma_max)
@@ -87,7 +87,8 @@ class NormalHead(PolicyHead):
         }
 
 
-def _check_clip(low: Any, high: Any, kind: str) -> None:
+def check_clip(low: Any, high: Any, kind: str) -> None:
+    """Raises unless the limits and the kind of a log-sigma clip make sense together."""
     received = f"Received: log_sigma_min={low!r}, log_sigma_max={high!r}."
     if not (isinstance(low, numbers.Real) and isinstance(high, numbers.Real)):
         raise TypeError(f"The log-sigma limits must be numbers; infinity means none. {received}")
