@@ -1,0 +1,157 @@
+"""Masks that earlier choices index, and the removal of their dead ends."""
+
+import functools
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_policy_dists.distributions.arguments import TensorLike, leading_shape
+from tf_policy_dists.distributions.masks import flat_mask
+
+MAX_TABLE_SIZE = 2**24
+
+Parents = tuple[tuple[int, ...], ...]
+
+
+def table_parents(mask_parents: Any, branches: Sequence[int]) -> Parents:
+    """Returns `mask_parents` as tuples, or raises if it doesn't fit `branches`."""
+    if mask_parents is None:
+        return ((),) * len(branches)
+    rule = (
+        f"`mask_parents` must hold, for each of the {len(branches)} branches, a list of earlier "
+        f"branches in ascending order, such as [[], [0], [0, 1]]. Received: {mask_parents!r}."
+    )
+    if not isinstance(mask_parents, Sequence) or not all(
+        isinstance(own, Sequence) and all(isinstance(i, numbers.Integral) for i in own)
+        for own in mask_parents
+    ):
+        raise TypeError(rule)
+    parents = tuple(tuple(map(int, own)) for own in mask_parents)
+    if len(parents) != len(branches) or any(
+        list(own) != [i for i in range(branch) if i in own] for branch, own in enumerate(parents)
+    ):
+        raise ValueError(rule)
+    for branch, scope in enumerate(_scopes(parents)):
+        size = math.prod(branches[i] for i in (*scope, branch))
+        if size > MAX_TABLE_SIZE:
+            raise ValueError(
+                f"`mask_parents` must keep each table within {MAX_TABLE_SIZE} entries, but finding "
+                f"the dead ends of branch {branch} takes {size}. Received: {mask_parents!r}. "
+                "Give the branches fewer parents."
+            )
+    return parents
+
+
+def table_shapes(branches: Sequence[int], parents: Parents) -> list[list[int]]:
+    """The shape of each branch's table: its parents' sizes, then its own."""
+    return [[branches[i] for i in (*own, branch)] for branch, own in enumerate(parents)]
+
+
+@functools.lru_cache(maxsize=256)
+def _scopes(parents: Parents) -> Parents:
+    """For each branch, the earlier ones that index its table or any later one."""
+    return tuple(
+        tuple(i for i in range(branch) if any(i in own for own in parents[branch:]))
+        for branch in range(len(parents))
+    )
+
+
+class MaskTables:
+    """What each branch may choose after the earlier ones, such that a legal action stays in reach.
+
+    Args:
+        action_mask: Flat, a list with one table or None per branch, or None.
+        branches: The branch sizes.
+        parents: For each branch, the earlier ones that index its table.
+        logits: One tensor [..., size] per branch, in which -inf acts as a mask.
+
+    Attributes:
+        ever_allowed: For each branch, bool [..., size]: what at least one row of its table allows.
+        blocked: Bool [..., K], true at the branch from which on no legal action exists.
+    """
+
+    def __init__(
+        self,
+        action_mask: TensorLike,
+        branches: Sequence[int],
+        parents: Parents,
+        logits: Sequence[tf.Tensor],
+    ) -> None:
+        if action_mask is None:
+            action_mask, parents = np.ones(sum(branches), bool), ((),) * len(branches)
+        self._branches, self._scopes = branches, _scopes(parents)
+        tables = _read_tables(action_mask, table_shapes(branches, parents), logits[0])
+
+        # Each table is [..., C, size], for the C combinations of the choices in its scope.
+        self._tables: list[tf.Tensor] = []
+        blocked: list[tf.Tensor] = []
+        later_open = None
+        for branch in reversed(range(len(branches))):
+            axes = (*self._scopes[branch], branch)
+            table = self._spread(tables[branch], (*parents[branch], branch), axes)
+            table &= tf.not_equal(logits[branch], -math.inf)[..., None, :]
+            if later_open is None:
+                is_open = tf.reduce_any(table, -1)
+                blocked.append(~tf.reduce_any(is_open, -1))
+            else:
+                pruned = table & self._spread(later_open, self._scopes[branch + 1], axes)
+                is_open = tf.reduce_any(pruned, -1)
+                blocked.append(~tf.reduce_any(is_open, -1) & tf.reduce_any(later_open, -1))
+                # Where nothing leads to a legal action, the branch keeps to its own table.
+                table = pruned | (table & ~is_open[..., None])
+            self._tables.insert(0, table)
+            later_open = is_open
+        self.blocked = tf.stack(blocked[::-1], -1)
+        self.ever_allowed = [tf.reduce_any(table, -2) for table in self._tables]
+
+    def _spread(self, flat: tf.Tensor, own: Sequence[int], axes: Sequence[int]) -> tf.Tensor:
+        """Repeats a flattened table over the branches `own` for all of `axes`, as [..., C, size]."""
+        shape = [self._branches[i] for i in axes]
+        if tuple(own) != tuple(axes):
+            # A gather, because the converters can't broadcast over many axes.
+            cells = np.arange(flat.shape[-1], dtype=np.int32)
+            cells = cells.reshape([self._branches[i] if i in own else 1 for i in axes])
+            flat = tf.gather(flat, np.broadcast_to(cells, shape).ravel(), axis=flat.shape.rank - 1)
+        return tf.reshape(flat, [*leading_shape(flat), math.prod(shape[:-1]), shape[-1]])
+
+    def allowed(self, earlier: tf.Tensor) -> tf.Tensor:
+        """Bool [..., size] for branch j, after the int32 choices `earlier` [..., j], in range."""
+        branch = earlier.shape[-1]
+        table = self._tables[branch]
+        rows = leading_shape(table)[:-1]
+        line = tf.reshape(tf.range(math.prod(rows)), rows)
+        line += tf.zeros(leading_shape(earlier), tf.int32)
+        for parent in self._scopes[branch]:
+            line = line * self._branches[parent] + earlier[..., parent]
+        return tf.gather(tf.reshape(table, [-1, table.shape[-1]]), line)
+
+
+def _read_tables(
+    action_mask: TensorLike, shapes: list[list[int]], like: tf.Tensor
+) -> list[tf.Tensor]:
+    """One flattened bool table per branch, all with the same leading shape."""
+    sizes = [math.prod(shape) for shape in shapes]
+    if isinstance(action_mask, list | tuple) and len(action_mask) == len(shapes):
+        action_mask = [_flatten(*pair) for pair in zip(action_mask, shapes, strict=True)]
+    try:
+        return tf.split(flat_mask(action_mask, sizes, like), sizes, -1)
+    except ValueError as error:
+        raise ValueError(
+            f"{error} By `mask_parents`, the branches' tables have the shapes {shapes}, and a flat "
+            "mask is those tables flattened and joined."
+        ) from None
+
+
+def _flatten(table: TensorLike, shape: list[int]) -> TensorLike:
+    """Joins the last axes of `table` if they are `shape`. Anything else is left to `flat_mask`."""
+    if table is None or len(shape) == 1:
+        return table
+    tensor = tf.convert_to_tensor(table)
+    if tensor.shape[-len(shape) :] != shape:
+        return table
+    rows = leading_shape(tensor)[: 1 - len(shape)]
+    return tf.reshape(tensor, [*rows, math.prod(shape)])
