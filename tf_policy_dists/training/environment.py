@@ -29,15 +29,16 @@ class Behavior:
     Attributes:
         observation_space: one agent's observation, without any mask.
         action_space: one agent's action.
-        make_head: builds the policy's head from the trainer type, "ppo" or "sac". Its `sample`
-            must lie in `action_space`. By default the head follows from the space.
+        make_head: builds the policy's head from the trainer type, "ppo" or "sac", and the settings'
+            `head` options as keywords. Its `sample` must lie in `action_space`. By default the
+            head follows from the space.
         write_extras: writes further files after each export, given the policy and the path of the
             version folder that was just written.
     """
 
     observation_space: gymnasium.Space
     action_space: gymnasium.Space
-    make_head: Callable[[str], keras.layers.Layer] | None = None
+    make_head: Callable[..., keras.layers.Layer] | None = None
     write_extras: Callable[[keras.Model, Path], object] | None = None
 
 

@@ -1,0 +1,59 @@
+"""Sums across the workers of a run. With one worker, every sum is the value itself."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+
+class Cluster:
+    """The workers of a `MultiWorkerMirroredStrategy`, or one process on its own.
+
+    Each worker keeps ordinary variables, which stay equal because they start equal and receive the
+    same averaged gradients. So a model needn't be built in the strategy's scope, and acting never
+    goes through the strategy.
+    """
+
+    def __init__(self, strategy: tf.distribute.Strategy | None = None) -> None:
+        self._strategy = strategy or _strategy_from_environment()
+        self.size, self.rank = 1, 0
+        if self._strategy is not None:
+            resolver = self._strategy.cluster_resolver
+            jobs = resolver.cluster_spec().as_dict()
+            chiefs = len(jobs.get("chief", []))
+            self.size = max(1, chiefs + len(jobs.get("worker", [])))
+            self.rank = (resolver.task_id or 0) + (chiefs if resolver.task_type == "worker" else 0)
+        self.is_chief = self.rank == 0
+
+    def sum(self, values: np.ndarray | Sequence[float]) -> np.ndarray:
+        """The elementwise sum over workers, in float64. Every worker must call it."""
+        values = np.asarray(values, np.float64)
+        return values if self.size == 1 else self._sum(tf.constant(values)).numpy()
+
+    def from_chief(self, values: np.ndarray | Sequence[float]) -> np.ndarray:
+        """The chief's `values`, in float64. Every worker must call it."""
+        return self.sum(values if self.is_chief else np.zeros(np.shape(values)))
+
+    def mean(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+        """Averages tensors of one dtype over workers in a single exchange, inside a graph."""
+        if self.size == 1:
+            return tensors
+        joined = self._sum(tf.concat([tf.reshape(x, [-1]) for x in tensors], 0)) / self.size
+        parts = tf.split(joined, [x.shape.num_elements() for x in tensors])
+        return [tf.reshape(part, x.shape) for part, x in zip(parts, tensors, strict=True)]
+
+    def _sum(self, tensor: tf.Tensor) -> tf.Tensor:
+        assert self._strategy is not None
+        replicas_here = self._strategy.num_replicas_in_sync // self.size
+        local = self._strategy.run(tf.identity, (tensor,))
+        return self._strategy.reduce("SUM", local, axis=None) / replicas_here
+
+
+@functools.cache
+def _strategy_from_environment() -> tf.distribute.Strategy | None:
+    """TensorFlow allows one such strategy per process, made before any other operation."""
+    return tf.distribute.MultiWorkerMirroredStrategy() if os.environ.get("TF_CONFIG") else None

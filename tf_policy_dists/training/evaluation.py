@@ -1,0 +1,91 @@
+"""`evaluate`: the returns that an exported policy earns."""
+
+from __future__ import annotations
+
+import contextlib
+import numbers
+from typing import Any
+
+import numpy as np
+
+from tf_policy_dists.serving.extras import import_extra
+from tf_policy_dists.serving.policy import Policy, load_policy
+from tf_policy_dists.serving.storage import PathLike, local_path
+from tf_policy_dists.training.gymnasium_environment import (
+    EnvironmentSource,
+    GymnasiumEnvironment,
+    open_environment,
+)
+
+
+def evaluate(
+    policy: PathLike | Policy,
+    env: EnvironmentSource,
+    episodes: int = 10,
+    *,
+    seed: int = 0,
+    deterministic: bool = True,
+    video: PathLike | None = None,
+) -> np.ndarray:
+    """Plays whole episodes with an exported policy, and returns the return of each, [episodes].
+
+    Args:
+        policy: What `load_policy` takes or gives.
+        env: A Gymnasium id or environment, or a function that makes one. Masks are found as in
+            `train`. Its episodes must end.
+        episodes: How many to play.
+        seed: Episode i starts from `reset(seed=seed + i)`.
+        deterministic: Whether to act greedily, or to draw each action afresh.
+        video: A .gif or .mp4 file to record the episodes in. An environment that you made yourself
+            needs `render_mode="rgb_array"`.
+
+    Example:
+        >>> model = keras.Sequential([keras.Input((3,)), tpd.GaussianHead(1)])
+        >>> path = tpd.export_saved_model(model, "saved_models/untrained")
+        >>> tpd.evaluate(path, "Pendulum-v1", episodes=2).shape
+        (2,)
+    """
+    if not isinstance(episodes, numbers.Integral) or episodes < 1:
+        raise ValueError(f"`episodes` must be an integer of at least 1. Received: {episodes!r}.")
+    if not isinstance(policy, Policy):
+        policy = load_policy(policy)
+    options = {} if video is None else {"render_mode": "rgb_array"}
+    with contextlib.ExitStack() as stack:
+        environment = stack.enter_context(open_environment(env, **options))
+        if not isinstance(environment, GymnasiumEnvironment) or environment.envs.num_envs != 1:
+            raise TypeError(f"`env` must be one Gymnasium environment, or its id. Received: {env}.")
+        writer = None if video is None else stack.enter_context(_video_writer(video, environment))
+        return np.array(
+            [_play(policy, environment, seed + i, deterministic, writer) for i in range(episodes)]
+        )
+
+
+def _play(
+    policy: Policy, environment: GymnasiumEnvironment, seed: int, deterministic: bool, writer: Any
+) -> float:
+    name, total = environment.name, 0.0
+    policy.reset()
+    agents, ended = environment.reset(seed)[name]
+    while True:
+        if writer is not None:
+            writer.append_data(environment.envs.render()[0])  # type: ignore[index]
+        if ended is not None or agents is None:
+            return total
+        action = policy.act(agents.observations, agents.action_mask, deterministic)
+        agents, ended = environment.step({name: action})[name]
+        total += float((ended or agents).rewards[0])  # type: ignore[union-attr]
+
+
+def _video_writer(video: PathLike, environment: GymnasiumEnvironment) -> Any:
+    path = local_path(video)
+    if path.suffix.lower() not in (".gif", ".mp4"):
+        raise ValueError(f"`video` must end in .gif or .mp4. Received: {str(path)!r}.")
+    if environment.envs.render_mode != "rgb_array":
+        raise ValueError('To record a video, make the environment with render_mode="rgb_array".')
+    imageio = import_extra("imageio.v2", "video")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    rate = environment.envs.metadata.get("render_fps", 30)
+    if path.suffix.lower() == ".gif":
+        return imageio.get_writer(path, duration=1000 / rate, loop=0)
+    import_extra("imageio_ffmpeg", "video")
+    return imageio.get_writer(path, fps=rate, macro_block_size=2)

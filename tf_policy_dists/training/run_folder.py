@@ -1,0 +1,69 @@
+"""Where a run keeps its files, and the rule that it never overwrites another."""
+
+from __future__ import annotations
+
+import re
+import shutil
+from pathlib import Path
+
+from tf_policy_dists.serving.storage import PathLike, local_path, write_atomically
+
+SETTINGS_FILE = "configuration.yaml"
+MAX_NAME_BYTES = 200
+
+_UNSAFE = re.compile(r'[\x00-\x1f\x7f/\\<>:"|?*%]|^\.|[. ]$')
+
+
+def folder_name(name: str) -> str:
+    """`name` as one folder on any system, with %XX for each character that can't be in one."""
+    return _UNSAFE.sub(lambda match: f"%{ord(match[0]):02X}", name)
+
+
+class RunFolder:
+    """results/RUN_ID, which holds the settings and one folder for each behaviour."""
+
+    def __init__(self, results_dir: PathLike, run_id: str) -> None:
+        is_plain = isinstance(run_id, str) and not re.search(r"[/\\\x00-\x1f]", run_id)
+        if not is_plain or not run_id.strip(". ") or len(run_id.encode()) > MAX_NAME_BYTES:
+            raise ValueError(
+                f"`run_id` must be the name of one folder: no slashes, and at most "
+                f"{MAX_NAME_BYTES} bytes. Received: {run_id!r}."
+            )
+        self.path = local_path(results_dir) / run_id
+        self._settings_path = self.path / SETTINGS_FILE
+
+    def saved_settings(self) -> Path:
+        """The settings file of the run that is here."""
+        if not self._settings_path.is_file():
+            raise FileNotFoundError(f"There is no run to resume in {self.path}.")
+        return self._settings_path
+
+    def check(self, resume: bool, force: bool) -> None:
+        """Raises unless the run may start. Changes nothing."""
+        is_run = self._settings_path.is_file()
+        if resume:
+            self.saved_settings()
+        if not is_run and self.path.exists() and any(self.path.iterdir()):
+            raise FileExistsError(
+                f"{self.path} holds files that aren't a run of this trainer. Choose another run id."
+            )
+        if is_run and not (resume or force):
+            raise FileExistsError(
+                f"The run {self.path} exists. Continue it with --resume, replace it with --force, "
+                "or choose another --run-id."
+            )
+
+    def claim(self, settings_yaml: str, resume: bool, force: bool) -> None:
+        """Makes the folder this run's own."""
+        self.check(resume, force)
+        if force and self.path.exists():
+            for entry in self.behavior_folders():
+                shutil.rmtree(entry)
+        write_atomically(self._settings_path, settings_yaml.encode())
+
+    def behavior_folder(self, name: str) -> Path:
+        return self.path / folder_name(name)
+
+    def behavior_folders(self) -> list[Path]:
+        """The folders of the behaviours that have been trained here."""
+        return sorted(entry.parent for entry in self.path.glob("*/checkpoints"))
