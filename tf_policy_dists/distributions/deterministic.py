@@ -111,8 +111,9 @@ class Deterministic(Distribution):
         draw = distribution.deterministic_draw()
         self = cls.__new__(cls)
         self.reparameterize = distribution.reparameterize
-        self._greedy, self._valid = draw.sample, distribution.valid_terms()
+        self._greedy, self._valid = draw.sample, distribution.valid[..., None]
         self.params = self._join(draw.sample, draw.log_prob.dtype)
+        self._valid &= tf.ones_like(self.params, tf.bool)
         self._zeros = choose(
             tf.math.is_nan(draw.log_prob)[..., None], math.nan, tf.zeros_like(self.params)
         )

@@ -1,6 +1,7 @@
 from functools import partial
 
 import keras
+import tensorflow as tf
 
 import tf_policy_dists as tpd
 from tests.layers.cases import Case
@@ -14,6 +15,16 @@ def with_bounds(features):
     return [features, low, low + keras.ops.relu(features[..., 2:4] + 0.5)]
 
 
+def mixture_head(**arguments):
+    from tensorflow_probability import distributions as tfd
+
+    components = tfd.MultivariateNormalDiag(
+        tf.Variable([[-1.0, 0.0], [1.0, 2.0]]), tf.Variable(tf.ones([2, 2]))
+    )
+    choice = tfd.Categorical(tf.Variable([0.0, 0.0]))
+    return tpd.TfpHead(tfd.MixtureSameFamily(choice, components), **arguments)
+
+
 CASES = [
     Case("deterministic", partial(tpd.DeterministicHead, 2, True, noise_sigma=0.3, **BOUNDS)),
     Case(
@@ -25,4 +36,5 @@ CASES = [
     Case("dirichlet", partial(tpd.DirichletHead, 3, min_concentration=0.5)),
     Case("state_dependent", partial(tpd.StateDependentGaussianHead, 2)),
     Case("row_bounds", partial(tpd.RowBoundsHead, 2), inputs=with_bounds),
+    Case("tfp_mixture", mixture_head),
 ]

@@ -1,0 +1,208 @@
+"""Any TensorFlow Probability distribution, behind this package's contract."""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import tensorflow as tf
+
+from tf_policy_dists.distributions import tfp_recipe
+from tf_policy_dists.distributions.arguments import TensorLike, check_rows_broadcast
+from tf_policy_dists.distributions.base import Distribution, Draw
+from tf_policy_dists.distributions.noise import Noise
+from tf_policy_dists.distributions.numerics import IMPOSSIBLE, choose, is_finite
+from tf_policy_dists.distributions.tfp_sampling import MedianNoise, draw_by_inversion, draw_by_row
+
+
+class TfpFamily:
+    """The distributions that a template stands for, and what TFP can do with them.
+
+    Args:
+        template: A TFP distribution whose variables are the parameters, or its `recipe`.
+    """
+
+    def __init__(self, template: Any) -> None:
+        with tf.init_scope():
+            if not isinstance(template, Mapping):
+                template = tfp_recipe.write_recipe(template)
+            tfp_recipe.check_version(template)
+            try:
+                self.recipe = json.loads(json.dumps(template))
+                self.params_size = sum(tfp_recipe.learned_sizes(self.recipe))
+                self._inspect()
+            except (AttributeError, LookupError, TypeError, ValueError, tf.errors.OpError) as error:
+                raise ValueError(f"`template` can't be used: {error}") from error
+
+    def _inspect(self) -> None:
+        import tensorflow_probability as tfp
+
+        if not self.params_size:
+            raise ValueError("it has nothing to learn. Make a parameter a `tf.Variable`.")
+        one = tfp_recipe.build_law(self.recipe, tf.zeros(self.params_size))
+        if tf.nest.is_nested(one.dtype):
+            raise ValueError("it must draw one tensor. Put the parts in a CompositeHead.")
+        self.name, self._batch_rank = type(one).__name__, one.batch_shape.rank
+        self.shape = [*one.batch_shape, *one.event_shape]
+        # With a learned bijector, a stored raw value would stand for an action that keeps changing.
+        bijector = self.recipe["law"]["arguments"].get("bijector")
+        has_raw = (
+            type(one) is tfp.distributions.TransformedDistribution
+            and one.batch_shape == one.distribution.batch_shape
+            and not tfp_recipe.has_learned(bijector)
+        )
+        self.fixed_bijector = bijector if has_raw else None
+        self.raw_shape = [*one.batch_shape, *(one.distribution if has_raw else one).event_shape]
+
+        # No axis of a variable has this many entries, so none can be mistaken for the rows.
+        params = tf.zeros([self.params_size + 1, self.params_size])
+        try:
+            law, raw_law, _ = self.laws(params)
+            sample = law.sample(seed=(0, 0))
+            fits = sample.shape == [len(params), *self.shape]
+            fits &= law.log_prob(sample).shape == [len(params)]
+        except (ValueError, tf.errors.InvalidArgumentError):
+            fits = False
+        if not fits:
+            raise ValueError(
+                "its variables must not rely on broadcasting, because each gets the rows as a "
+                "first axis. Give each its full shape, such as a `scale` shaped like `loc`."
+            )
+        self.sample_dtype = law.dtype
+        self.has_entropy = _is_implemented(law.entropy)
+        self.is_invertible = _is_implemented(
+            lambda: draw_by_inversion(raw_law, self.raw_shape, MedianNoise(), params)
+        )
+        self.is_pathwise = law.reparameterization_type == tfp.distributions.FULLY_REPARAMETERIZED
+
+    def laws(self, params: tf.Tensor) -> tuple[Any, Any, Any]:
+        """The laws of the action and of its raw value, and the bijector between them or None."""
+        import tensorflow_probability as tfp
+
+        def by_row(law: Any) -> Any:
+            rank = self._batch_rank
+            return tfp.distributions.Independent(law, rank) if rank else law
+
+        law = tfp_recipe.build_law(self.recipe, params)
+        if self.fixed_bijector:
+            return by_row(law), by_row(law.distribution), law.bijector
+        return by_row(law), by_row(law), None
+
+
+def _is_implemented(method: Callable[[], Any]) -> bool:
+    try:
+        method()
+    except NotImplementedError:
+        return False
+    return True
+
+
+class TfpDistribution(Distribution):
+    """The member of `family` for each row of `params` [..., P]. See `TfpHead` for its behaviour."""
+
+    def __init__(self, params: tf.Tensor, family: TfpFamily, reparameterize: bool = False) -> None:
+        self.params, self._family = params, family
+        self.reparameterize = reparameterize
+        self.has_exact_entropy, self.has_pathwise_draw = family.has_entropy, family.is_pathwise
+        self._valid = tf.reduce_all(is_finite(params), -1, keepdims=True)
+        self._usable_params = choose(~self._valid, 0.0, params)
+        self._law, self._raw_law, self._bijector = family.laws(self._usable_params)
+
+    def _draw(self, noise: Noise, pathwise: bool) -> Draw:
+        family, params = self._family, self._usable_params
+        if family.is_invertible:
+            raw = draw_by_inversion(self._raw_law, family.raw_shape, noise, params)
+        else:
+            spec = tf.TensorSpec(family.raw_shape, self._raw_law.dtype)
+            params = params if pathwise else tf.stop_gradient(params)
+            raw = draw_by_row(lambda row: family.laws(row)[1], spec, noise, params)
+        return self.score_raw(raw if pathwise else tf.stop_gradient(raw))
+
+    def deterministic_draw(self) -> Draw:
+        """The median, of the likeliest component in a mixture. With no quantiles, the mode."""
+        if self._family.is_invertible:
+            return self._draw(MedianNoise(), self.reparameterize)
+        raw = self._mode_or_mean()
+        return self.score_raw(raw if self.reparameterize else tf.stop_gradient(raw))
+
+    def _mode_or_mean(self) -> tf.Tensor:
+        law = self._raw_law
+        if not _is_implemented(law.mode):
+            return law.mean()
+        mode = law.mode()
+        if mode.dtype.is_floating and _is_implemented(law.mean):
+            return tf.where(is_finite(mode), mode, law.mean())
+        return mode
+
+    def score_raw(self, raw_sample: TensorLike) -> Draw:
+        raw = self._as_value(raw_sample, "raw_sample", self._raw_law, self._family.raw_shape)
+        action = raw if self._bijector is None else self._bijector.forward(raw)
+        return Draw(action, raw, self._terms(raw))
+
+    def score(self, action: TensorLike) -> Draw:
+        action = self._as_value(action, "action", self._law, self._family.shape)
+        raw = action if self._bijector is None else self._bijector.inverse(action)
+        return Draw(action, raw, self._terms(raw))
+
+    def _as_value(self, value: TensorLike, name: str, law: Any, shape: list[int]) -> tf.Tensor:
+        tensor = tf.cast(tf.convert_to_tensor(value, dtype_hint=law.dtype), law.dtype)
+        rows = tensor.shape.rank - len(shape)
+        if rows < 0 or not tensor.shape[rows:].is_compatible_with(shape):
+            raise ValueError(
+                f"`{name}` must have the shape {shape} in each row. Received {tensor.shape}."
+            )
+        check_rows_broadcast(tensor[(..., *[0] * len(shape), None)], self.params, name)
+        return tensor
+
+    def _terms(self, raw: tf.Tensor) -> tf.Tensor:
+        log_prob = self._raw_law.log_prob(raw)
+        if self._bijector is not None:
+            rank = len(self._family.raw_shape)
+            log_prob -= tf.cast(self._bijector.forward_log_det_jacobian(raw, rank), log_prob.dtype)
+        # Outside the support TFP gives -inf or NaN.
+        return self._or_nan(choose(~(log_prob > IMPOSSIBLE), IMPOSSIBLE, log_prob))[..., None]
+
+    def _or_nan(self, values: tf.Tensor) -> tf.Tensor:
+        return choose(~self._valid[..., 0], math.nan, values)
+
+    def entropy(self) -> tf.Tensor:
+        if not self.has_exact_entropy:
+            raise NotImplementedError(
+                f"TensorFlow Probability has no exact entropy for this {self._family.name}. "
+                "Use `estimate_entropy`."
+            )
+        return self._or_nan(self._law.entropy())
+
+    def _same_family(self, other: Any) -> Self:
+        other = super()._same_family(other)
+        ours, theirs = self._family, other._family
+        if (ours.name, ours.shape) != (theirs.name, theirs.shape):
+            raise TypeError(
+                f"KL needs two distributions of one family. Received: {ours.name} of shape "
+                f"{ours.shape} and {theirs.name} of shape {theirs.shape}."
+            )
+        if ours.fixed_bijector != theirs.fixed_bijector:
+            raise ValueError("KL needs the same bijector, and so bounds, in both distributions.")
+        return other
+
+    def _kl(self, other: Self) -> tf.Tensor:
+        try:  # A bijector that both share cancels out.
+            return other._or_nan(self._or_nan(self._raw_law.kl_divergence(other._raw_law)))
+        except NotImplementedError:
+            raise NotImplementedError(
+                f"TensorFlow Probability has no exact KL for this {self._family.name}. "
+                "Use `estimate_kl`."
+            ) from None
+
+    def valid_terms(self) -> tf.Tensor:
+        return self._valid
+
+    def mean(self) -> tf.Tensor:
+        return self._law.mean()
+
+    def variance(self) -> tf.Tensor:
+        return self._law.variance()
+
+    def to_tfp(self) -> Any:
+        """The TFP distribution itself, with the leading shape as its batch shape."""
+        return self._law
