@@ -98,6 +98,9 @@ class Composite(Distribution):
     def deterministic_draw(self) -> Draw:
         return self._joined([part.deterministic_draw() for part in self._parts])
 
+    def draw_or_greedy(self, noise: Noise, greedy_rows: tf.Tensor) -> Draw:
+        return self._joined([part.draw_or_greedy(noise, greedy_rows) for part in self._parts])
+
     def _beside(self, value: Any, name: str) -> Iterable[tuple[Distribution, Any]]:
         return zip(self._parts, self._nesting.unpack(value, name), strict=True)
 

@@ -9,9 +9,8 @@ import tensorflow as tf
 
 from tf_policy_dists.distributions.base import Distribution, Draw
 from tf_policy_dists.distributions.composite import Composite
-from tf_policy_dists.distributions.noise import Noise
 from tf_policy_dists.distributions.numerics import IMPOSSIBLE, choose, is_finite
-from tf_policy_dists.distributions.parts import join_parts
+from tf_policy_dists.distributions.parts import Nesting, join_parts
 from tf_policy_dists.distributions.reshaped import ActionFormat, Reshaped
 
 
@@ -26,7 +25,8 @@ class Parameterized(Composite):
     alternative, so that rows which chose differently share a batch. Only the chosen entry counts:
     the others add 0 to the log-prob and get no gradient from it, even if they hold NaN. The greedy
     action is the likeliest index, with each alternative's greedy action. A row is invalid if the
-    choice is, or any alternative that it can select.
+    choice is, or any alternative that it can select. A wholly masked choice gives index 0, and 0
+    for the log-prob, entropy and KL.
 
     Args:
         choice: A distribution with one branch, such as `MultiCategorical` or `EpsilonGreedy`.
@@ -55,51 +55,53 @@ class Parameterized(Composite):
         return cls(*parts, **options)
 
     def _choice_log_probs(self) -> list[tf.Tensor]:
-        return tf.unstack(self.choice.log_probs(), axis=-1)  # type: ignore[attr-defined]
+        log_probs = self.choice.log_probs()  # type: ignore[attr-defined]
+        return tf.unstack(choose(~self.choice.valid_terms(), IMPOSSIBLE, log_probs), axis=-1)
 
-    def _gated(self, draw: Draw) -> Draw:
-        """`draw` with zeros for the terms of the alternatives that weren't chosen."""
+    def _joined(self, draws: Sequence[Draw]) -> Draw:
+        index, actions = draws
         widths = [part.valid_terms().shape[-1] for part in self.alternatives]
         owners = np.repeat(np.arange(len(widths)), widths)
-        unused = tf.not_equal(draw.raw_sample[0], owners)
-        terms = draw.log_prob_terms
-        gated = join_parts([terms[..., :1], choose(unused, 0.0, terms[..., 1:])])
-        return draw._replace(log_prob_terms=gated)
-
-    def _draw(self, noise: Noise, pathwise: bool | None) -> Draw:
-        return self._gated(super()._draw(noise, pathwise))
-
-    def deterministic_draw(self) -> Draw:
-        return self._gated(super().deterministic_draw())
+        unused = tf.not_equal(index.sample[..., None], owners) | ~self.choice.valid_terms()
+        terms = choose(unused, 0.0, actions.log_prob_terms)
+        return super()._joined([index, actions._replace(log_prob_terms=terms)])
 
     def score(self, action: Any) -> Draw:
         """Scores `(index, one action for each alternative)`."""
         index, actions = self._nesting.unpack(action, "action")
         chosen = self._parts[0].score(index)
-        return self._with_choice(chosen, self._options.score(actions), self._options.score, 0)
+        actions = self._tidied(actions, self._options.deterministic_sample(), chosen, "action")
+        return self._joined([chosen, self._options.score(actions)])
 
     def score_raw(self, raw_sample: Any) -> Draw:
         index, raws = self._nesting.unpack(raw_sample, "raw_sample")
         chosen = self._parts[0].score_raw(index)
-        return self._with_choice(chosen, self._options.score_raw(raws), self._options.score_raw, 1)
+        like = self._options.deterministic_draw().raw_sample
+        raws = self._tidied(raws, like, chosen, "raw_sample")
+        return self._joined([chosen, self._options.score_raw(raws)])
 
-    def _with_choice(self, chosen: Draw, given: Draw, score: Any, field: int) -> Draw:
-        # Scoring the unused entries as they are could give NaN gradients, so they count as 0.
-        rows = self.params.shape.rank - 1
-        greedy = self._options.deterministic_draw()[field]
+    def _tidied(self, values: Any, like: Any, chosen: Draw, name: str) -> list[Any]:
+        """`values` with 0 for any NaN or infinity in unused entries: it would spoil gradients."""
+        count, rows = len(like), self.params.shape.rank - 1
+        if not isinstance(values, list | tuple) or len(values) != count:
+            raise ValueError(
+                f"`{name}` must be (index, (an entry for each of the {count} alternatives)), so "
+                f"that rows which chose differently share a batch. Received {values!r} after the "
+                "index. Fill the entries that weren't chosen with anything of their shape."
+            )
 
-        def blanked(position: int) -> Any:
-            unused = tf.not_equal(chosen.sample, position)
+        def tidy(value: Any, own: Any, unused: tf.Tensor) -> Any:
+            if not tf.is_tensor(own):
+                nesting = Nesting.of(own, name)
+                pairs = zip(nesting.unpack(value, name), nesting.unpack(own, name), strict=True)
+                return nesting.pack(tidy(*pair, unused) for pair in pairs)
+            if not own.dtype.is_floating:
+                return value
+            value = tf.cast(tf.convert_to_tensor(value, dtype_hint=own.dtype), own.dtype)
+            unused = unused[(..., *[None] * (own.shape.rank - rows))]
+            return choose(unused & ~is_finite(value), 0.0, value)
 
-            def blank(value: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
-                if not value.dtype.is_floating:
-                    return value
-                return choose(unused[(..., *[None] * (like.shape.rank - rows))], 0.0, value)
-
-            return tf.nest.map_structure(blank, given[field][position], greedy[position])
-
-        terms = score(tuple(map(blanked, range(len(greedy))))).log_prob_terms
-        return self._gated(self._joined([chosen, given._replace(log_prob_terms=terms)]))
+        return [tidy(values[i], like[i], tf.not_equal(chosen.sample, i)) for i in range(count)]
 
     def _weighted(self, values: Sequence[Any]) -> tuple[Any, ...]:
         """Each alternative's nested `values` times its probability."""

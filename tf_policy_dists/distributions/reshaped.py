@@ -76,7 +76,8 @@ class ActionFormat:
 class Reshaped(Distribution):
     """A distribution over flat actions, seen as one over the members of a space.
 
-    Only `sample` changes: `raw_sample` and all that is per dimension or branch stay flat.
+    Only `sample` changes: `raw_sample` and all that is per dimension or branch stay flat. The
+    family's own attributes, such as `probs` or `mu`, are those of `flat`.
 
     Attributes:
         flat: The distribution over [..., A], or over zero-based [..., K].
@@ -91,6 +92,15 @@ class Reshaped(Distribution):
         self.has_exact_entropy = flat.has_exact_entropy
         self.has_pathwise_draw = flat.has_pathwise_draw
 
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "flat":
+            raise AttributeError(name)
+        return getattr(self.flat, name)
+
+    def enumerate_support(self) -> tf.Tensor:
+        """Every member of a discrete space, [M, 1, ..., 1, *shape], for `log_prob`."""
+        return self._format.member(self.flat.enumerate_support())  # type: ignore[attr-defined]
+
     def leaves(self) -> list[Distribution]:
         return self.flat.leaves()
 
@@ -102,6 +112,10 @@ class Reshaped(Distribution):
 
     def deterministic_draw(self) -> Draw:
         return self._with_member(self.flat.deterministic_draw())
+
+    def draw_or_greedy(self, noise: Noise, greedy_rows: tf.Tensor) -> Draw:
+        # LiteRT and ONNX can't select between values of every dtype that a space may have.
+        return self._with_member(self.flat.draw_or_greedy(noise, greedy_rows))
 
     def score_raw(self, raw_sample: TensorLike) -> Draw:
         return self._with_member(self.flat.score_raw(raw_sample))
@@ -168,7 +182,15 @@ class Reshaped(Distribution):
         """The flat distribution's twin, in the space's shape and from its start."""
         import tensorflow_probability as tfp
 
-        law = self.flat.to_tfp()
-        if not self._format.dtype.is_floating and self._format.low.any():
-            law = tfp.bijectors.Shift(tf.cast(self._format.low, law.dtype))(law)
-        return tfp.bijectors.Reshape(self._format.shape, law.event_shape)(law)
+        law, shape = self.flat.to_tfp(), self._format.shape
+        # TFP's own `Reshape` and `Shift` fail on integers.
+        return tfp.bijectors.Inline(
+            forward_fn=lambda flat: tf.cast(self._format.member(flat), law.dtype),
+            inverse_fn=lambda member: tf.cast(self._format.flatten(member), law.dtype),
+            inverse_log_det_jacobian_fn=lambda _: tf.zeros((), self.params.dtype),
+            forward_event_shape_fn=lambda _: tf.TensorShape(shape),
+            forward_event_shape_tensor_fn=lambda _: tf.constant(shape, tf.int32),
+            is_constant_jacobian=True,
+            forward_min_event_ndims=1,
+            inverse_min_event_ndims=len(shape),
+        )(law)

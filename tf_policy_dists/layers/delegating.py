@@ -39,7 +39,9 @@ class DelegatingHead(PolicyHead):
 
     @property
     def params_size(self) -> int:
-        return sum(head.params_size for head in self._heads)
+        sizes: list[Any] = [head.params_size for head in self._heads]
+        # A part's width may depend on the features, and be None until it is built.
+        return None if None in sizes else sum(sizes)  # type: ignore[return-value]
 
     @property
     def projection_size(self) -> int:

@@ -1,13 +1,14 @@
 """The head that gives another head's flat actions the form of a space's members."""
 
+import json
 import math
 from collections.abc import Sequence
 from typing import Any, Self
 
-import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_policy_dists.distributions.arguments import leading_shape
 from tf_policy_dists.distributions.reshaped import ActionFormat, Reshaped
 from tf_policy_dists.layers.delegating import DelegatingHead
 from tf_policy_dists.layers.head import PolicyHead, register_head
@@ -25,8 +26,9 @@ class ReshapedHead(DelegatingHead):
     def __init__(self, head: PolicyHead, space: dict[str, Any], **kwargs: Any) -> None:
         super().__init__([head], **kwargs)
         self._format = action_format(space)
-        # A function, because Keras would wrap a dict and all its lists in trackers.
-        self._describe = lambda: keras.tree.map_structure(lambda value: value, space)
+        # As text, because Keras would wrap a dict and each of its lists in a tracker.
+        self._space = json.dumps(space)
+        self._is_binary = space["type"] == "MultiBinary"
 
     @property
     def mask_size(self) -> Any:
@@ -34,12 +36,14 @@ class ReshapedHead(DelegatingHead):
 
     def make_distribution(self, params: tf.Tensor, action_mask: Any) -> Reshaped:
         shape = self._format.shape
-        if len(shape) > 1 and action_mask is not None:
+        if self._is_binary and _is_gymnasium_bit_mask(action_mask, shape):
+            action_mask = _bit_pairs(self._format.flatten(tf.convert_to_tensor(action_mask)))
+        elif len(shape) > 1 and action_mask is not None:
             action_mask = _per_branch(action_mask, shape) or action_mask
         return Reshaped(self._heads[0].distribution(params, action_mask), self._format)
 
     def describe_actions(self) -> dict[str, Any]:
-        return self._describe()
+        return json.loads(self._space)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "space": self.describe_actions()}
@@ -47,6 +51,18 @@ class ReshapedHead(DelegatingHead):
     @classmethod
     def from_heads(cls, heads: Sequence[PolicyHead], **config: Any) -> Self:
         return cls(heads[0], **config)
+
+
+def _is_gymnasium_bit_mask(mask: Any, shape: tuple[int, ...]) -> bool:
+    # Gymnasium insists on int8. In any other dtype, 1 may well mean "allowed", so it is refused.
+    is_int8 = isinstance(mask, np.ndarray | tf.Tensor) and tf.as_dtype(mask.dtype) == tf.int8
+    return is_int8 and tuple(mask.shape)[-len(shape) :] == shape
+
+
+def _bit_pairs(mask: tf.Tensor) -> tf.Tensor:
+    """Whether each bit may be 0 and may be 1, [..., 2A], from 0 (off), 1 (on) or 2 (free)."""
+    pairs = tf.stack([tf.not_equal(mask, 1), tf.not_equal(mask, 0)], -1)
+    return tf.reshape(pairs, [*leading_shape(mask), 2 * mask.shape[-1]])
 
 
 def _per_branch(mask: Any, shape: Sequence[int]) -> list[Any] | None:

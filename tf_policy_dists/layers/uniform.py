@@ -7,12 +7,15 @@ import tensorflow as tf
 
 from tf_policy_dists.distributions.arguments import leading_shape
 from tf_policy_dists.distributions.uniform import Uniform
+from tf_policy_dists.layers.bernoulli import BernoulliHead
 from tf_policy_dists.layers.boxes import describe_box
 from tf_policy_dists.layers.categorical import MultiCategoricalHead
 from tf_policy_dists.layers.head import PolicyHead, register_head
 
 
-class _ZeroParamsHead(PolicyHead):
+class UniformHead(PolicyHead):
+    """A head whose `params` are zeros."""
+
     def build(self, features_shape: Any) -> None:
         pass
 
@@ -22,12 +25,17 @@ class _ZeroParamsHead(PolicyHead):
 
 
 @register_head
-class UniformCategoricalHead(_ZeroParamsHead, MultiCategoricalHead):
+class UniformCategoricalHead(UniformHead, MultiCategoricalHead):
     """Gives each allowed action of a branch the same probability."""
 
 
 @register_head
-class UniformBoxHead(_ZeroParamsHead):
+class UniformBernoulliHead(UniformHead, BernoulliHead):
+    """Tosses a fair coin for each bit that the mask leaves free."""
+
+
+@register_head
+class UniformBoxHead(UniformHead):
     """Uniform values between the lists `low` and `high`: integers if they are. It takes no mask."""
 
     def __init__(self, low: list[Any], high: list[Any], **kwargs: Any) -> None:

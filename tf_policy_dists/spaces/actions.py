@@ -7,6 +7,7 @@ import keras
 import numpy as np
 
 from tf_policy_dists.distributions.parts import Nesting
+from tf_policy_dists.layers.bernoulli import BernoulliHead
 from tf_policy_dists.layers.composite import CompositeHead
 from tf_policy_dists.layers.head import PolicyHead
 from tf_policy_dists.layers.parameterized import ParameterizedHead
@@ -78,7 +79,7 @@ def _check_options(options: dict[str, Any], family: Any) -> None:
     named = [entry for entry in keras.tree.flatten(family) if isinstance(entry, str)]
     if unknown := [name for name in named if name not in families.NAMES]:
         raise ValueError(f"`family` must be one of {families.NAMES}. Received: {unknown[0]!r}.")
-    in_use = [*named, *(families.default_family(k) for k, v in families.FAMILIES.items() if v)]
+    in_use = [*named, *map(families.default_family, families.FAMILIES)]
     taken = set().union(*map(families.options_of, in_use))
     for option in options.keys() - taken:
         owners = [name for name in families.NAMES if option in families.options_of(name)]
@@ -106,7 +107,7 @@ def _kind(space: Any) -> str:
     return families.CONTINUOUS if space.dtype.kind == "f" else families.DISCRETE
 
 
-def _fits(family: str, space: Any) -> bool:
+def family_fits(family: str, space: Any) -> bool:
     """Whether `family` fits any part of `space`. The choice of a OneOf counts as one."""
     from gymnasium import spaces
 
@@ -121,10 +122,10 @@ def _fits(family: str, space: Any) -> bool:
 def _head(space: Any, family: Any, place: str, options: dict[str, Any]) -> PolicyHead:
     if isinstance(family, PolicyHead):
         return _adapted(family, space, place, options)
-    if isinstance(family, str) and not _fits(family, space):
+    if isinstance(family, str) and not family_fits(family, space):
         raise ValueError(
             f"The family {family!r} fits no part of `{place}`, which is {space}. Use one of "
-            f"{[name for name in families.NAMES if _fits(name, space)]}."
+            f"{[name for name in families.NAMES if family_fits(name, space)]}."
         )
     if is_container(space):
         return _container_head(space, family, place, options)
@@ -146,7 +147,7 @@ def _container_head(space: Any, family: Any, place: str, options: dict[str, Any]
     inner = {key: value for key, value in options.items() if key not in _OUTER_OPTIONS}
 
     def inherited(part: Any) -> str | None:
-        return family if isinstance(family, str) and _fits(family, part) else None
+        return family if isinstance(family, str) and family_fits(family, part) else None
 
     if isinstance(family, str):
         chosen = [inherited(space[key]) for key in nesting.keys]
@@ -169,9 +170,10 @@ def _layer_options(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _adapted(head: PolicyHead, space: Any, place: str, options: dict[str, Any]) -> PolicyHead:
-    """`head` if its actions are already members of `space`; or else a wrapper that makes them so."""
+    """`head` if its actions are members of `space`; or else a wrapper that makes them so."""
     wanted, own = describe_space(space), head.describe_actions()
-    if own == wanted:
+    # The description of a `BernoulliHead` doesn't tell that its bits are int64, not int8.
+    if own == wanted and not isinstance(head, BernoulliHead):
         return head
     if is_container(space) or "spaces" in own or not _covers(own, wanted):
         raise ValueError(

@@ -7,18 +7,40 @@ import numpy as np
 
 from tf_policy_dists.distributions.reshaped import ActionFormat
 from tf_policy_dists.distributions.uniform import MAX_INTEGERS
+from tf_policy_dists.layers.bernoulli import BernoulliHead
+from tf_policy_dists.layers.beta import BetaHead
 from tf_policy_dists.layers.categorical import MultiCategoricalHead
+from tf_policy_dists.layers.clipped_gaussian import ClippedGaussianHead
+from tf_policy_dists.layers.deterministic import DeterministicHead
+from tf_policy_dists.layers.epsilon_greedy import EpsilonGreedyHead
 from tf_policy_dists.layers.gaussian import GaussianHead
 from tf_policy_dists.layers.head import PolicyHead
-from tf_policy_dists.layers.uniform import UniformBoxHead, UniformCategoricalHead
+from tf_policy_dists.layers.state_dependent import StateDependentGaussianHead
+from tf_policy_dists.layers.uniform import (
+    UniformBernoulliHead,
+    UniformBoxHead,
+    UniformCategoricalHead,
+    UniformHead,
+)
 
 CONTINUOUS, DISCRETE, BINARY = "continuous", "discrete", "binary"
 
 # For each kind of part, its families. The first is the default.
 FAMILIES: dict[str, dict[str, type[PolicyHead]]] = {
-    CONTINUOUS: {"gaussian": GaussianHead, "uniform": UniformBoxHead},
-    DISCRETE: {"categorical": MultiCategoricalHead, "uniform": UniformCategoricalHead},
-    BINARY: {},
+    CONTINUOUS: {
+        "gaussian": GaussianHead,
+        "clipped_gaussian": ClippedGaussianHead,
+        "beta": BetaHead,
+        "state_dependent": StateDependentGaussianHead,
+        "deterministic": DeterministicHead,
+        "uniform": UniformBoxHead,
+    },
+    DISCRETE: {
+        "categorical": MultiCategoricalHead,
+        "epsilon_greedy": EpsilonGreedyHead,
+        "uniform": UniformCategoricalHead,
+    },
+    BINARY: {"bernoulli": BernoulliHead, "uniform": UniformBernoulliHead},
 }
 NAMES = list(dict.fromkeys(name for families in FAMILIES.values() for name in families))
 
@@ -40,7 +62,7 @@ def options_of(family: str) -> set[str]:
 
 
 def _arguments(head_class: type[PolicyHead]) -> set[str]:
-    if head_class in (UniformBoxHead, UniformCategoricalHead):
+    if issubclass(head_class, UniformHead):
         return {"dtype", "trainable", "name", "validate_args"}
     bases = [base for base in head_class.__mro__ if issubclass(base, PolicyHead)]
     names = {name for base in bases for name in inspect.signature(base.__init__).parameters}
@@ -68,7 +90,7 @@ def flat_head(
     try:
         return head_class(len(low), low=low, high=high, **options)
     except ValueError as error:
-        raise ValueError(f"The family {family!r} doesn't fit `{place}`. {error}") from None
+        raise ValueError(f"The {family} head for `{place}` can't be made. {error}") from None
 
 
 def _discrete_head(
