@@ -11,6 +11,8 @@ from tf_policy_dists.layers.interception import intercept_heads
 # The default kernel is nearly zero, which would make every observation give the same policy.
 LIVELY = {"kernel_initializer": "glorot_uniform"}
 MEMORY = 4
+# The runtimes' noise can't be seeded, so a right sampler must almost never fail.
+SMALLEST_P_VALUE = 1e-7
 EXPORTERS = {"": tpd.export_saved_model, ".tflite": tpd.export_litert, ".onnx": tpd.export_onnx}
 
 

@@ -18,8 +18,6 @@ from tests.serving import models
 pytestmark = pytest.mark.parametrize("suffix", [".tflite", ".onnx"])
 
 DRAWS = 20_000
-# The runtimes' noise can't be seeded, so a right sampler must almost never fail.
-SMALLEST_P_VALUE = 1e-7
 
 
 def twin_model():
@@ -75,13 +73,13 @@ def test_samples_follow_their_laws_and_are_independent(suffix, twin_export, nois
     row = [1.0, np.log(2), 30.0, 2.0, 0.0, 0.0, 1.0]
     outputs = policy.run(np.tile(row, (DRAWS, 1)), [0, 1, 1, 1, 1])
     left, right, move = (outputs[f"{head}/sample"] for head in ("left", "right", "move"))
-    assert stats.kstest(left[:, 0], stats.norm(1, 2).cdf).pvalue > SMALLEST_P_VALUE
+    assert stats.kstest(left[:, 0], stats.norm(1, 2).cdf).pvalue > models.SMALLEST_P_VALUE
     np.testing.assert_allclose(outputs["left/log_probs"], stats.norm(1, 2).logpdf(left), atol=1e-4)
     assert move[:, 0].min() == 1
     # The joint law of both branches and of each Gaussian's side of its mean.
     cells = np.column_stack([move[:, 0] - 1, move[:, 1], left > 1, right > 1]) @ [8, 4, 2, 1]
     law = np.kron(np.kron(special.softmax([2.0, 0.0]), special.softmax([0.0, 1.0])), [0.25] * 4)
-    assert stats.chisquare(np.bincount(cells, minlength=16), DRAWS * law).pvalue > SMALLEST_P_VALUE
+    assert stats.chisquare(np.bincount(cells, minlength=16), DRAWS * law).pvalue > models.SMALLEST_P_VALUE
 
 
 def test_supplied_noise_replaces_the_random_op_and_may_touch_its_limits(suffix, twin_export):

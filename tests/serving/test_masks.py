@@ -6,7 +6,6 @@ import pytest
 from tf_policy_dists.serving.masks import MaskReader
 
 BRANCHES = {"type": "MultiDiscrete", "nvec": [3, 2]}
-# Not in alphabetical order, which must make no difference.
 PARTS = {
     "type": "Dict",
     "spaces": {
@@ -19,7 +18,7 @@ PARTS = {
 
 def read(space, widths, mask, rows=1):
     inputs = {
-        f"input {part}": {"role": "mask", "part": part, "dtype": "float32", "shape": [None, width]}
+        f"legal {part}": {"role": "mask", "part": part, "dtype": "float32", "shape": [None, width]}
         for part, width in widths.items()
     }
     reader = MaskReader({"action_space": space, "inputs": inputs})
@@ -55,15 +54,31 @@ def test_a_batch_with_as_many_rows_as_branches_is_still_a_batch(mask):
     assert read(BRANCHES, {"0": 3, "1": 2}, mask, rows=2) == per_branch
 
 
-def test_a_dict_mask_follows_the_order_of_the_space():
+def test_a_dict_mask_is_read_by_key():
     mask = {"aim": None, "fire": np.int8([0, 1]), "move": (np.int8([1, 0, 0]), np.int8([1, 0]))}
-    assert read(PARTS, {"": 7}, mask) == [[[1, 0, 0, 1, 0, 0, 1]]]
     assert read(PARTS, {"fire": 2, "move": 5}, mask) == [[[0, 1]], [[1, 0, 0, 1, 0]]]
+
+
+@pytest.mark.parametrize("mask", [[0, 1], np.int8([0, 1]), {"fire": [0, 1], "aim": None}])
+def test_the_input_named_action_mask_takes_a_plain_array_even_if_it_masks_one_part(mask):
+    entry = {"role": "mask", "part": "fire", "dtype": "bool", "shape": [None, 2]}
+    reader = MaskReader({"action_space": PARTS, "inputs": {"action_mask": entry}})
+    assert reader.read(mask, {}, np.zeros((1, 4)))["action_mask"].tolist() == [[False, True]]
+
+
+def test_a_grid_of_branches_takes_gymnasiums_nested_tuples():
+    grid = {"type": "MultiDiscrete", "nvec": [[2, 1], [2, 3]]}
+    mask = (([0, 1], [1]), ([1, 0], [0, 0, 1]))
+    assert read(grid, {"": 8}, mask) == [[[0, 1, 1, 1, 0, 0, 0, 1]]]
+
+
+def test_the_rows_of_a_rankings_mask_are_not_taken_for_its_places():
+    slate = {"type": "MultiDiscrete", "nvec": [3, 3]}
+    assert read(slate, {"": 3}, [[1, 1, 0], [0, 1, 1]], rows=2) == [[[1, 1, 0], [0, 1, 1]]]
 
 
 def test_what_is_left_out_is_allowed():
     assert read(BRANCHES, {"": 5}, None, rows=2) == [[[1] * 5] * 2]
-    assert read(PARTS, {"": 7}, {"fire": [0, 1]}) == [[[1, 1, 1, 1, 1, 0, 1]]]
     assert read(PARTS, {"fire": 2, "move": 5}, {"fire": [0, 1]}) == [[[0, 1]], [[1] * 5]]
 
 
@@ -72,12 +87,12 @@ def test_what_is_left_out_is_allowed():
     [
         (BRANCHES, {"": 5}, [1, 1, 1, 1], r"shape \(5,\).*Received shape \(4,\)"),
         (BRANCHES, {"": 5}, [1], r"shape \(5,\)"),
-        (BRANCHES, {"": 5}, ([1, 1], [1, 1, 1]), "Part 0 of `action_mask` must have width 3"),
+        (BRANCHES, {"": 5}, ([1, 1], [1, 1, 1]), "width of its branch, here 3"),
         (BRANCHES, {"": 5}, np.ones((3, 5)), "one row for each of the 1 observations"),
         (BRANCHES, {"0": 3, "1": 2}, [1, 1, 1, 1], "must have width 5"),
-        (PARTS, {"": 7}, {"jump": [1]}, r"keys \['move', 'aim', 'fire'\]"),
+        (PARTS, {"": 7}, {"fire": [1, 1]}, "must be one array.*Received a dict"),
         (PARTS, {"fire": 2}, {"move": [1] * 5}, "Received the part 'move'"),
-        (PARTS, {"fire": 2, "move": 5}, np.ones(7), "Received one array"),
+        (PARTS, {"fire": 2, "move": 5}, np.ones(7), "must have the parts {'fire'"),
     ],
 )
 def test_a_wrong_mask_is_never_broadcast(space, widths, mask, message):

@@ -46,7 +46,7 @@ def _one_of_decoder(index_name: str, alternatives: list[Decoder]) -> Decoder:
 
 def _array_decoder(space: dict[str, Any], name: str) -> Decoder:
     dtype = np.dtype(space.get("dtype") or _DEFAULT_DTYPES[space["type"]])
-    shape = _member_shape(space)
+    shape, is_scalar = _member_shape(space), space["type"] == "Discrete"
     bounds = _bounds(space, dtype) if dtype == np.float64 else None
 
     def decode(outputs: Arrays, leading: tuple[int, ...], row: tuple[int, ...]) -> Any:
@@ -54,7 +54,7 @@ def _array_decoder(space: dict[str, Any], name: str) -> Decoder:
         if bounds:  # An export gives float32, and a bound rounded to that may lie outside.
             actions = actions.clip(*bounds)
         # Gymnasium wants a scalar for Discrete, and an array even for a Box of shape ().
-        return actions[row] if space["type"] == "Discrete" else actions[(*row, ...)]
+        return actions[row] if is_scalar else np.asarray(actions[row])
 
     return decode
 

@@ -1,6 +1,6 @@
 """Matches an action mask, flat or nested as Gymnasium gives it, to the inputs of an export."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,14 @@ class MaskReader:
             for name, entry in description["inputs"].items()
             if entry["role"] == "mask"
         }
-        self._slot_at = {description["inputs"][name]["part"]: s for name, s in self.slots.items()}
+        # A mask is found where its head takes it, and also where its input's name says.
+        self._slot_at = {
+            name.partition("/")[2]: slot
+            for name, slot in self.slots.items()
+            if name.split("/")[0] == "action_mask" 
+        } | {description["inputs"][name]["part"]: slot for name, slot in self.slots.items()}
+        paths = [part.split("/") for part in self._slot_at if part]
+        self._parents = {"/".join(path[:depth]) for path in paths for depth in range(len(path))}
 
     def read(self, action_mask: Any, named: dict[str, Any], like: np.ndarray) -> Arrays:
         """Returns every mask input, with the batch and time axes of the observation `like`.
@@ -37,36 +44,38 @@ class MaskReader:
             for name, slot in self.slots.items()
         }
 
-    def _collect(self, mask: Any, path: str, space: Space | None, values: dict[str, Any]) -> None:
+    def _collect(self, mask: Any, path: str, space: Space, values: dict[str, Any]) -> None:
         if mask is None:
             return
-        if path in self._slot_at:
-            values[self._slot_at[path].name] = _joined(mask, space)
+        slot = self._slot_at.get(path)
+        if slot and isinstance(mask, np.ndarray):
+            values[slot.name] = mask
             return
-        branches = self._branches_under(path)
-        if branches and not _is_nested(mask, [slot.shape[-1] for slot in branches]):
-            mask = _split(mask, branches)
-        is_expected = any(part.startswith(f"{path}/" if path else "") for part in self._slot_at)
-        if not is_expected or not isinstance(mask, Mapping | list | tuple):
-            raise self._mismatch(path)
-        for key, child in mask.items() if isinstance(mask, Mapping) else enumerate(mask):
-            self._collect(child, tensor_name((path, key)), _subspaces(space).get(key), values)
+        nvec = space.get("nvec", [])
+        if path in self._parents:
+            if nvec and not _is_per_branch(mask, nvec):
+                mask = _split(mask, nvec)
+            if _has_parts(mask):
+                parts = dict(_entries(space.get("spaces", [])))
+                for key, child in _entries(mask):
+                    self._collect(child, tensor_name((path, key)), parts.get(key, {}), values)
+                return
+        if slot is None or isinstance(mask, Mapping):
+            raise self._mismatch(f"the part {path!r}" if path else f"a {type(mask).__name__}")
+        # A ranking has a branch for each place, but one mask for all of them.
+        has_branches = nvec and slot.shape[-1:] == (np.sum(nvec),)
+        is_per_branch = has_branches and _is_per_branch(mask, nvec)
+        values[slot.name] = _joined(mask, nvec) if is_per_branch else mask
 
-    def _branches_under(self, path: str) -> list[InputSlot]:
-        branches: list[InputSlot] = []
-        while slot := self._slot_at.get(tensor_name((path, len(branches)))):
-            branches.append(slot)
-        return branches
-
-    def _mismatch(self, path: str) -> ValueError:
+    def _mismatch(self, received: str) -> ValueError:
         if not self.slots:
             return ValueError(
                 "`action_mask` was given, but this export has no mask input. Export a model that "
                 'passes keras.Input(..., name="action_mask") to its head.'
             )
-        expected = {part: slot.shape for part, slot in self._slot_at.items()}
-        received = f"the part {path!r}" if path else "one array"
-        return ValueError(f"`action_mask` must have the parts {expected}. Received {received}.")
+        expected = {part: slot.shape for part, slot in self._slot_at.items() if part}
+        rule = f"have the parts {expected}" if expected else f"be one array, {self._slot_at['']}"
+        return ValueError(f"`action_mask` must {rule}. Received {received}.")
 
 
 def _ones(slot: InputSlot, like: np.ndarray) -> np.ndarray:
@@ -74,72 +83,48 @@ def _ones(slot: InputSlot, like: np.ndarray) -> np.ndarray:
     return np.ones((len(like), *sizes), slot.dtype)
 
 
-def _is_nested(mask: Any, widths: list[int]) -> bool:
-    """Tells a mask with an entry for each part from a flat mask, and from a list of flat masks."""
-    if not isinstance(mask, list | tuple):
-        return isinstance(mask, Mapping)
-    if len(mask) != len(widths) or np.isscalar(mask[0]):
+def _entries(parts: Any) -> Iterable[tuple[Any, Any]]:
+    return parts.items() if isinstance(parts, Mapping) else enumerate(parts)
+
+
+def _has_parts(mask: Any) -> bool:
+    """Tells a dict, or a sequence of arrays, from an array and from a list of numbers."""
+    is_sequence = isinstance(mask, list | tuple)
+    return isinstance(mask, Mapping) or (is_sequence and not any(map(np.isscalar, mask)))
+
+
+def _is_per_branch(mask: Any, nvec: list[Any]) -> bool:
+    """Tells one entry for each branch from a flat mask, and from a list of flat masks."""
+    if not isinstance(mask, list | tuple) or len(mask) != len(nvec) or not _has_parts(mask):
         return False
-    return len(widths) == 1 or not all(_is_row(entry, sum(widths)) for entry in mask)
+    width = np.sum(nvec)
+    are_rows = (row is not None and len(row) == width and np.isscalar(row[0]) for row in mask)
+    return len(nvec) == 1 or not all(are_rows)
 
 
-def _split(mask: Any, branches: list[InputSlot]) -> list[np.ndarray]:
-    array = np.asarray(mask)
-    widths = [slot.shape[-1] for slot in branches]
-    if array.shape[-1:] != (sum(widths),):
+def _split(mask: Any, nvec: list[Any]) -> list[np.ndarray]:
+    widths = [int(np.sum(sizes)) for sizes in nvec]
+    if isinstance(mask, Mapping) or np.shape(mask)[-1:] != (sum(widths),):
         raise ValueError(
-            f"`action_mask` must have width {sum(widths)}, or be one array for each of the widths "
-            f"{widths}. Received shape {array.shape}."
+            f"`action_mask` must have width {sum(widths)}, or be one array for each of the "
+            f"branches {nvec}. Received: {mask!r}."
         )
-    return np.split(array, np.cumsum(widths[:-1], dtype=int), axis=-1)
+    return np.split(np.asarray(mask), np.cumsum(widths[:-1], dtype=int), axis=-1)
 
 
-def _subspaces(space: Space | None) -> dict[Any, Space]:
-    """Returns the spaces that have an entry of their own in Gymnasium's mask for `space`."""
-    if space is None:
-        return {}
-    if space["type"] == "MultiDiscrete":
-        return {
-            index: {"type": "MultiDiscrete", "nvec": size}
-            if isinstance(size, list)
-            else {"type": "Discrete", "n": size}
-            for index, size in enumerate(space["nvec"])
-        }
-    parts = space.get("spaces", [])
-    return dict(parts if isinstance(parts, Mapping) else enumerate(parts))
-
-
-def _width(space: Space) -> int:
-    if space["type"] == "Discrete":
-        return space["n"]
-    return sum(map(_width, _subspaces(space).values()))
-
-
-def _joined(mask: Any, space: Space | None) -> Any:
-    """Returns a nested mask as one array, with its parts in the order of `space`."""
-    if isinstance(mask, np.ndarray) or space is None:
-        return mask
-    parts = _subspaces(space)
-    if not parts or not _is_nested(mask, [_width(part) for part in parts.values()]):
-        return mask
-    if isinstance(mask, Mapping):
-        if not mask.keys() <= parts.keys():
+def _joined(mask: Any, sizes: Any) -> np.ndarray:
+    """Returns the masks of branches, nested like their `sizes`, side by side."""
+    if mask is None:
+        return np.ones(np.sum(sizes))
+    if not isinstance(sizes, list):
+        if np.shape(mask)[-1:] != (sizes,):
             raise ValueError(
-                f"`action_mask` may have the keys {list(parts)}. Received {list(mask)}."
+                f"Each array of `action_mask` must have the width of its branch, here {sizes}. "
+                f"Received shape {np.shape(mask)}."
             )
-        mask = [mask.get(key) for key in parts]
-    pieces = []
-    for entry, (key, part) in zip(mask, parts.items(), strict=True):
-        piece = np.ones(_width(part)) if entry is None else np.asarray(_joined(entry, part))
-        if part["type"] == "Discrete" and piece.shape[-1:] != (part["n"],):
-            raise ValueError(
-                f"Part {key!r} of `action_mask` must have width {part['n']}. "
-                f"Received shape {piece.shape}."
-            )
-        pieces.append(piece)
+        return np.asarray(mask)
+    if len(mask) != len(sizes):
+        raise ValueError(f"`action_mask` must be nested like the branches {sizes}. Received: {mask}.")
+    pieces = list(map(_joined, mask, sizes))
     leading = np.broadcast_shapes(*(piece.shape[:-1] for piece in pieces))
     return np.concatenate([np.broadcast_to(p, (*leading, p.shape[-1])) for p in pieces], axis=-1)
-
-
-def _is_row(entry: Any, width: int) -> bool:
-    return isinstance(entry, list | np.ndarray) and len(entry) == width and np.isscalar(entry[0])

@@ -1,6 +1,7 @@
 """Loads an export of any format, and acts with it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,10 @@ from tf_policy_dists.serving.runtimes import (
 )
 from tf_policy_dists.serving.storage import PathLike, local_path, version_folders
 
-_FILE_RUNTIMES = {".tflite": LiteRTRuntime, ".onnx": OnnxRuntime}
+_FILE_RUNTIMES: dict[str, Callable[[bytes, Path], Runtime]] = {
+    ".tflite": LiteRTRuntime,
+    ".onnx": OnnxRuntime,
+}
 _DETERMINISTIC = InputSlot("deterministic", {"dtype": "bool", "shape": [None]})
 _SEED = InputSlot("seed", {"dtype": "int64", "shape": [None]})
 

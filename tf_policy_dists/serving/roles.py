@@ -28,7 +28,7 @@ def assign_roles(
     named_as_masks = {
         name: name.partition("/")[2] for name in inputs if name.split("/")[0] == "action_mask"
     }
-    masks = {**masks_of_heads, **named_as_masks}
+    masks = {**named_as_masks, **masks_of_heads}
     if state is None:
         state = _pair_by_name(inputs, outputs)
     _check_state(state, inputs, outputs)
