@@ -79,7 +79,10 @@ def test_samples_follow_their_laws_and_are_independent(suffix, twin_export, nois
     # The joint law of both branches and of each Gaussian's side of its mean.
     cells = np.column_stack([move[:, 0] - 1, move[:, 1], left > 1, right > 1]) @ [8, 4, 2, 1]
     law = np.kron(np.kron(special.softmax([2.0, 0.0]), special.softmax([0.0, 1.0])), [0.25] * 4)
-    assert stats.chisquare(np.bincount(cells, minlength=16), DRAWS * law).pvalue > models.SMALLEST_P_VALUE
+    assert (
+        stats.chisquare(np.bincount(cells, minlength=16), DRAWS * law).pvalue
+        > models.SMALLEST_P_VALUE
+    )
 
 
 def test_supplied_noise_replaces_the_random_op_and_may_touch_its_limits(suffix, twin_export):

@@ -90,7 +90,7 @@ def test_what_is_left_out_is_allowed():
         (BRANCHES, {"": 5}, ([1, 1], [1, 1, 1]), "width of its branch, here 3"),
         (BRANCHES, {"": 5}, np.ones((3, 5)), "one row for each of the 1 observations"),
         (BRANCHES, {"0": 3, "1": 2}, [1, 1, 1, 1], "must have width 5"),
-        (PARTS, {"": 7}, {"fire": [1, 1]}, "must be one array.*Received a dict"),
+        (PARTS, {"": 7}, {"fire": [1, 1]}, "must be one array.*Received one dict"),
         (PARTS, {"fire": 2}, {"move": [1] * 5}, "Received the part 'move'"),
         (PARTS, {"fire": 2, "move": 5}, np.ones(7), "must have the parts {'fire'"),
     ],

@@ -106,7 +106,7 @@ def test_an_observation_may_hold_the_mask_and_the_state(lite):
     [
         (lambda o: {"image": o["image"]}, r"lacks \['observation/vector'\]"),
         (lambda o: o | {"sound": 1}, r"'observation/vector' of shape \(3,\).*key 'sound'"),
-        (lambda o: o["vector"], "Received one array"),
+        (lambda o: o["vector"], "Received one ndarray"),
         (lambda o: (o["image"], o["vector"]), "must hold exactly 'observation/image'"),
         (lambda o: o | {"vector": [1, 2]}, r"\(3,\), or \('batch', 3\).*Received shape \(2,\)"),
         (lambda o: o | {"vector": [[1, 2, 3], [1]]}, "regular array"),

@@ -89,10 +89,11 @@ publish_version(pathlib.Path(sys.argv[1]), write)
     assert storage.publish_version(tmp_path, writer_of("second")).name == "2"
 
 
-def test_a_full_disk_leaves_only_the_earlier_version(tmp_path):
+@pytest.mark.parametrize("width", [200_000, 1], ids=["in the weights", "in the graph"])
+def test_a_full_disk_leaves_only_the_earlier_version(tmp_path, width):
     first = storage.publish_version(tmp_path, writer_of("first"))
-    model = keras.Sequential([keras.Input((200_000,)), tpd.MultiCategoricalHead([2])])
-    with room_for(1_000_000), pytest.raises(OSError, match=f"version in {tmp_path}.*too large"):
+    model = keras.Sequential([keras.Input((width,)), tpd.MultiCategoricalHead([2])])
+    with room_for(50_000), pytest.raises(OSError, match=f"version in {tmp_path}.*too large"):
         tpd.export_saved_model(model, tmp_path)
     assert list(tmp_path.iterdir()) == [first]
 

@@ -86,7 +86,11 @@ class _Conversion:
         )
         self.outputs = [name for name in served.output_specs if not f"{name}/".startswith(left_out)]
         counter = BlockNoise()
-        graphs.check_servable(graphs.trace(lambda x: served(x, counter), served.input_specs))
+        self._act_greedily = graphs.trace(
+            lambda inputs: served(inputs, counter, tf.fill([graphs.batch_size(inputs)], True)),
+            served.input_specs,
+        )
+        graphs.check_servable(self._act_greedily)
         self._noise_width = counter.columns_used
         self._added_inputs: Specs = {
             "deterministic": tf.TensorSpec([None], tf.bool, "deterministic")
@@ -118,7 +122,7 @@ class _Conversion:
         )
         try:
             content = self._format.convert(traced, encode_description(description))
-            self._try_out(self._format.open(content, self._target), traced, list(outputs))
+            self._try_out(self._format.open(content, self._target), list(outputs))
         except Exception as error:  # Converters and runtimes raise errors of any class.
             raise _ConversionError(error.__cause__ or error) from error
         return content
@@ -138,14 +142,14 @@ class _Conversion:
                     return label
         return "An output of the model"
 
-    def _try_out(self, runtime: Runtime, traced: Any, outputs: list[str]) -> None:
+    def _try_out(self, runtime: Runtime, outputs: list[str]) -> None:
         """Raises unless the file runs, and scores its greedy action as TensorFlow does."""
         for batch_size in _TRIAL_BATCH_SIZES:
             inputs = self._served.example_inputs(batch_size)
+            expected = self._act_greedily(inputs)
             for name, spec in self._added_inputs.items():
                 inputs[name] = np.ones([batch_size, *spec.shape[1:]], spec.dtype.as_numpy_dtype)
-            expected = traced(inputs)
-            for name, array in runtime.run("serving_default", inputs, outputs).items():
+            for name, array in runtime.run(inputs, outputs).items():
                 # Not the action itself: rounding may break a tie the other way.
                 is_compared = name.rpartition("/")[2] in ("total_log_probs", "valid")
                 if array.shape != expected[name].shape or (

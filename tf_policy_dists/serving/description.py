@@ -26,6 +26,12 @@ def tensor_name(path: Iterable[object]) -> str:
     return _ILLEGAL_IN_NAME.sub(lambda match: f"u{ord(match[0]):04x}", joined)
 
 
+def parent_paths(names: Iterable[str]) -> set[str]:
+    """Returns the paths that have any of `names` inside them. The root's is the empty string."""
+    paths = [name.split("/") for name in names if name]
+    return {"/".join(path[:depth]) for path in paths for depth in range(len(path))}
+
+
 def encode_description(description: Description) -> str:
     """Returns strict JSON. Keys keep their order, which is the order of a Dict space's parts."""
     return json.dumps({"format_version": FORMAT_VERSION, **description}, indent=1, allow_nan=False)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tf_policy_dists.serving.arrays import InputSlot
-from tf_policy_dists.serving.description import Description, tensor_name
+from tf_policy_dists.serving.description import Description, parent_paths, tensor_name
 from tf_policy_dists.serving.runtimes import Arrays
 
 Space = dict[str, Any]
@@ -26,17 +26,16 @@ class MaskReader:
         self._slot_at = {
             name.partition("/")[2]: slot
             for name, slot in self.slots.items()
-            if name.split("/")[0] == "action_mask" 
+            if name.split("/")[0] == "action_mask"
         } | {description["inputs"][name]["part"]: slot for name, slot in self.slots.items()}
-        paths = [part.split("/") for part in self._slot_at if part]
-        self._parents = {"/".join(path[:depth]) for path in paths for depth in range(len(path))}
+        self._parents = parent_paths(self._slot_at)
 
     def read(self, action_mask: Any, named: dict[str, Any], like: np.ndarray) -> Arrays:
         """Returns every mask input, with the batch and time axes of the observation `like`.
 
         `named` holds the masks that came inside the observation, by input name.
         """
-        values = {name: named[name] for name in self.slots if name in named}
+        values = {name: named[name] for name in self.slots if named.get(name) is not None}
         if action_mask is not None:
             self._collect(action_mask, "", self._space, values)
         return {
@@ -61,7 +60,7 @@ class MaskReader:
                     self._collect(child, tensor_name((path, key)), parts.get(key, {}), values)
                 return
         if slot is None or isinstance(mask, Mapping):
-            raise self._mismatch(f"the part {path!r}" if path else f"a {type(mask).__name__}")
+            raise self._mismatch(f"the part {path!r}" if path else f"one {type(mask).__name__}")
         # A ranking has a branch for each place, but one mask for all of them.
         has_branches = nvec and slot.shape[-1:] == (np.sum(nvec),)
         is_per_branch = has_branches and _is_per_branch(mask, nvec)
@@ -124,7 +123,9 @@ def _joined(mask: Any, sizes: Any) -> np.ndarray:
             )
         return np.asarray(mask)
     if len(mask) != len(sizes):
-        raise ValueError(f"`action_mask` must be nested like the branches {sizes}. Received: {mask}.")
+        raise ValueError(
+            f"`action_mask` must be nested like the branches {sizes}. Received: {mask}."
+        )
     pieces = list(map(_joined, mask, sizes))
     leading = np.broadcast_shapes(*(piece.shape[:-1] for piece in pieces))
     return np.concatenate([np.broadcast_to(p, (*leading, p.shape[-1])) for p in pieces], axis=-1)

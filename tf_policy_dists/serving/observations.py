@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tf_policy_dists.serving.arrays import InputSlot
-from tf_policy_dists.serving.description import Description, tensor_name
+from tf_policy_dists.serving.description import Description, parent_paths, tensor_name
 from tf_policy_dists.serving.runtimes import Arrays
 
 
@@ -19,25 +19,27 @@ class ObservationReader:
             for name, entry in inputs.items()
             if entry["role"] == "observation"
         ]
-        self._input_at: dict[str, str] = {}
-        # A model may keep the whole observation under a key that the environment doesn't know.
-        paths = [slot.name.split("/") for slot in self.slots]
-        levels = map(set, zip(*paths, strict=False))
-        shared_depth = len(list(itertools.takewhile(lambda keys: len(keys) == 1, levels)))
-        for slot, path in zip(self.slots, paths, strict=True):
-            for depth in range(shared_depth + 1):
-                self._input_at["/".join(path[depth:])] = slot.name
-            if len(self.slots) > 1 and "position" in inputs[slot.name]:
-                self._input_at[str(inputs[slot.name]["position"])] = slot.name
-        self._input_at |= {name: name for name in inputs}
-        self._takes_plain_array = len(self.slots) == 1
+        # A model may keep the whole observation under keys that the environment doesn't know.
+        levels = map(set, zip(*(slot.name.split("/") for slot in self.slots), strict=False))
+        shared = [keys.pop() for keys in itertools.takewhile(lambda keys: len(keys) == 1, levels)]
+        self._input_at = {
+            "/".join(name.split("/")[depth:]): name
+            for depth in range(len(shared) + 1)
+            for name in inputs
+            if name.split("/")[:depth] == shared[:depth]
+        }
+        if len(self.slots) > 1:
+            listed = {name: entry for name, entry in inputs.items() if "position" in entry}
+            self._input_at |= {str(entry["position"]): name for name, entry in listed.items()}
+        self._known_paths = {*self._input_at, *parent_paths(self._input_at)}
+        self._containers = (Mapping, tuple) if "0" in self._known_paths else (Mapping,)
 
     def read(self, observation: Any) -> tuple[Arrays, bool, dict[str, Any]]:
         """Returns the observation inputs, whether they are a batch, and any other inputs named.
 
         An observation dict may also hold a mask or recurrent state, under that input's name.
         """
-        if self._takes_plain_array and not isinstance(observation, Mapping):
+        if len(self.slots) == 1 and not isinstance(observation, self._containers):
             array, is_batch = self.slots[0].read(observation)
             return {self.slots[0].name: array}, is_batch, {}
         values: dict[str, Any] = {}
@@ -54,19 +56,20 @@ class ObservationReader:
         return {name: array for name, (array, _) in read.items()}, None not in rows.values(), values
 
     def _collect(self, value: Any, path: str, values: dict[str, Any]) -> None:
-        if path == "action_mask" or (path in self._input_at and not isinstance(value, Mapping)):
-            values[self._input_at.get(path, path)] = value
-        elif isinstance(value, Mapping):
+        if path == "action_mask":
+            # The network may also read the mask, as a part of its observation.
+            values[path] = values[self._input_at.get(path, path)] = value
+        elif isinstance(value, Mapping) and path in self._known_paths:
             for key, child in value.items():
                 self._collect(child, tensor_name((path, key)), values)
-        elif isinstance(value, list | tuple) and self._has_inputs_under(path):
+        elif isinstance(value, list | tuple) and tensor_name((path, 0)) in self._known_paths:
             for index, child in enumerate(value):
                 self._collect(child, tensor_name((path, index)), values)
+        elif path in self._input_at:
+            values[self._input_at[path]] = value
         else:
-            raise self._mismatch(f"Received the key {path!r}" if path else "Received one array")
-
-    def _has_inputs_under(self, path: str) -> bool:
-        return not path or any(known.startswith(f"{path}/") for known in self._input_at)
+            found = f"the key {path!r}" if path else f"one {type(value).__name__}"
+            raise self._mismatch(f"Received {found}")
 
     def _mismatch(self, finding: str) -> ValueError:
         expected = ", ".join(map(str, self.slots))

@@ -87,7 +87,7 @@ class Policy:
         self._valid = description["valid"]
         needed = [*output_names(description["action"]), *self._valid, *self._next_state.values()]
         self._needed_to_act = list(dict.fromkeys(needed))
-        self._is_saved_model = "seeded" in description["signatures"]
+        self._takes_seeds = "seeded" in description["signatures"]
         self._noise = description["signatures"]["serving_default"].get("noise")
         self._generator = np.random.default_rng()
 
@@ -186,22 +186,18 @@ class Policy:
 
     def _run(self, inputs: Arrays, deterministic: Any, seed: Any, outputs: Sequence[str]) -> Arrays:
         batch_size = len(next(iter(inputs.values())))
-        if self._is_saved_model and seed is None and isinstance(deterministic, bool):
-            signature = "deterministic" if deterministic else "serving_default"
-            return self._runtime.run(signature, inputs, outputs)
         inputs["deterministic"] = _DETERMINISTIC.read_rows(deterministic, batch_size)
-        if self._is_saved_model:
+        if self._takes_seeds:
             inputs["seed"] = self._row_seeds(seed, batch_size)
-            return self._runtime.run("seeded", inputs, outputs)
-        if seed is not None:
+        elif seed is not None:
             raise ValueError(
                 "`seed` needs a SavedModel. To replay draws in LiteRT or ONNX, export with "
                 "noise_input=True and give the runtime the same `noise`."
             )
-        if self._noise:
+        elif self._noise:
             shape = (batch_size, self._noise["shape"][1])
             inputs["noise"] = self._generator.random(shape, np.float32)
-        return self._runtime.run("serving_default", inputs, outputs)
+        return self._runtime.run(inputs, outputs)
 
     def _row_seeds(self, seed: Any, batch_size: int) -> np.ndarray:
         if seed is None:

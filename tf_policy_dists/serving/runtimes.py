@@ -1,11 +1,12 @@
 """Opens each format in its own runtime, behind one call. Only a SavedModel imports TensorFlow."""
 
+import functools
 import secrets
 import struct
 import threading
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -26,8 +27,11 @@ class Runtime(Protocol):
 
     description: Description
 
-    def run(self, signature: str, inputs: Arrays, outputs: Sequence[str]) -> Arrays:
-        """Returns the named `outputs`. `inputs` have the shapes and dtypes of the description."""
+    def run(self, inputs: Arrays, outputs: Sequence[str]) -> Arrays:
+        """Returns the named `outputs`, given the inputs of the description and `deterministic`.
+
+        A SavedModel also takes `seed`, and a file exported with `noise_input` takes `noise`.
+        """
 
 
 class SavedModelRuntime:
@@ -43,17 +47,32 @@ class SavedModelRuntime:
         for name, size in self.description.get("file_sizes", {}).items():
             found = (folder / name).stat().st_size if (folder / name).exists() else 0
             if found != size:
-                raise damaged(folder / name, f"{found} of its {size} bytes are there")
+                raise damaged(folder / name, f"it has {found} bytes, not {size}")
         try:
             self._loaded = tf.saved_model.load(str(folder))
         except (OSError, ValueError, tf.errors.OpError) as error:
             raise damaged(folder, error) from error
-        self._to_tensor = tf.constant
+        entries = self.description["inputs"] | self.description["signatures"]["seeded"]
+        self._inputs = list(entries)
+        specs = [tf.TensorSpec(entry["shape"], entry["dtype"]) for entry in entries.values()]
 
-    def run(self, signature: str, inputs: Arrays, outputs: Sequence[str]) -> Arrays:
-        tensors = {name: self._to_tensor(value) for name, value in inputs.items()}
-        reply = self._loaded.signatures[signature](**tensors)
-        return {name: reply[name].numpy() for name in outputs}
+        # Several times faster than calling the signature, which computes every output.
+        @functools.cache
+        def function_for(outputs: tuple[str, ...]) -> Any:
+            def run(*tensors: Any) -> list[Any]:
+                reply = self._loaded.signatures["seeded"](
+                    **dict(zip(entries, tensors, strict=True))
+                )
+                return [reply[name] for name in outputs]
+
+            return tf.function(run, autograph=False).get_concrete_function(*specs)
+
+        self._function_for, self._to_tensor = function_for, tf.constant
+
+    def run(self, inputs: Arrays, outputs: Sequence[str]) -> Arrays:
+        tensors = [self._to_tensor(inputs[name]) for name in self._inputs]
+        reply = self._function_for(tuple(outputs))(*tensors)
+        return {name: tensor.numpy() for name, tensor in zip(outputs, reply, strict=True)}
 
 
 class LiteRTRuntime:
@@ -76,7 +95,7 @@ class LiteRTRuntime:
         self._batch_size = 0
         self._lock = threading.Lock()
 
-    def run(self, signature: str, inputs: Arrays, outputs: Sequence[str]) -> Arrays:
+    def run(self, inputs: Arrays, outputs: Sequence[str]) -> Arrays:
         interpreter = self._interpreter
         with self._lock:
             if len(inputs["deterministic"]) != self._batch_size:
@@ -111,7 +130,7 @@ class OnnxRuntime:
         self.description = decode_description(metadata.get(METADATA_KEY), source)
         self._inputs = [entry.name for entry in self._session.get_inputs()]
 
-    def run(self, signature: str, inputs: Arrays, outputs: Sequence[str]) -> Arrays:
+    def run(self, inputs: Arrays, outputs: Sequence[str]) -> Arrays:
         values = self._session.run(outputs, {name: inputs[name] for name in self._inputs})
         return dict(zip(outputs, values, strict=True))
 
