@@ -60,10 +60,8 @@ def test_a_dict_mask_is_read_by_key():
 
 
 @pytest.mark.parametrize("mask", [[0, 1], np.int8([0, 1]), {"fire": [0, 1], "aim": None}])
-def test_the_input_named_action_mask_takes_a_plain_array_even_if_it_masks_one_part(mask):
-    entry = {"role": "mask", "part": "fire", "dtype": "bool", "shape": [None, 2]}
-    reader = MaskReader({"action_space": PARTS, "inputs": {"action_mask": entry}})
-    assert reader.read(mask, {}, np.zeros((1, 4)))["action_mask"].tolist() == [[False, True]]
+def test_the_only_mask_input_also_takes_a_plain_array(mask):
+    assert read(PARTS, {"fire": 2}, mask) == [[[0, 1]]]
 
 
 def test_a_grid_of_branches_takes_gymnasiums_nested_tuples():

@@ -1,6 +1,6 @@
 """Matches an action mask, flat or nested as Gymnasium gives it, to the inputs of an export."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,25 +9,26 @@ from tf_policy_dists.serving.arrays import InputSlot
 from tf_policy_dists.serving.description import Description, parent_paths, tensor_name
 from tf_policy_dists.serving.runtimes import Arrays
 
-Space = dict[str, Any]
-
 
 class MaskReader:
     """Reads `action_mask` into the mask inputs. What it leaves out is wholly allowed."""
 
     def __init__(self, description: Description) -> None:
-        self._space = description["action_space"]
+        self._is_dict = description["action_space"]["type"] == "Dict"
+        self._branches_at = dict(_branches(description["action_space"], ""))
         self.slots = {
             name: InputSlot(name, entry)
             for name, entry in description["inputs"].items()
             if entry["role"] == "mask"
         }
+        parts = {description["inputs"][name]["part"]: slot for name, slot in self.slots.items()}
         # A mask is found where its head takes it, and also where its input's name says.
         self._slot_at = {
-            name.partition("/")[2]: slot
+            name.removeprefix("action_mask/"): slot
             for name, slot in self.slots.items()
-            if name.split("/")[0] == "action_mask"
-        } | {description["inputs"][name]["part"]: slot for name, slot in self.slots.items()}
+            if name.startswith("action_mask/")
+        } | parts
+        self._only_part = next(iter(parts)) if len(parts) == 1 else ""
         self._parents = parent_paths(self._slot_at)
 
     def read(self, action_mask: Any, named: dict[str, Any], like: np.ndarray) -> Arrays:
@@ -37,27 +38,30 @@ class MaskReader:
         """
         values = {name: named[name] for name in self.slots if named.get(name) is not None}
         if action_mask is not None:
-            self._collect(action_mask, "", self._space, values)
+            # With one mask input, a mask that isn't nested like the space can only be for that.
+            is_nested = isinstance(action_mask, Mapping) or (
+                not self._is_dict and _has_parts(action_mask)
+            )
+            self._collect(action_mask, "" if is_nested else self._only_part, values)
         return {
             name: slot.read_rows(values[name], len(like)) if name in values else _ones(slot, like)
             for name, slot in self.slots.items()
         }
 
-    def _collect(self, mask: Any, path: str, space: Space, values: dict[str, Any]) -> None:
+    def _collect(self, mask: Any, path: str, values: dict[str, Any]) -> None:
         if mask is None:
             return
         slot = self._slot_at.get(path)
         if slot and isinstance(mask, np.ndarray):
             values[slot.name] = mask
             return
-        nvec = space.get("nvec", [])
+        nvec = self._branches_at.get(path, [])
         if path in self._parents:
             if nvec and not _is_per_branch(mask, nvec):
                 mask = _split(mask, nvec)
             if _has_parts(mask):
-                parts = dict(_entries(space.get("spaces", [])))
                 for key, child in _entries(mask):
-                    self._collect(child, tensor_name((path, key)), parts.get(key, {}), values)
+                    self._collect(child, tensor_name((path, key)), values)
                 return
         if slot is None or isinstance(mask, Mapping):
             raise self._mismatch(f"the part {path!r}" if path else f"one {type(mask).__name__}")
@@ -84,6 +88,14 @@ def _ones(slot: InputSlot, like: np.ndarray) -> np.ndarray:
 
 def _entries(parts: Any) -> Iterable[tuple[Any, Any]]:
     return parts.items() if isinstance(parts, Mapping) else enumerate(parts)
+
+
+def _branches(space: dict[str, Any], path: str) -> Iterator[tuple[str, list[Any]]]:
+    """Yields the path and the branch sizes of each MultiDiscrete in a described space."""
+    if "nvec" in space:
+        yield path, space["nvec"]
+    for key, part in _entries(space.get("spaces", [])):
+        yield from _branches(part, tensor_name((path, key)))
 
 
 def _has_parts(mask: Any) -> bool:
