@@ -139,9 +139,10 @@ class BesselHead(tpd.GaussianHead):
 
 def test_what_cannot_convert_is_refused_by_name_and_nothing_is_written(suffix, tmp_path):
     observation = keras.Input((3,))
-    heads = [tpd.GaussianHead(1)(observation), BesselHead(1, name="odd")(observation)]
-    with pytest.raises(ValueError, match=r"^BesselHead 'odd' can't be converted"):
-        models.EXPORTERS[suffix](keras.Model(observation, heads), tmp_path / "new" / f"p{suffix}")
+    heads = [tpd.GaussianHead(1), tpd.CompositeHead([BesselHead(1)], name="odd")]
+    model = keras.Model(observation, [head(observation) for head in heads])
+    with pytest.raises(ValueError, match=r"^CompositeHead 'odd' \(of BesselHead\) can't be"):
+        models.EXPORTERS[suffix](model, tmp_path / "new" / f"p{suffix}")
     layers = [
         observation,
         keras.layers.Lambda(tf.math.bessel_i0e),

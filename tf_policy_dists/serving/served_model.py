@@ -10,10 +10,12 @@ import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists.distributions.noise import Noise, SeededNoise, unseeded_draws_from
+from tf_policy_dists.layers.head import PolicyHead
 from tf_policy_dists.layers.interception import HeadCall, intercept_heads
 from tf_policy_dists.serving import graphs, naming, recurrence, roles
 from tf_policy_dists.serving.description import Description, tensor_name
 from tf_policy_dists.serving.graphs import Specs, Tensors
+from tf_policy_dists.serving.sublayers import layers_within
 
 # The inputs that signatures add to the model's own.
 _CONTROL_NAMES = ("given_action", "seed", "deterministic")
@@ -164,11 +166,11 @@ class ServedModel:
                     self._mask_parts[name] = tensor_name((place, *path))
         self._drop_control_inputs(calls, inputs, named.tensors)
 
-    def _add_head(self, head: Any, sample: Any, prefix: str, part: str) -> None:
+    def _add_head(self, head: PolicyHead, sample: Any, prefix: str, part: str) -> None:
         action = naming.names_like(sample, (prefix, "sample"))
         given_action = naming.names_like(sample, ("given_action", part))
-        label = f"{type(head).__name__} {head.name!r}"
-        self.heads.append(ServedHead(label, prefix, head.describe_actions(), action, given_action))
+        space = head.describe_actions()
+        self.heads.append(ServedHead(_label(head), prefix, space, action, given_action))
         for path, tensor in naming.leaves(sample):
             name = tensor_name(("given_action", part, *path))
             self.given_action_specs[name] = _wire_spec(name, tensor)
@@ -216,6 +218,11 @@ def _signature_of(model: Any, input_signature: Any) -> Any:
         f"{model.name!r} does not declare its inputs, as is usual for a subclassed model. Pass "
         'them, as in input_signature=keras.Input((4,), name="observation").'
     )
+
+
+def _label(head: PolicyHead) -> str:
+    inner = sorted({type(part).__name__ for part in layers_within(head, PolicyHead)})
+    return f"{type(head).__name__} {head.name!r}" + (f" (of {', '.join(inner)})" if inner else "")
 
 
 def _wire_spec(name: str, like: Any) -> tf.TensorSpec:
