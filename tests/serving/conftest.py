@@ -3,7 +3,6 @@ import functools
 import keras
 import pytest
 
-import tf_policy_dists as tpd
 from tests.serving import models
 
 
@@ -23,10 +22,3 @@ def agent_export(agent, tmp_path_factory):
         return models.EXPORTERS[suffix](agent, tmp_path_factory.mktemp("agent") / f"agent{suffix}")
 
     return export
-
-
-@pytest.fixture(scope="session")
-def logits_file(tmp_path_factory):
-    """A LiteRT export of branches [3, 2], whose observation is its logits."""
-    path = tmp_path_factory.mktemp("logits") / "logits.tflite"
-    return tpd.export_litert(models.logits_model([3, 2]), path)

@@ -1,6 +1,7 @@
 """The models that the serving tests export, and inputs for them."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -11,6 +12,8 @@ from tf_policy_dists.layers.interception import intercept_heads
 # The default kernel is nearly zero, which would make every observation give the same policy.
 LIVELY = {"kernel_initializer": "glorot_uniform"}
 MEMORY = 4
+# Exports of `logits_model([3, 2])`, as format 1 was first written. Never rewrite them.
+FORMAT_1 = Path(__file__).parent / "format_1"
 # The runtimes' noise can't be seeded, so a right sampler must almost never fail.
 SMALLEST_P_VALUE = 1e-7
 EXPORTERS = {"": tpd.export_saved_model, ".tflite": tpd.export_litert, ".onnx": tpd.export_onnx}

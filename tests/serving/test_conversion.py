@@ -14,6 +14,8 @@ from scipy import special, stats
 
 import tf_policy_dists as tpd
 from tests.serving import models
+from tf_policy_dists.serving.conversion import FileFormat, export_file
+from tf_policy_dists.serving.runtimes import LiteRTRuntime, OnnxRuntime
 
 pytestmark = pytest.mark.parametrize("suffix", [".tflite", ".onnx"])
 
@@ -150,6 +152,15 @@ def test_what_cannot_convert_is_refused_by_name_and_nothing_is_written(suffix, t
     ]
     with pytest.raises(ValueError, match=r"^A layer before GaussianHead 'fine'"):
         models.EXPORTERS[suffix](keras.Sequential(layers), tmp_path / f"p{suffix}")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_graph_that_runs_but_scores_wrongly_is_refused(suffix, tmp_path):
+    other_branches = (models.FORMAT_1 / f"policy{suffix}").read_bytes()
+    runtime = {".tflite": LiteRTRuntime, ".onnx": OnnxRuntime}[suffix]
+    faulty = FileFormat("Faulty", suffix, lambda *_: other_branches, runtime)
+    with pytest.raises(ValueError, match="it gives 'total_log_probs' as"):
+        export_file(faulty, models.logits_model([4, 1]), tmp_path / f"p{suffix}", None, None, False)
     assert not list(tmp_path.iterdir())
 
 

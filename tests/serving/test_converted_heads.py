@@ -2,7 +2,6 @@
 
 import itertools
 
-import gymnasium as gym
 import keras
 import numpy as np
 import pytest
@@ -97,20 +96,3 @@ def test_squashed_samples_follow_their_law_and_report_it(drawn):
     raw = drawn["raw_sample/squashed"][:, 0].astype(np.float64)
     density = normal.logpdf(raw) - np.log(5 / np.cosh(raw) ** 2)
     np.testing.assert_allclose(drawn["part_log_probs/squashed"], density, atol=1e-4)
-
-
-@pytest.mark.parametrize("suffix", list(models.EXPORTERS))
-def test_a_nested_space_takes_its_own_masks_and_gets_its_own_members(suffix, tmp_path):
-    spaces = gym.spaces
-    arm = spaces.Tuple([spaces.Box(0, 0.1, (), np.float64), spaces.MultiBinary((1, 2))])
-    tool = spaces.OneOf([spaces.Box(-1, 1, (2,)), spaces.Box(0, 3, (2,), np.uint8)])
-    space = spaces.Dict([("turn", spaces.Discrete(3, start=-1)), ("left arm", arm), ("tool", tool)])
-    observation, mask = keras.Input((3,)), keras.Input((3,), dtype="int8", name="legal")
-    outputs = tpd.head_for_space(space)(observation, action_mask={"turn": mask})
-    model = keras.Model([observation, mask], outputs)
-    policy = tpd.load_policy(models.EXPORTERS[suffix](model, tmp_path / f"policy{suffix}"))
-    own_mask = {"turn": np.int8([1, 0, 0]), "left arm": None, "tool": None}
-    action = policy.act(np.zeros(3), own_mask)
-    assert space.contains(action)
-    assert action["turn"] == -1
-    assert gym.vector.utils.batch_space(space, 30).contains(policy.act(np.zeros((30, 3))))

@@ -12,10 +12,8 @@ import pytest
 import tf_policy_dists as tpd
 from tests.checks import run_python
 from tests.serving import models
+from tests.serving.models import FORMAT_1
 from tf_policy_dists.serving import description
-
-# Exports of `models.logits_model([3, 2])`, as format 1 was first written. Never rewrite them.
-FORMAT_1 = Path(__file__).parent / "format_1"
 
 
 def output_of(program, *arguments):

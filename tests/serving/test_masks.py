@@ -75,6 +75,27 @@ def test_the_rows_of_a_rankings_mask_are_not_taken_for_its_places():
     assert read(slate, {"": 3}, [[1, 1, 0], [0, 1, 1]], rows=2) == [[[1, 1, 0], [0, 1, 1]]]
 
 
+def test_gymnasiums_bit_mask_forces_or_frees_each_bit():
+    bits = {"type": "MultiBinary", "n": 3}
+    assert read(bits, {"": 6}, np.int8([0, 1, 2])) == [[[1, 0, 0, 1, 1, 1]]]
+    assert read(bits, {"": 3}, np.int8([0, 1, 2])) == [[[0, 1, 2]]]
+    assert read(bits, {"": 3}, None) == [[[2, 2, 2]]]
+    with pytest.raises(ValueError, match=r"shape \(6,\)"):
+        read(bits, {"": 6}, np.ones(3, bool))
+
+
+def test_a_plain_array_masks_the_choice_of_a_one_of():
+    one_of = {"type": "OneOf", "spaces": [PARTS["spaces"]["aim"], BRANCHES]}
+    widths = {"1": 5, "2": 2}
+    assert read(one_of, widths, np.int8([0, 1])) == [[[1] * 5], [[0, 1]]]
+    assert read(one_of, widths, (None, ([1, 0, 0], [0, 1]))) == [[[1, 0, 0, 0, 1]], [[1, 1]]]
+
+
+def test_a_tuple_may_mask_only_some_parts():
+    parts = {"type": "Tuple", "spaces": [BRANCHES, PARTS]}
+    assert read(parts, {"0": 5}, (np.int8([1, 0, 0, 0, 1]), {"aim": None})) == [[[1, 0, 0, 0, 1]]]
+
+
 def test_what_is_left_out_is_allowed():
     assert read(BRANCHES, {"": 5}, None, rows=2) == [[[1] * 5] * 2]
     assert read(PARTS, {"fire": 2, "move": 5}, {"fire": [0, 1]}) == [[[0, 1]], [[1] * 5]]

@@ -132,8 +132,8 @@ def test_only_a_saved_model_takes_a_seed(lite):
         lite.act(observation_of(), seed=1)
 
 
-def test_threads_share_one_litert_policy(logits_file):
-    policy = tpd.load_policy(logits_file)
+def test_threads_share_one_litert_policy():
+    policy = tpd.load_policy(models.FORMAT_1 / "policy.tflite")
 
     def acts_rightly(index):
         logits = np.tile(np.eye(5)[index % 3], (1 + index % 4, 1))

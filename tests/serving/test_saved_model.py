@@ -48,10 +48,14 @@ def test_any_dict_keys_reach_their_own_inputs_and_lookup_tables_are_kept(tmp_pat
     inputs = {key: keras.Input((1,)) for key in keys} | {"_tile": keras.Input((), dtype="int64")}
     tile = keras.layers.IntegerLookup(vocabulary=[70, 80], output_mode="one_hot")(inputs["_tile"])
     features = keras.layers.Concatenate()([*(inputs[key] for key in keys), tile])
-    model = keras.Model(inputs, tpd.MultiCategoricalHead([7], project=False)(features))
+    head = tpd.CompositeHead({"left arm": tpd.MultiCategoricalHead([7], project=False)})
+    model = keras.Model(inputs, head(features))
     version = tpd.export_saved_model(model, tmp_path)
     observation = dict(zip(keys, ([1], [2], [3], [4]), strict=True)) | {"_tile": 80}
-    assert tpd.load_policy(version).run(observation)["params"].tolist() == [1, 2, 3, 4, 0, 0, 1]
+    policy = tpd.load_policy(version)
+    assert policy.act(observation, deterministic=True) == {"left arm": [3]}
+    assert list(policy.description["signatures"]["evaluate"]) == ["given_action/left_arm"]
+    assert policy.run(observation)["params"].tolist() == [1, 2, 3, 4, 0, 0, 1]
     names = ("arm/x", "arm0", "Left_hand", "u901fu5ea6")
     request = {name: np.float32([[value]]) for value, name in enumerate(names)}
     reply = Session(version).run("deterministic", request | {"u005ftile": np.int64([70])})

@@ -46,7 +46,7 @@ def _one_of_decoder(index_name: str, alternatives: list[Decoder]) -> Decoder:
 
 def _array_decoder(space: dict[str, Any], name: str) -> Decoder:
     dtype = np.dtype(space.get("dtype") or _DEFAULT_DTYPES[space["type"]])
-    shape, is_scalar = _member_shape(space), space["type"] == "Discrete"
+    shape, is_scalar = member_shape(space), space["type"] == "Discrete"
     bounds = _bounds(space, dtype) if dtype == np.float64 else None
 
     def decode(outputs: Arrays, leading: tuple[int, ...], row: tuple[int, ...]) -> Any:
@@ -59,7 +59,8 @@ def _array_decoder(space: dict[str, Any], name: str) -> Decoder:
     return decode
 
 
-def _member_shape(space: dict[str, Any]) -> tuple[int, ...]:
+def member_shape(space: dict[str, Any]) -> tuple[int, ...]:
+    """Returns the shape of one member of a described space of arrays."""
     if space["type"] == "Discrete":
         return ()
     if space["type"] == "MultiDiscrete":

@@ -5,17 +5,22 @@ from typing import Any
 
 import numpy as np
 
+from tf_policy_dists.serving.actions import member_shape
 from tf_policy_dists.serving.arrays import InputSlot
 from tf_policy_dists.serving.description import Description, parent_paths, tensor_name
 from tf_policy_dists.serving.runtimes import Arrays
+
+Space = dict[str, Any]
+
+# In Gymnasium's mask for a MultiBinary, 0 and 1 force a bit, and this leaves it to the policy.
+_FREE_BIT = 2
 
 
 class MaskReader:
     """Reads `action_mask` into the mask inputs. What it leaves out is wholly allowed."""
 
     def __init__(self, description: Description) -> None:
-        self._is_dict = description["action_space"]["type"] == "Dict"
-        self._branches_at = dict(_branches(description["action_space"], ""))
+        self._space_at = dict(_parts_of(description["action_space"], ""))
         self.slots = {
             name: InputSlot(name, entry)
             for name, entry in description["inputs"].items()
@@ -30,6 +35,10 @@ class MaskReader:
         } | parts
         self._only_part = next(iter(parts)) if len(parts) == 1 else ""
         self._parents = parent_paths(self._slot_at)
+        self._allowing = {
+            slot.name: _FREE_BIT if slot.shape == _bit_shape(self._space_at.get(part, {})) else 1
+            for part, slot in parts.items()
+        }
 
     def read(self, action_mask: Any, named: dict[str, Any], like: np.ndarray) -> Arrays:
         """Returns every mask input, with the batch and time axes of the observation `like`.
@@ -40,35 +49,29 @@ class MaskReader:
         if action_mask is not None:
             # With one mask input, a mask that isn't nested like the space can only be for that.
             is_nested = isinstance(action_mask, Mapping) or (
-                not self._is_dict and _has_parts(action_mask)
+                self._space_at[""]["type"] != "Dict" and _has_parts(action_mask)
             )
             self._collect(action_mask, "" if is_nested else self._only_part, values)
         return {
-            name: slot.read_rows(values[name], len(like)) if name in values else _ones(slot, like)
+            name: slot.read_rows(values[name], len(like))
+            if name in values
+            else _filled(slot, like, self._allowing[name])
             for name, slot in self.slots.items()
         }
 
     def _collect(self, mask: Any, path: str, values: dict[str, Any]) -> None:
-        if mask is None:
+        if _is_blank(mask):
             return
-        slot = self._slot_at.get(path)
-        if slot and isinstance(mask, np.ndarray):
-            values[slot.name] = mask
-            return
-        nvec = self._branches_at.get(path, [])
+        space, slot = self._space_at.get(path, {}), self._slot_at.get(path)
         if path in self._parents:
-            if nvec and not _is_per_branch(mask, nvec):
-                mask = _split(mask, nvec)
-            if _has_parts(mask):
-                for key, child in _entries(mask):
+            parts = _as_parts(mask, space)
+            if _has_parts(parts):
+                for key, child in _entries(parts):
                     self._collect(child, tensor_name((path, key)), values)
                 return
         if slot is None or isinstance(mask, Mapping):
             raise self._mismatch(f"the part {path!r}" if path else f"one {type(mask).__name__}")
-        # A ranking has a branch for each place, but one mask for all of them.
-        has_branches = nvec and slot.shape[-1:] == (np.sum(nvec),)
-        is_per_branch = has_branches and _is_per_branch(mask, nvec)
-        values[slot.name] = _joined(mask, nvec) if is_per_branch else mask
+        values[slot.name] = _as_one_array(mask, space, slot)
 
     def _mismatch(self, received: str) -> ValueError:
         if not self.slots:
@@ -81,21 +84,59 @@ class MaskReader:
         return ValueError(f"`action_mask` must {rule}. Received {received}.")
 
 
-def _ones(slot: InputSlot, like: np.ndarray) -> np.ndarray:
+def bit_pairs(mask: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Turns Gymnasium's mask for a MultiBinary of `shape` into pairs: may be 0, may be 1."""
+    leading = mask.shape[: mask.ndim - len(shape)]
+    return np.stack([mask != 1, mask != 0], axis=-1).reshape(*leading, -1)
+
+
+def _as_parts(mask: Any, space: Space) -> Any:
+    """Returns a plain array as the parts that it stands for, where the space gives it a meaning."""
+    if "nvec" in space and not _is_per_branch(mask, space["nvec"]):
+        return _split(mask, space["nvec"])
+    if space.get("type") == "OneOf" and not _has_parts(mask):
+        return {len(space["spaces"]): mask}  # The choice's mask follows those of the alternatives.
+    return mask
+
+
+def _as_one_array(mask: Any, space: Space, slot: InputSlot) -> Any:
+    """Returns one of Gymnasium's masks in the flat layout that `slot` takes."""
+    if isinstance(mask, np.ndarray):
+        shape = _bit_shape(space)
+        # Only int8, as in Gymnasium: elsewhere a 1 means "allowed", and here "forced on".
+        is_bits = shape and mask.dtype == np.int8 and mask.shape[-len(shape) :] == shape
+        return bit_pairs(mask, shape) if is_bits and slot.shape != shape else mask
+    nvec = space.get("nvec")
+    # A ranking has a branch for each place, but one mask for all of them.
+    if nvec and slot.shape[-1:] == (np.sum(nvec),) and _is_per_branch(mask, nvec):
+        return _joined(mask, nvec)
+    return mask
+
+
+def _bit_shape(space: Space) -> tuple[int, ...]:
+    return member_shape(space) if space.get("type") == "MultiBinary" else ()
+
+
+def _filled(slot: InputSlot, like: np.ndarray, value: int) -> np.ndarray:
     sizes = [like.shape[axis] if size is None else size for axis, size in enumerate(slot.shape, 1)]
-    return np.ones((len(like), *sizes), slot.dtype)
+    return np.full((len(like), *sizes), value, slot.dtype)
 
 
 def _entries(parts: Any) -> Iterable[tuple[Any, Any]]:
     return parts.items() if isinstance(parts, Mapping) else enumerate(parts)
 
 
-def _branches(space: dict[str, Any], path: str) -> Iterator[tuple[str, list[Any]]]:
-    """Yields the path and the branch sizes of each MultiDiscrete in a described space."""
-    if "nvec" in space:
-        yield path, space["nvec"]
+def _parts_of(space: Space, path: str) -> Iterator[tuple[str, Space]]:
+    """Yields a described space and all that it holds, each with its path."""
+    yield path, space
     for key, part in _entries(space.get("spaces", [])):
-        yield from _branches(part, tensor_name((path, key)))
+        yield from _parts_of(part, tensor_name((path, key)))
+
+
+def _is_blank(mask: Any) -> bool:
+    if isinstance(mask, Mapping | tuple):
+        return all(_is_blank(child) for _, child in _entries(mask))
+    return mask is None
 
 
 def _has_parts(mask: Any) -> bool:
