@@ -9,6 +9,7 @@ from tf_policy_dists.distributions.arguments import TensorLike, float_tensor, le
 from tf_policy_dists.distributions.categorical import MultiCategorical
 from tf_policy_dists.distributions.masks import flat_mask
 from tf_policy_dists.distributions.numerics import IMPOSSIBLE, choose
+from tf_policy_dists.distributions.vectors import parameter_vector
 
 
 class Bernoulli(MultiCategorical):
@@ -36,12 +37,8 @@ class Bernoulli(MultiCategorical):
     def __init__(
         self, logits: TensorLike, action_mask: TensorLike = None, validate_args: bool = False
     ) -> None:
-        logits = float_tensor(logits, "logits")
+        logits = parameter_vector(logits, "logits")
         size = logits.shape[-1]
-        if not size:
-            raise ValueError(
-                f"`logits` must have a known width of at least 1. Received shape {logits.shape}."
-            )
         if action_mask is not None:
             action_mask = _pair_mask(action_mask, logits)
         pairs = tf.stack([tf.zeros_like(logits), logits], -1)

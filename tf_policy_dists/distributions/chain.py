@@ -96,7 +96,7 @@ class Chain(Distribution):
 
 
 def _extend(log_reach: tf.Tensor, log_probs: tf.Tensor) -> tf.Tensor:
-    """From M sequences [M, ...] and their next choices [M, ..., n], the longer ones [M * n, ...]."""
+    """Extends M sequences [M, ...] by each of their next choices [M, ..., n], to [M * n, ...]."""
     longer = choose(log_reach[..., None] <= IMPOSSIBLE, 0.0, log_probs) + log_reach[..., None]
     last = longer.shape.rank - 1
     shape = [longer.shape[0] * longer.shape[-1], *leading_shape(longer)[1:]]

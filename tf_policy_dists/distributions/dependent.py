@@ -85,7 +85,8 @@ class DependentCategorical(Chain):
             self._context = params[..., total:]
             everything = tf.reduce_sum(self._context, -1, keepdims=True)
             everything += tf.add_n([tf.reduce_sum(weight) for weight in self._weights])
-            logits = choose(~is_finite(everything) & (logits > -math.inf), math.nan, logits)
+            is_usable = is_finite(everything) | tf.equal(logits, -math.inf)
+            logits = tf.where(is_usable, logits, tf.constant(math.nan, logits.dtype))
         self._own_logits = tf.split(logits, self.branches, -1)
         parents = table_parents(mask_parents, self.branches)
         self._tables = MaskTables(action_mask, self.branches, parents, self._own_logits)
@@ -136,7 +137,7 @@ class DependentCategorical(Chain):
         return self.conditional(draw.sample).describe(draw)
 
     def valid_terms(self) -> tf.Tensor:
-        is_nan = tf.cast(~(self._logits >= -math.inf), self._logits.dtype)
+        is_nan = tf.cast(tf.not_equal(self._logits, self._logits), self._logits.dtype)
         return ~self._tables.blocked & tf.equal(branch_layout(self.branches).sums(is_nan), 0)
 
     def enumerate_support(self) -> tf.Tensor:

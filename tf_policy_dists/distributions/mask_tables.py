@@ -109,7 +109,7 @@ class MaskTables:
         self.ever_allowed = [tf.reduce_any(table, -2) for table in self._tables]
 
     def _spread(self, flat: tf.Tensor, own: Sequence[int], axes: Sequence[int]) -> tf.Tensor:
-        """Repeats a flattened table over the branches `own` for all of `axes`, as [..., C, size]."""
+        """Widens a flat table over the branches `own` to those of `axes`, as [..., C, size]."""
         shape = [self._branches[i] for i in axes]
         if tuple(own) != tuple(axes):
             # A gather, because the converters can't broadcast over many axes.

@@ -8,16 +8,16 @@ import tensorflow as tf
 
 from tf_policy_dists.distributions.arguments import (
     TensorLike,
-    float_tensor,
-    leading_shape,
     positive_int,
 )
 from tf_policy_dists.distributions.base import Draw
 from tf_policy_dists.distributions.chain import Chain
-from tf_policy_dists.distributions.gumbel import gumbel_noise
+from tf_policy_dists.distributions.gumbel import gumbel_top_k
+from tf_policy_dists.distributions.indexing import gather_in_rows, scatter_in_rows
 from tf_policy_dists.distributions.masks import flat_mask
 from tf_policy_dists.distributions.noise import Noise
 from tf_policy_dists.distributions.numerics import IMPOSSIBLE, choose
+from tf_policy_dists.distributions.vectors import parameter_vector
 
 # Gumbel noise bridges a gap this wide between two logits with probability e^-64.
 _WIDEST_GAP = 64.0
@@ -69,12 +69,8 @@ class Ranking(Chain):
         action_mask: TensorLike = None,
         validate_args: bool = False,
     ) -> None:
-        self.params = logits = float_tensor(logits, "logits")
+        self.params = logits = parameter_vector(logits, "logits")
         self.size: int = logits.shape[-1]
-        if not self.size:
-            raise ValueError(
-                f"`logits` must have a known width of at least 1. Received shape {logits.shape}."
-            )
         self.top_k = slate_length(top_k, self.size)
         self._has_mask = action_mask is not None
         if self._has_mask:
@@ -83,7 +79,7 @@ class Ranking(Chain):
         super().__init__([self.size] * self.top_k, choose(logits > largest, largest, logits))
 
         self._masked = tf.equal(logits, -math.inf)
-        self._nan = ~(logits >= -math.inf)
+        self._nan = tf.not_equal(logits, logits)
         self._has_nan = tf.reduce_any(self._nan, -1, keepdims=True)
         allowed = self.size - tf.reduce_sum(tf.cast(self._masked, tf.int32), -1, keepdims=True)
         self._unfilled = allowed <= np.arange(self.top_k, dtype=np.int32)
@@ -91,19 +87,19 @@ class Ranking(Chain):
             self.assert_valid()
 
     def _draw(self, noise: Noise, pathwise: bool) -> Draw:
-        keys = _narrow_gaps(self._sort_keys(), self.top_k) + gumbel_noise(noise, self._logits)
-        return self._best(keys)
+        keys = choose(self._masked, IMPOSSIBLE, _narrow_gaps(self._sort_keys(), self.top_k))
+        return self._scored(gumbel_top_k(noise, keys, self.top_k))
 
     def deterministic_draw(self) -> Draw:
-        return self._best(self._sort_keys())
+        keys = choose(self._masked, -math.inf, self._sort_keys())
+        return self._scored(tf.math.top_k(keys, self.top_k).indices)
 
     def _sort_keys(self) -> tf.Tensor:
         """The logits, made finite."""
         logits = tf.stop_gradient(self._logits)
         return choose(self._masked | self._nan, logits.dtype.min, logits)
 
-    def _best(self, keys: tf.Tensor) -> Draw:
-        slate = tf.math.top_k(choose(self._masked, -math.inf, keys), self.top_k).indices
+    def _scored(self, slate: tf.Tensor) -> Draw:
         sample = tf.cast(slate, tf.int64)
         return Draw(sample, sample, self._terms(slate))
 
@@ -115,17 +111,15 @@ class Ranking(Chain):
     def _terms(self, slate: tf.Tensor) -> tf.Tensor:
         """The log-prob of each place of int32 `slate` [..., k], which has at least our rows."""
         logits = self._logits
-        if slate.shape[:-1].as_list() != logits.shape[:-1].as_list():
-            logits = tf.broadcast_to(logits, [*leading_shape(slate), self.size])
         items = tf.clip_by_value(slate, 0, self.size - 1)
-        cells = _cells(items, self.size)
-        times_listed = _scatter(choose(self._unfilled, 0, tf.ones_like(items)), cells, logits)
-        listed = choose(self._unfilled, -math.inf, _gather(logits, cells))
+        counts = choose(self._unfilled, 0, tf.ones_like(items))
+        times_listed = scatter_in_rows(counts, items, self.size)
+        listed = choose(self._unfilled, -math.inf, gather_in_rows(logits, items))
         top, total = _competition(listed, choose(times_listed > 0, -math.inf, logits))
 
         shifted = listed - top
         impossible = (shifted < IMPOSSIBLE) | tf.not_equal(items, slate)
-        impossible |= _gather(times_listed, cells) > 1
+        impossible |= gather_in_rows(times_listed, items) > 1
         log_total = tf.math.log(choose(tf.equal(total, 0), 1.0, total))
         terms = choose(self._unfilled, 0.0, choose(impossible, IMPOSSIBLE, shifted - log_total))
         return choose(self._has_nan, math.nan, terms)
@@ -150,23 +144,6 @@ class Ranking(Chain):
         return tfp.distributions.PlackettLuce(tf.nn.softmax(self._logits), dtype=tf.int64)
 
 
-def _cells(items: tf.Tensor, size: int) -> tf.Tensor:
-    """Where `items` [..., k] lie in a flattened [..., size]."""
-    rows = leading_shape(items)
-    return items + size * tf.reshape(tf.range(math.prod(rows)), [*rows, 1])
-
-
-def _gather(values: tf.Tensor, cells: tf.Tensor) -> tf.Tensor:
-    # Unlike `tf.gather`, this has a dense gradient.
-    return tf.gather_nd(tf.reshape(values, [-1]), cells[..., None])
-
-
-def _scatter(values: tf.Tensor, cells: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
-    """Zeros shaped like `like`, with `values` added at `cells`."""
-    flat = tf.scatter_nd(tf.reshape(cells, [-1, 1]), tf.reshape(values, [-1]), [tf.size(like)])
-    return tf.reshape(flat, [*leading_shape(like), like.shape[-1]])
-
-
 def _narrow_gaps(logits: tf.Tensor, top_k: int) -> tf.Tensor:
     """Finite `logits` with the same slates, but near enough to 0 not to round the noise away.
 
@@ -179,7 +156,7 @@ def _narrow_gaps(logits: tf.Tensor, top_k: int) -> tf.Tensor:
         return others
     gaps = tf.minimum(best[..., :-1] - best[..., 1:], _WIDEST_GAP)
     heights = tf.cumsum(gaps, -1, reverse=True)
-    return others + _scatter(heights, _cells(items[..., :-1], logits.shape[-1]), logits)
+    return others + scatter_in_rows(heights, items[..., :-1], logits.shape[-1])
 
 
 def _competition(listed: tf.Tensor, unlisted: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

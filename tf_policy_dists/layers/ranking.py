@@ -14,7 +14,7 @@ class RankingHead(PolicyHead):
     """A slate of k distinct items out of N, best first, as int64 [..., k].
 
     `params` is the items' logits and `action_mask` their mask, both [..., N]. `log_probs` is
-    [..., k], one per place. The output has `entropy` if k is 1 or N^k is at most 4096, and otherwise
+    [..., k], one per place. The output has `entropy` if k is 1 or N^k is at most 4096, and else
     `entropy_estimate`. With `project=False` the input is the logits. See `PolicyHead` for the call
     and for further arguments, and `Ranking` for the maths and for too few allowed items.
 

@@ -1,0 +1,32 @@
+"""Reads and writes each row at its own indices, in ops that LiteRT and ONNX have."""
+
+import math
+from typing import Any
+
+import tensorflow as tf
+
+from tf_policy_dists.distributions.arguments import leading_shape
+
+
+def gather_in_rows(values: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
+    """The entries of `values` [..., N] at int32 `indices` [..., k], which may have more rows.
+
+    Unlike `tf.gather`, it has a dense gradient.
+    """
+    cells = _cells(indices, leading_shape(values), values.shape[-1])
+    picked = tf.gather_nd(tf.reshape(values, [-1]), cells[None])
+    return tf.reshape(picked, [*leading_shape(indices), indices.shape[-1]])
+
+
+def scatter_in_rows(values: tf.Tensor, indices: tf.Tensor, width: int) -> tf.Tensor:
+    """Zeros [..., width], with `values` [..., k] added at int32 `indices` [..., k]."""
+    rows = leading_shape(indices)
+    size = math.prod(rows) * width
+    flat = tf.scatter_nd(_cells(indices, rows, width), tf.reshape(values, [-1]), [size])
+    return tf.reshape(flat, [*rows, width])
+
+
+def _cells(indices: tf.Tensor, rows: list[Any], width: int) -> tf.Tensor:
+    """Where `indices` lie in a flattened [*rows, width], as a column."""
+    starts = width * tf.reshape(tf.range(math.prod(rows)), [*rows, 1])
+    return tf.reshape(indices + starts, [-1, 1])
