@@ -1,0 +1,221 @@
+"""A Keras policy as a function of Unity's inputs, in TensorFlow ops that suit Unity's operators."""
+
+import dataclasses
+import re
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_policy_dists.distributions.branches import branch_layout
+from tf_policy_dists.distributions.noise import SeededNoise
+from tf_policy_dists.distributions.numerics import IMPOSSIBLE
+from tf_policy_dists.layers.categorical import MultiCategoricalHead
+from tf_policy_dists.layers.composite import CompositeHead
+from tf_policy_dists.layers.gaussian import GaussianHead
+from tf_policy_dists.layers.interception import HeadCall, intercept_heads
+from tf_policy_dists.mlagents.scaled_gaussian import ScaledGaussianHead
+from tf_policy_dists.serving import graphs, naming
+from tf_policy_dists.serving.conversion import unrolled
+from tf_policy_dists.serving.graphs import Specs, Tensors
+from tf_policy_dists.serving.served_model import ServedModel
+from tf_policy_dists.training.policy import input_structure
+
+MASKED_LOGITS = "masked_logits"
+NOISE = "noise"
+
+_KINDS = {
+    GaussianHead: "continuous",
+    ScaledGaussianHead: "continuous",
+    MultiCategoricalHead: "discrete",
+}
+_SENSOR_NUMBER = re.compile(r"(?:obs_|observation/)?(\d+)")
+
+
+class UnityNetwork:
+    """Computes Unity's continuous actions and recurrent state, and the masked logits.
+
+    Attributes:
+        heads: The "continuous" and the "discrete" head, as far as they exist.
+        memory_size: The width M of all recurrent inputs together.
+    """
+
+    def __init__(self, model: keras.Model) -> None:
+        structure = input_structure(model)
+        self._model, self._names = model, naming.name_inputs(structure)
+        symbols = dict(naming.leaves(structure))
+        self._inputs = {name: symbols[path] for path, name in naming.leaves(self._names)}
+        roles = ServedModel(model).describe({}, {})["inputs"]
+        if steering := [name for name in self._inputs if name not in roles]:
+            raise ValueError(
+                f"Unity gives a model only observations, a mask and memory, but `model` also takes "
+                f"{steering}. Build one on the same layers without them."
+            )
+        sensors, self._masks, states = (
+            [name for name in self._inputs if roles[name]["role"] == role]
+            for role in ("observation", "mask", "state")
+        )
+        numbers = {name: _SENSOR_NUMBER.fullmatch(name) for name in sensors}
+        if all(numbers.values()):
+            sensors.sort(key=lambda name: int(numbers[name][1]))  # type: ignore[index]
+        self._sensors = sensors
+        self._next_states = {name: roles[name]["next"] for name in states}
+        for name, symbol in self._inputs.items():
+            ranks = (2, 3, 4) if name in sensors else (2,)
+            if None in symbol.shape[1:] or len(symbol.shape) not in ranks:
+                raise ValueError(
+                    "Unity needs inputs of fixed sizes, of rank 2 to 4 for a sensor and else of "
+                    f"rank 2. Received {name!r} with shape {symbol.shape}."
+                )
+        self.memory_size = sum(self._inputs[name].shape[1] for name in states)
+        self.heads: dict[str, Any] = {}
+        mask_width = sum(self._inputs[name].shape[1] for name in self._masks)
+        graphs.trace(self._find_heads, self._specs(mask_width))
+
+    @property
+    def input_specs(self) -> Specs:
+        """Unity's inputs, in order."""
+        return self._specs(self.heads["discrete"].mask_size if "discrete" in self.heads else 0)
+
+    def trace(self) -> Any:
+        """The traced function. For continuous actions it also takes standard normal `NOISE`."""
+        specs = self.input_specs
+        if "continuous" in self.heads:
+            specs[NOISE] = tf.TensorSpec([None, self.heads["continuous"].size], name=NOISE)
+        with unrolled(self._model):
+            return graphs.trace(self._outputs, specs)
+
+    def _outputs(self, inputs: Tensors) -> Tensors:
+        parts, states = self._run(inputs)
+        outputs = {}
+        if "continuous" in parts:
+            outputs |= _continuous_actions(*parts["continuous"], inputs[NOISE])
+        if "discrete" in parts:
+            outputs[MASKED_LOGITS] = _masked_logits(*parts["discrete"], inputs["action_masks"])
+        if states:
+            outputs["recurrent_out"] = tf.reshape(tf.concat(states, 1), [-1, 1, self.memory_size])
+        return outputs
+
+    def _specs(self, mask_width: int) -> Specs:
+        shapes = {}
+        for index, name in enumerate(self._sensors):
+            shape = self._inputs[name].shape[1:]
+            shapes[f"obs_{index}"] = (shape[2], *shape[:2]) if len(shape) == 3 else shape
+        if mask_width:
+            shapes["action_masks"] = (mask_width,)
+        if self.memory_size:
+            shapes["recurrent_in"] = (1, self.memory_size)
+        return {name: tf.TensorSpec([None, *shape], name=name) for name, shape in shapes.items()}
+
+    def _find_heads(self, inputs: Tensors) -> None:
+        self.heads = {kind: head for kind, (head, _) in self._run(inputs)[0].items()}
+
+    def _model_inputs(self, inputs: Tensors) -> Any:
+        named = {}
+        for index, name in enumerate(self._sensors):
+            sensor = inputs[f"obs_{index}"]
+            named[name] = tf.transpose(sensor, [0, 2, 3, 1]) if sensor.shape.rank == 4 else sensor
+        if self._masks:
+            named |= self._cut(inputs["action_masks"], self._masks)
+        if self.memory_size:
+            memory = tf.reshape(inputs["recurrent_in"], [-1, self.memory_size])
+            named |= self._cut(memory, list(self._next_states))
+        return keras.tree.map_structure(
+            lambda name: tf.cast(named[name], self._inputs[name].dtype), self._names
+        )
+
+    def _cut(self, joined: tf.Tensor, names: list[str]) -> Tensors:
+        widths = [self._inputs[name].shape[1] for name in names]
+        parts = tf.split(joined, widths, 1) if len(names) > 1 else [joined]
+        return dict(zip(names, parts, strict=True))
+
+    def _run(self, inputs: Tensors) -> tuple[dict[str, tuple[Any, tf.Tensor]], list[tf.Tensor]]:
+        """Returns each kind of head with its features, and the next recurrent states."""
+        calls: list[HeadCall] = []
+
+        def record(call: HeadCall) -> HeadCall:
+            calls.append(call)
+            return dataclasses.replace(call, seed=SeededNoise(0))  # Its own draw is unused.
+
+        with intercept_heads(record) as head_outputs:
+            outputs = self._model(self._model_inputs(inputs), training=False)
+        parts: dict[str, tuple[Any, tf.Tensor]] = {}
+        for call in calls:
+            _check_call(call, inputs)
+            for head, features in _simple_heads(call.head, _float32(call.features)):
+                kind = _KINDS.get(type(head))
+                if kind is None or kind in parts:
+                    raise ValueError(
+                        "A model for Unity may have one GaussianHead and one MultiCategoricalHead. "
+                        f"Received {'a second' if kind else 'the'} {type(head).__name__} "
+                        f"{head.name!r}. `tpd.export_onnx` writes other heads, for other runtimes."
+                    )
+                parts[kind] = head, features
+        names = [call.head.name for call in calls]
+        named = naming.name_outputs(self._model, outputs, names, head_outputs).tensors
+        return parts, [_float32(named[name]) for name in self._next_states.values()]
+
+
+def _check_call(call: HeadCall, inputs: Tensors) -> None:
+    if call.features.shape.rank != 2:
+        raise ValueError(
+            f"Unity decides one step at a time, so a head must take [batch, F]. Received shape "
+            f"{call.features.shape} for {call.head.name!r}."
+        )
+    masks = [mask for _, mask in naming.leaves(call.action_mask)]
+    if masks and (
+        not all(map(tf.is_symbolic_tensor, masks))
+        or graphs.inputs_reached(masks, inputs) != {"action_masks"}
+    ):
+        raise ValueError(
+            f"In Unity the game supplies the action mask, but that of {call.head.name!r} is fixed "
+            "or computed in the model. Make it an input of its own."
+        )
+
+
+def _simple_heads(head: Any, features: tf.Tensor) -> list[tuple[Any, tf.Tensor]]:
+    if type(head) is not CompositeHead:
+        return [(head, features)]
+    parts = keras.tree.flatten(head.parts)
+    widths = [part.projection_size for part in parts]
+    pieces = [features] * len(parts) if head.project else tf.split(features, widths, 1)
+    return [pair for part in zip(parts, pieces, strict=True) for pair in _simple_heads(*part)]
+
+
+def _float32(value: Any) -> tf.Tensor:
+    return tf.cast(tf.convert_to_tensor(value), tf.float32)
+
+
+def _projected(head: Any, features: tf.Tensor, columns: slice) -> tf.Tensor:
+    """Some columns of the head's dense layer. The converter folds the slices of its weights."""
+    if not head.project:
+        return features[:, columns]
+    product = features @ _float32(head.kernel)[:, columns]
+    return product + _float32(head.bias)[columns] if head.use_bias else product
+
+
+def _continuous_actions(head: Any, features: tf.Tensor, noise: tf.Tensor) -> Tensors:
+    mu = _projected(head, features, slice(head.size))
+    if head.condition_sigma:
+        log_sigma = _projected(head, features, slice(head.size, None))
+    else:
+        log_sigma = _float32(head.log_sigma)
+    raws = {
+        "continuous_actions": mu + noise * tf.exp(head.clip_log_sigma(log_sigma)),
+        "deterministic_continuous_actions": mu,
+    }
+    # The map from a raw value to an action doesn't depend on the parameters.
+    law = head.distribution(np.zeros([1, head.params_size], head.params_dtype))
+    return {name: _float32(law.score_raw(raw).sample) for name, raw in raws.items()}
+
+
+def _masked_logits(head: Any, features: tf.Tensor, masks: tf.Tensor) -> tf.Tensor:
+    logits = _projected(head, features, slice(None))
+    if head.temperature is not None:
+        logits /= _float32(head.temperature)
+    # Unity's operators have no select, but for a mask of 0 and 1 this is one. A branch's first
+    # action has the highest floor, so that it wins when all are masked.
+    is_first = branch_layout(head.branches).index_in_branch == 0
+    floors = np.where(is_first, IMPOSSIBLE, 2 * IMPOSSIBLE).astype(np.float32)
+    return logits * masks + (masks - 1) * -floors
