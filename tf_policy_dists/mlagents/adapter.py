@@ -1,0 +1,170 @@
+"""Presents anything shaped like `mlagents_envs.base_env.BaseEnv` to the trainer."""
+
+import functools
+import importlib.util
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+from gymnasium import spaces
+
+from tf_policy_dists.layers.categorical import MultiCategoricalHead
+from tf_policy_dists.layers.composite import CompositeHead
+from tf_policy_dists.layers.gaussian import GaussianHead
+from tf_policy_dists.mlagents.scaled_gaussian import ScaledGaussianHead
+from tf_policy_dists.mlagents.unity_onnx import export_onnx
+from tf_policy_dists.training.environment import Agents, Behavior, Environment, Steps
+
+logger = logging.getLogger(__name__)
+
+ONNX_FILE = "unity.onnx"
+
+
+class BaseEnvAdapter(Environment):
+    """One `Behavior` for each of a `BaseEnv`'s behaviour names.
+
+    One sensor is a Box, and several are a Tuple; images become channels-last. Hybrid actions are a
+    Dict with the keys "continuous" and "discrete".
+    """
+
+    def __init__(self, env: Any) -> None:
+        self._env = env
+        self._specs: dict[str, Any] = {}
+        self.name = type(env).__name__
+        self.behaviors: dict[str, Behavior] = {}
+        self._can_write_onnx = all(map(importlib.util.find_spec, ("tf2onnx", "onnxruntime")))
+        if not self._can_write_onnx:
+            logger.warning(
+                'This run will write no %s. For that, pip install "tf_policy_dists[onnx]".',
+                ONNX_FILE,
+            )
+
+    def reset(self, seed: int) -> Mapping[str, Steps]:
+        """A `BaseEnv` is seeded when it is made, so `seed` has no effect."""
+        self._env.reset()
+        return self._news()
+
+    def step(self, actions: Mapping[str, Any]) -> Mapping[str, Steps]:
+        for name, action in actions.items():
+            spec = self._specs[name].action_spec
+            parts = action if _is_hybrid(spec) else {_kinds(spec)[0]: action}
+            action_tuple = spec.empty_action(len(next(iter(parts.values()))))
+            for kind, values in parts.items():
+                getattr(action_tuple, kind)[:] = values
+            self._env.set_actions(name, action_tuple)
+        self._env.step()
+        return self._news()
+
+    def close(self) -> None:
+        self._env.close()
+
+    def _news(self) -> dict[str, Steps]:
+        news = {}
+        for name, spec in self._env.behavior_specs.items():
+            if name not in self.behaviors:
+                self.behaviors[name], self._specs[name] = self._behavior(name, spec), spec
+            decision, terminal = self._env.get_steps(name)
+            deciding = ended = None
+            if len(decision.agent_id):
+                mask = _allowed_actions(name, spec.action_spec, decision)
+                deciding = _agents(name, spec, decision, action_mask=mask)
+            if len(terminal.agent_id):
+                ended = _agents(
+                    name, spec, terminal, truncated=np.array(terminal.interrupted, bool)
+                )
+            if deciding or ended:
+                news[name] = Steps(deciding, ended)
+        return news
+
+    def _behavior(self, name: str, spec: Any) -> Behavior:
+        if not spec.observation_specs or not _kinds(spec.action_spec):
+            raise ValueError(
+                f"The behaviour {name!r} must have at least one sensor and one action. In its "
+                "Behavior Parameters, add them or set the Behavior Type to Heuristic Only."
+            )
+        sensors = [
+            spaces.Box(-np.inf, np.inf, (*shape[1:], shape[0]) if len(shape) == 3 else shape)
+            for shape in (tuple(sensor.shape) for sensor in spec.observation_specs)
+        ]
+        return Behavior(
+            sensors[0] if len(sensors) == 1 else spaces.Tuple(sensors),
+            _action_space(spec.action_spec),
+            functools.partial(_make_head, spec.action_spec),
+            _write_onnx if self._can_write_onnx else None,
+        )
+
+
+def _kinds(action_spec: Any) -> list[str]:
+    sizes = {
+        "continuous": action_spec.continuous_size,
+        "discrete": len(action_spec.discrete_branches),
+    }
+    return [kind for kind, size in sizes.items() if size]
+
+
+def _is_hybrid(action_spec: Any) -> bool:
+    return len(_kinds(action_spec)) == 2
+
+
+def _action_space(action_spec: Any) -> spaces.Space:
+    parts: dict[str, spaces.Space] = {}
+    if action_spec.continuous_size:
+        parts["continuous"] = spaces.Box(-1.0, 1.0, (int(action_spec.continuous_size),))
+    if len(action_spec.discrete_branches):
+        parts["discrete"] = spaces.MultiDiscrete(action_spec.discrete_branches)
+    return spaces.Dict(parts) if _is_hybrid(action_spec) else next(iter(parts.values()))
+
+
+def _make_head(action_spec: Any, trainer_type: str, **options: Any) -> keras.Layer:
+    """The head that ML-Agents 1.x trains. For hybrid actions, `options` are the Gaussian's."""
+    size, branches = action_spec.continuous_size, action_spec.discrete_branches
+    if not size:
+        return MultiCategoricalHead(branches, **options)
+    if trainer_type == "sac":
+        gaussian = GaussianHead(size, **{"tanh_squash": True, "reparameterize": True, **options})
+    else:
+        gaussian = ScaledGaussianHead(size, **{"condition_sigma": False, **options})
+    if not _is_hybrid(action_spec):
+        return gaussian
+    return CompositeHead({"continuous": gaussian, "discrete": MultiCategoricalHead(branches)})
+
+
+def _write_onnx(policy: keras.Model, version_folder: Path) -> None:
+    logger.info("Wrote the model for Unity: %s", export_onnx(policy, version_folder / ONNX_FILE))
+
+
+def _agents(name: str, spec: Any, steps: Any, **extras: Any) -> Agents:
+    ids = np.asarray(steps.agent_id).tolist()
+    sensors = [np.asarray(sensor, np.float32) for sensor in steps.obs]
+    declared = [(len(ids), *sensor.shape) for sensor in spec.observation_specs]
+    if (shapes := [sensor.shape for sensor in sensors]) != declared:
+        raise ValueError(
+            f"The observations of {name!r} must have the shapes that its spec declares, "
+            f"{declared}. Received: {shapes}."
+        )
+    sensors = [np.moveaxis(sensor, 1, -1) if sensor.ndim == 4 else sensor for sensor in sensors]
+    # ML-Agents' PPO and SAC also pay each agent its group's reward.
+    rewards = np.add(steps.reward, steps.group_reward, dtype=np.float32)
+    return Agents(ids, sensors[0] if len(sensors) == 1 else tuple(sensors), rewards, **extras)
+
+
+def _allowed_actions(name: str, action_spec: Any, decision: Any) -> Any:
+    """A `BaseEnv` marks what is unavailable, and may leave its masks out at any step."""
+    if not len(action_spec.discrete_branches):
+        return None
+    shape = (len(decision.agent_id), sum(action_spec.discrete_branches))
+    given = decision.action_mask
+    if given is None:
+        allowed = np.ones(shape, bool)
+    else:
+        parts = [given] if isinstance(given, np.ndarray) and given.ndim == 2 else given
+        allowed = np.logical_not(np.concatenate(parts, -1))
+    if allowed.shape != shape:
+        raise ValueError(
+            f"The action masks of {name!r} must join to {shape}: a row for each agent, and the "
+            f"branches {list(action_spec.discrete_branches)}. Received: {allowed.shape}."
+        )
+    return {"continuous": None, "discrete": allowed} if _is_hybrid(action_spec) else allowed

@@ -1,0 +1,178 @@
+"""The parent's end of the pipes to `unity_child.py`, in the shape of a `BaseEnv`."""
+
+import contextlib
+import signal
+import subprocess
+import tempfile
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tf_policy_dists.mlagents import unity_child
+from tf_policy_dists.training.environment import EnvironmentDiedError
+
+SECONDS_TO_IMPORT = 120.0
+# The child's own time limits run out first, because it can say more about the cause.
+SECONDS_OF_GRACE = 5.0
+_LAST_OUTPUT_BYTES = 2000
+
+
+class _ActionSpec(NamedTuple):
+    continuous_size: int
+    discrete_branches: list[int]
+
+    def empty_action(self, count: int) -> SimpleNamespace:
+        return SimpleNamespace(
+            continuous=np.zeros((count, self.continuous_size), np.float32),
+            discrete=np.zeros((count, len(self.discrete_branches)), np.int32),
+        )
+
+
+class RemoteEnv:
+    """A `UnityEnvironment` under another Python. Any failure ends that process and the game."""
+
+    def __init__(self, python: str, timeout: float) -> None:
+        self.behavior_specs: dict[str, Any] = {}
+        self._python, self._timeout = python, timeout
+        self._steps: dict[str, Any] = {}
+        self._actions: list[Any] = []
+        self._process: Any = None
+        self._player: int | None = None
+
+    @property
+    def is_running(self) -> bool:
+        return self._process is not None
+
+    def launch(self, arguments: Mapping[str, Any]) -> None:
+        """Starts the child, and waits until the game has connected."""
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        # In a session of its own it misses Ctrl-C, so the trainer can finish its step and save.
+        self._process = subprocess.Popen(
+            [self._python, "-u", unity_child.__file__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            start_new_session=True,
+        )
+        self._wait_for(self._greeting, SECONDS_TO_IMPORT, self._import_failure)
+        self._request(arguments)
+
+    def reset(self) -> None:
+        self._advance("reset")
+
+    def step(self) -> None:
+        self._advance(self._actions)
+
+    def get_steps(self, name: str) -> Any:
+        return self._steps[name]
+
+    def set_actions(self, name: str, action: Any) -> None:
+        self._actions.append([name, action.continuous, action.discrete])
+
+    def close(self) -> None:
+        """Lets the game quit, and kills whatever hasn't after a few seconds."""
+        if not self.is_running:
+            return
+        try:
+            with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+                self._process.stdin.close()
+                self._process.wait(unity_child.SECONDS_TO_CLOSE + SECONDS_OF_GRACE)
+        finally:
+            self._kill()
+
+    def _advance(self, request: Any) -> None:
+        self._actions = []
+        for behavior in self._request(request)["behaviors"]:
+            self.behavior_specs[behavior["name"]] = SimpleNamespace(
+                observation_specs=[SimpleNamespace(shape=shape) for shape in behavior["shapes"]],
+                action_spec=_ActionSpec(*behavior["actions"]),
+            )
+            self._steps[behavior["name"]] = [
+                SimpleNamespace(**behavior[kind]) for kind in ("decision", "terminal")
+            ]
+
+    def _request(self, request: Any) -> Any:
+        if not self.is_running:
+            raise EnvironmentDiedError("The Unity process is not running. Call `reset` first.")
+
+        def exchange(process: Any) -> Any:
+            unity_child.send(process.stdin, request)
+            while "player" in (reply := unity_child.receive(process.stdout)):
+                self._player = reply["player"]
+            return reply
+
+        return self._wait_for(exchange, self._timeout + SECONDS_OF_GRACE, "Unity failed: {}".format)
+
+    def _greeting(self, process: Any) -> Any:
+        # A launcher or a site hook may print before the script starts.
+        if not any(line.endswith(unity_child.GREETING) for line in process.stdout):
+            raise EOFError
+        return unity_child.receive(process.stdout)
+
+    def _import_failure(self, error: str) -> str:
+        return (
+            f"{self._python} can't drive Unity: {error}. It must be the Python of an environment "
+            "made with Python 3.10 and `pip install mlagents-envs`."
+        )
+
+    def _wait_for(
+        self, talk: Callable[[Any], Any], seconds: float, explain: Callable[[str], str]
+    ) -> Any:
+        """Runs `talk` on another thread, since reads and writes on a pipe have no time limit."""
+        process, outcome = self._process, Future[Any]()
+
+        def run() -> None:
+            try:
+                outcome.set_result(talk(process))
+            except Exception as error:
+                outcome.set_exception(error)
+
+        try:
+            threading.Thread(target=run, daemon=True).start()
+            try:
+                reply = outcome.result(seconds)
+            except TimeoutError:
+                reason = f"hangs: it gave no answer for {seconds:g} s, and was killed"
+            except (EOFError, OSError):
+                reason = _ending(process)
+            else:
+                if "error" in reply:
+                    raise EnvironmentDiedError(explain(reply["error"].rstrip(".")))
+                return reply
+            raise EnvironmentDiedError(
+                f"The process that drives Unity ({self._python}) {reason}.{self._last_output()}"
+            )
+        except BaseException:
+            self._kill()  # After half an exchange, the pipes are out of step for good.
+            raise
+
+    def _last_output(self) -> str:
+        self._log.seek(max(0, self._log.seek(0, 2) - _LAST_OUTPUT_BYTES))
+        text = self._log.read().decode(errors="replace").strip()
+        return f" Its last output:\n{text}" if text else ""
+
+    def _kill(self) -> None:
+        process, player = self._process, self._player
+        self._process = self._player = None
+        if process.poll() is None:
+            unity_child.kill_group(process.pid)
+        # A child that ends in order has already ended the game.
+        if process.wait() != 0 and player is not None:
+            unity_child.kill_group(player)
+        for file in (process.stdin, process.stdout, self._log):
+            with contextlib.suppress(OSError):
+                file.close()
+
+
+def _ending(process: Any) -> str:
+    try:
+        code = process.wait(SECONDS_OF_GRACE)
+    except subprocess.TimeoutExpired:
+        return "closed its pipe, and was killed"
+    if code < 0:
+        return f"died of signal {-code} ({signal.strsignal(-code)})"
+    return f"exited with code {code}"

@@ -1,0 +1,165 @@
+"""Drives a `UnityEnvironment` for a parent process, over standard input and output.
+
+This script runs under a Python 3.10 that has only mlagents-envs, so it imports nothing from this
+package. The parent imports the message format from here. A message is one line of JSON, followed by
+the bytes of the arrays that the line describes. The end of the input means "close".
+"""
+
+import contextlib
+import json
+import math
+import os
+import queue
+import signal
+import sys
+import threading
+import time
+import traceback
+from typing import IO, Any, NoReturn
+
+import numpy as np
+
+GREETING = b"tf_policy_dists unity child\n"
+SECONDS_TO_CLOSE = 5.0
+# What mlagents-learn asks of the engine by default.
+_ENGINE = {
+    "width": 84,
+    "height": 84,
+    "quality_level": 5,
+    "target_frame_rate": -1,
+    "capture_frame_rate": 60,
+}
+_STEP_FIELDS = ("agent_id", "obs", "reward", "group_reward")
+
+
+def send(pipe: IO[bytes], message: Any) -> None:
+    """Writes JSON data that may hold NumPy arrays."""
+    contents = []
+
+    def describe(array: np.ndarray) -> dict[str, Any]:
+        contents.append(array.tobytes())
+        return {"dtype": array.dtype.str, "array_shape": array.shape}
+
+    line = json.dumps(message, default=describe).encode() + b"\n"
+    pipe.writelines([line, *contents])
+    pipe.flush()
+
+
+def receive(pipe: IO[bytes]) -> Any:
+    """Reads what `send` wrote. Raises `EOFError` if the pipe ends first."""
+
+    def restore(entry: dict[str, Any]) -> Any:
+        if "array_shape" not in entry:
+            return entry
+        dtype, shape = np.dtype(entry["dtype"]), entry["array_shape"]
+        size = dtype.itemsize * math.prod(shape)
+        if len(content := pipe.read(size)) < size:
+            raise EOFError
+        return np.frombuffer(content, dtype).reshape(shape)
+
+    if not (line := pipe.readline()).endswith(b"\n"):
+        raise EOFError
+    return json.loads(line, object_hook=restore)
+
+
+def kill_group(leader: int) -> None:
+    """Kills a process that started a session, and on POSIX whatever it started in turn."""
+    with contextlib.suppress(OSError):
+        if sys.platform == "win32":
+            os.kill(leader, signal.SIGTERM)
+        else:
+            os.killpg(leader, signal.SIGKILL)
+
+
+class _Child:
+    def __init__(self) -> None:
+        # Private copies, so that neither a stray print nor the game can touch the pipes.
+        self._input, self._output = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(2, 1)
+        self._requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._players: list[int] = []
+
+    def run(self) -> NoReturn:
+        threading.Thread(target=self._listen, daemon=True).start()
+        try:
+            self._output.write(GREETING)
+            self._serve()
+        except Exception as error:
+            traceback.print_exc()
+            send(self._output, {"error": f"{type(error).__name__}: {error}"})
+        finally:
+            self._exit()
+
+    def _listen(self) -> None:
+        with contextlib.suppress(EOFError):
+            while True:
+                self._requests.put(receive(self._input))
+        # The parent has closed or died, and the main thread may be stuck waiting for the game.
+        self._requests.put(None)
+        time.sleep(SECONDS_TO_CLOSE)
+        self._exit()
+
+    def _exit(self) -> NoReturn:
+        for player in self._players:
+            kill_group(player)
+        os._exit(0)  # An ordinary exit would wait for gRPC's threads.
+
+    def _serve(self) -> None:
+        import mlagents_envs
+        from mlagents_envs import env_utils
+        from mlagents_envs.base_env import ActionTuple
+        from mlagents_envs.environment import UnityEnvironment
+        from mlagents_envs.side_channel.engine_configuration_channel import (
+            EngineConfigurationChannel,
+        )
+
+        if mlagents_envs.__version__.startswith("0."):
+            raise ImportError(
+                f"mlagents-envs must be 1.0 or newer, whose images are channels-first. "
+                f"This is {mlagents_envs.__version__}."
+            )
+        env_utils.launch_executable = self._reporting(env_utils.launch_executable)
+        send(self._output, {})
+        if (launch := self._requests.get()) is None:
+            return
+        engine = EngineConfigurationChannel()
+        engine.set_configuration_parameters(**_ENGINE, time_scale=launch.pop("time_scale"))
+        env = UnityEnvironment(**launch, side_channels=[engine])
+        send(self._output, {})
+
+        for request in iter(self._requests.get, None):
+            if request == "reset":
+                env.reset()
+            else:
+                for name, continuous, discrete in request:
+                    env.set_actions(name, ActionTuple(continuous, discrete))
+                env.step()
+            send(self._output, {"behaviors": [_behavior(env, name) for name in env.behavior_specs]})
+        env.close()
+
+    def _reporting(self, launch_executable: Any) -> Any:
+        """The game gets its own session, so whichever of us outlives the other must know its id."""
+
+        def launch(*arguments: Any) -> Any:
+            player = launch_executable(*arguments)
+            self._players.append(player.pid)
+            send(self._output, {"player": player.pid})
+            return player
+
+        return launch
+
+
+def _behavior(env: Any, name: str) -> dict[str, Any]:
+    spec, (decision, terminal) = env.behavior_specs[name], env.get_steps(name)
+    return {
+        "name": name,
+        "shapes": [sensor.shape for sensor in spec.observation_specs],
+        "actions": [spec.action_spec.continuous_size, spec.action_spec.discrete_branches],
+        "decision": {field: getattr(decision, field) for field in (*_STEP_FIELDS, "action_mask")},
+        "terminal": {field: getattr(terminal, field) for field in (*_STEP_FIELDS, "interrupted")},
+    }
+
+
+if __name__ == "__main__":
+    _Child().run()
