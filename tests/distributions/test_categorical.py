@@ -288,6 +288,14 @@ def test_probabilities_temperature_moments_and_support():
     assert_close(cooled.probs(), special.softmax([0, 2.5]))
 
 
+def test_temperature_has_a_gradient_under_a_mask():
+    def first(temperature):
+        return tpd.MultiCategorical([1.0, 9.0, 0.0], None, [1, 0, 1], temperature).probs()[0]
+
+    _, (slope,) = exact_value_and_gradient(lambda t: 1 / (1 + mp.exp(-1 / t)), [0.5])
+    assert_close(value_and_gradient(first, 0.5)[1], slope)
+
+
 def test_greedy_ties_go_to_the_first_allowed_action(compiled):
     mask = np.arange(43) % 3 != 0
     greedy = compiled(lambda x: tpd.MultiCategorical(x, [3, 40], mask).deterministic_sample())
@@ -304,9 +312,9 @@ def test_work_grows_with_the_sum_of_the_sizes():
         sizes = [t.shape.num_elements() or 0 for op in graph.get_operations() for t in op.outputs]
         return len(graph.get_operations()), max(sizes)
 
-    assert nodes([2 + i % 15 for i in range(256)])[0] <= nodes([2 + i % 15 for i in range(32)])[0]
+    assert nodes([2 + i % 15 for i in range(256)])[0] == nodes([2 + i % 15 for i in range(32)])[0]
     assert nodes([1000] + [2] * 500)[1] <= 2 * 8 * 2000
-    assert len(branch_layout(tuple(range(1, 1025))).blocks) == 11
+    assert len(branch_layout(tuple(range(1, 1025))).blocks) <= 11
 
 
 @pytest.mark.parametrize(

@@ -112,6 +112,15 @@ class Distribution(abc.ABC):
         shape = [positive_int(size, "sample_shape") for size in sizes]  # type: ignore[union-attr]
         return self._draw(as_noise(seed, shape), pathwise)
 
+    def draw_or_greedy(self, noise: Noise, greedy_rows: tf.Tensor) -> Draw:
+        """The greedy action in the rows where the bool `greedy_rows` is true, else a draw."""
+
+        def by_row(greedy: tf.Tensor, drawn: tf.Tensor) -> tf.Tensor:
+            new_axes = (tf.newaxis,) * (drawn.shape.rank - greedy_rows.shape.rank)
+            return tf.where(greedy_rows[(..., *new_axes)], greedy, drawn)
+
+        return tf.nest.map_structure(by_row, self.deterministic_draw(), self.draw(seed=noise))
+
     def sample(self, sample_shape: SampleShape = (), seed: Seed = None) -> Any:
         """Draws actions. See `draw`."""
         return self.draw(sample_shape, seed).sample

@@ -13,6 +13,8 @@ from tf_policy_dists.distributions.numerics import choose
 
 # Up to this width, reductions are faster with the rows on the innermost axis.
 SHORT_WIDTH = 32
+# Up to this width, padding costs less than a further block does.
+_TINY_WIDTH = 8
 
 
 class Block:
@@ -34,35 +36,13 @@ class Block:
         self.axis = 0 if self.is_short else 2
         actions = np.arange(self.width, dtype=np.int32)
         self.actions = self._orient(actions[None])
-        self._padding = self._orient(actions >= sizes[:, None])
-        self._columns = starts[:, None] + np.minimum(actions, sizes[:, None] - 1)
-        self.real_cells = (actions < sizes[:, None]).ravel()
-        self.columns = self._columns.ravel()[self.real_cells]
+        self.padding = self._orient(actions >= sizes[:, None])
+        # Padding repeats its branch's last column, until it is filled.
+        self.columns = starts[:, None] + np.minimum(actions, sizes[:, None] - 1)
+        self.is_real = actions < sizes[:, None]
 
     def _orient(self, per_action: np.ndarray) -> np.ndarray:
         return per_action.T[:, :, None] if self.is_short else per_action[None]
-
-    def take(self, flat: tf.Tensor, fill: Any) -> tf.Tensor:
-        """This block's part of `flat` [R, N], with `fill` as padding."""
-        block = self._take_columns(flat, self._columns)
-        return choose(self._padding, fill, block) if self._padding.any() else block
-
-    def take_branches(self, per_branch: tf.Tensor) -> tf.Tensor:
-        """This block's part of `per_branch` [R, K]."""
-        return self._take_columns(per_branch, self.members[:, None])
-
-    def _take_columns(self, matrix: tf.Tensor, columns: np.ndarray) -> tf.Tensor:
-        first, last = int(columns.min()), int(columns.max())
-        if last - first + 1 < matrix.shape[1]:
-            matrix = matrix[:, first : last + 1]
-        columns = columns - first
-        if np.array_equal(columns.ravel(), np.arange(columns.size)):
-            block = tf.reshape(matrix, [-1, *columns.shape])
-            return tf.transpose(block) if self.is_short else block
-        if self.is_short:
-            # Gathering on axis 0 would make the gradient sparse.
-            return tf.gather(tf.transpose(matrix)[None], columns.T, axis=1)[0]
-        return tf.gather(matrix, columns, axis=1)
 
     def sum(self, values: tf.Tensor) -> tf.Tensor:
         """The sum over each branch."""
@@ -90,8 +70,8 @@ class Block:
 class Branches:
     """The layout of K branches whose N actions lie side by side on a last axis.
 
-    A branch joins the block of the next larger size while it fills more than half of it. So
-    padding at most doubles the work, and there are at most log2(largest size) + 1 blocks.
+    A block takes the widest branch left, and every other that fills more than half of its width.
+    So time and memory grow with N, and there are at most log2(largest size) + 1 blocks.
     """
 
     def __init__(self, sizes: tuple[int, ...]) -> None:
@@ -102,25 +82,52 @@ class Branches:
         self.blocks: list[Block] = []
         left = np.ones(self.count, bool)
         while left.any():
-            members = np.flatnonzero(left & (2 * size > size[left].max()))
+            width = size[left].max()
+            members = np.flatnonzero(left & ((2 * size > width) | (width <= _TINY_WIDTH)))
             self.blocks.append(Block(members, size[members], starts[members]))
             left[members] = False
 
         self._branch_order = np.argsort(np.concatenate([block.members for block in self.blocks]))
-        cells = np.flatnonzero(np.concatenate([block.real_cells for block in self.blocks]))
-        self._action_order = cells[np.argsort(np.concatenate([b.columns for b in self.blocks]))]
+        cells = np.flatnonzero(np.concatenate([block.is_real.ravel() for block in self.blocks]))
+        columns = np.concatenate([block.columns.ravel() for block in self.blocks])
+        self._action_order = cells[np.argsort(columns[cells])]
         self._branch_of_action = np.repeat(np.arange(self.count), size)
         self.index_in_branch = np.arange(self.total) - starts[self._branch_of_action]
 
     def split(self, flat: tf.Tensor, fill: Any) -> list[tf.Tensor]:
         """Cuts `flat` [..., N] into one tensor per block, padded with `fill`."""
-        matrix = tf.reshape(flat, [-1, self.total])
-        return [block.take(matrix, fill) for block in self.blocks]
+        parts = self._cut(flat, [block.columns for block in self.blocks])
+        return [
+            choose(block.padding, fill, part) if block.padding.any() else part
+            for block, part in zip(self.blocks, parts, strict=True)
+        ]
 
     def split_branches(self, per_branch: tf.Tensor) -> list[tf.Tensor]:
         """Cuts `per_branch` [..., K] into one tensor per block."""
-        matrix = tf.reshape(per_branch, [-1, self.count])
-        return [block.take_branches(matrix) for block in self.blocks]
+        return self._cut(per_branch, [block.members[:, None] for block in self.blocks])
+
+    def _cut(self, tensor: tf.Tensor, columns: list[np.ndarray]) -> list[tf.Tensor]:
+        """The entries of `tensor` at each block's `columns` [k, w], in that block's layout."""
+        wide = [
+            each for each, block in zip(columns, self.blocks, strict=True) if not block.is_short
+        ]
+        short = [each.T for each in columns[len(wide) :]]
+        # All short blocks share one transpose.
+        groups = wide + ([np.concatenate([each.ravel() for each in short])] if short else [])
+        parts = []
+        for group, matrix in zip(groups, _partition(tensor, groups), strict=True):
+            order = np.unique(group, return_inverse=True)[1].ravel()
+            if len(parts) < len(wide):
+                parts.append(tf.reshape(_reorder(matrix, order), [-1, *group.shape]))
+            else:
+                cells = _reorder(tf.expand_dims(tf.transpose(matrix), 0), order)
+                pieces = tf.split(cells, [each.size for each in short], 1)
+                rows = leading_shape(matrix)
+                parts += [
+                    tf.reshape(piece, [*each.shape, *rows])
+                    for each, piece in zip(short, pieces, strict=True)
+                ]
+        return parts
 
     def join(self, parts: Sequence[tf.Tensor], like: tf.Tensor) -> tf.Tensor:
         """The inverse of `split`: [..., N], with the leading shape of `like`."""
@@ -132,9 +139,7 @@ class Branches:
 
     def _join(self, parts: Sequence[tf.Tensor], order: np.ndarray, like: tf.Tensor) -> tf.Tensor:
         rows = [block.to_rows(part) for block, part in zip(self.blocks, parts, strict=True)]
-        matrix = tf.concat(rows, 1)
-        if not np.array_equal(order, np.arange(matrix.shape[1])):
-            matrix = tf.gather(matrix, order, axis=1)
+        matrix = _reorder(tf.concat(rows, 1), order)
         return tf.reshape(matrix, [*leading_shape(like), len(order)])
 
     def sums(self, flat: tf.Tensor) -> tf.Tensor:
@@ -157,6 +162,32 @@ class Branches:
         index = np.full([self.count, max(self.sizes)], -1)
         index[self._branch_of_action, self.index_in_branch] = np.arange(self.total)
         return choose(index < 0, -math.inf, tf.gather(flat, np.maximum(index, 0), axis=-1))
+
+
+def _partition(tensor: tf.Tensor, groups: list[np.ndarray]) -> list[tf.Tensor]:
+    """A matrix with each group's columns of `tensor`, in their own order.
+
+    It splits once rather than slicing, because XLA runs the gradient of slices unvectorised.
+    """
+    matrix = tf.reshape(tensor, [-1, tensor.shape[-1]])
+    if len(groups) == 1:
+        return [matrix]
+    owner = np.empty(matrix.shape[1], int)
+    for index, group in enumerate(groups):
+        owner[group] = index
+    starts = np.flatnonzero(np.diff(owner, prepend=-1))
+    runs = tf.split(matrix, np.diff(starts, append=len(owner)), 1)
+    return [
+        tf.concat([runs[run] for run in np.flatnonzero(owner[starts] == index)], 1)
+        for index in range(len(groups))
+    ]
+
+
+def _reorder(tensor: tf.Tensor, order: np.ndarray) -> tf.Tensor:
+    """Gathers on axis 1, where the gradient stays dense; on axis 0 it would be sparse."""
+    if np.array_equal(order, np.arange(tensor.shape[1])):
+        return tensor
+    return tf.gather(tensor, order, axis=1)
 
 
 def branch_sizes(branches: Any) -> tuple[int, ...]:

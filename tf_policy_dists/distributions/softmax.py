@@ -1,5 +1,6 @@
 """A masked softmax over each branch of one block, and exact draws from it."""
 
+import itertools
 import math
 
 import numpy as np
@@ -18,13 +19,15 @@ class BlockSoftmax:
 
     def __init__(self, block: Block, logits: tf.Tensor, temperature: tf.Tensor | None) -> None:
         self._block = block
-        largest = logits.dtype.max
-        logits = choose(logits > largest, largest, logits)  # +inf takes all the probability.
-        shifted = logits - tf.stop_gradient(block.max(logits))
+        logits = tf.minimum(logits, logits.dtype.max)  # +inf takes all the probability.
+        peak = tf.stop_gradient(block.max(logits))
+        # Shifting by -inf or NaN would turn the masked logits into NaN.
+        shifted = logits - tf.where(peak > -math.inf, peak, tf.zeros_like(peak))
         if temperature is not None:
-            shifted /= temperature
-        self._impossible = tf.equal(logits, -math.inf) | (shifted < IMPOSSIBLE)
-        self._shifted = choose(self._impossible, IMPOSSIBLE, shifted)
+            masked = tf.equal(shifted, -math.inf)
+            shifted = choose(masked, -math.inf, choose(masked, 0.0, shifted) / temperature)
+        self._shifted = tf.maximum(shifted, IMPOSSIBLE)
+        self._impossible = self._shifted <= IMPOSSIBLE
         self._weights = tf.exp(self._shifted)
         total = block.sum(self._weights)
         self.valid = total > 0
@@ -100,7 +103,12 @@ def _invert_cdf(weights: tf.Tensor, uniform: tf.Tensor, axis: int) -> tf.Tensor:
 
     Put this way, neither rounding nor NaN can pick an action of zero weight.
     """
-    starts = tf.cumsum(weights, axis, exclusive=True)
+    if axis == 0:
+        # Adding whole planes is several times faster than XLA's cumsum.
+        planes = tf.split(weights, weights.shape[0])
+        starts = tf.concat([*itertools.accumulate(planes[:-1], initial=tf.zeros_like(uniform))], 0)
+    else:
+        starts = tf.cumsum(weights, axis, exclusive=True)
     target = uniform * tf.reduce_sum(weights, axis, keepdims=True)
     passed_over = (starts > target) | tf.equal(weights, 0)
     shape = [-1 if each == axis else 1 for each in range(weights.shape.rank)]

@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists.distributions.arguments import TensorLike, per_row
-from tf_policy_dists.distributions.base import Distribution, Draw
+from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.noise import Noise
 
 
@@ -52,7 +52,7 @@ def head_output(
     if given_action is not None:
         draw = distribution.score(given_action)
     elif not isinstance(deterministic, bool | np.bool_):
-        draw = _greedy_by_row(distribution, params, noise, deterministic)
+        draw = distribution.draw_or_greedy(noise, _greedy_rows(deterministic, params))
     elif deterministic:
         draw = distribution.deterministic_draw()
     else:
@@ -73,21 +73,11 @@ def head_output(
     return cast(HeadOutput, output)
 
 
-def _greedy_by_row(
-    distribution: Distribution, params: tf.Tensor, noise: Noise, deterministic: TensorLike
-) -> Draw:
+def _greedy_rows(deterministic: TensorLike, params: tf.Tensor) -> tf.Tensor:
     flags = tf.convert_to_tensor(deterministic)
     if flags.dtype != tf.bool:
         raise TypeError(
             f"`deterministic` must be a bool, or one bool per row. Received dtype "
             f'{flags.dtype.name}. For a model input, use keras.Input((), dtype="bool").'
         )
-    flags = per_row(flags, params, "deterministic")
-
-    def by_row(greedy: tf.Tensor, drawn: tf.Tensor) -> tf.Tensor:
-        new_axes = (tf.newaxis,) * (drawn.shape.rank - flags.shape.rank)
-        return tf.where(flags[(..., *new_axes)], greedy, drawn)
-
-    return tf.nest.map_structure(
-        by_row, distribution.deterministic_draw(), distribution.draw(seed=noise)
-    )
+    return per_row(flags, params, "deterministic")
