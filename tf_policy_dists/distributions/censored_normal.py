@@ -1,27 +1,40 @@
 """The maths of a normal value that is clamped to an interval, one dimension at a time."""
 
+import functools
 import math
 
+import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists.distributions.arguments import TensorLike
-from tf_policy_dists.distributions.numerics import HALF_LOG_TWO_PI, choose
+from tf_policy_dists.distributions.numerics import HALF_LOG_TWO_PI
 
-# Past this many standard deviations, 1 - erf has lost digits and the continued fraction takes over.
-_TAIL = 2.5
+
+@functools.cache
+def _tail_polynomial(dtype: tf.DType) -> list[np.floating]:
+    """Interpolates log(Phi(-x) / t) + x^2 / 2, which is smooth in t = 3 / (3 + x), over 2 t - 1."""
+
+    def exact(position: float) -> float:
+        t = (position + 1) / 2
+        x = 3 / t - 3
+        if x < 3:
+            return math.log(math.erfc(x / math.sqrt(2)) / 2 / t) + x**2 / 2
+        # Laplace's continued fraction for density / tail mass.
+        hazard = functools.reduce(lambda rest, level: x + level / rest, range(100, 0, -1), x)
+        return -math.log(hazard * t) - HALF_LOG_TWO_PI
+
+    degree = 26 if dtype == tf.float64 else 11
+    series = np.polynomial.chebyshev.chebinterpolate(np.vectorize(exact), degree)
+    return list(np.polynomial.chebyshev.cheb2poly(series)[::-1].astype(dtype.as_numpy_dtype))
 
 
 def log_normal_cdf(z: tf.Tensor) -> tf.Tensor:
-    """log(Phi(z)) for a finite z, exact where Phi underflows: it tends to -z^2 / 2 - log|z|."""
-    in_tail = tf.abs(z) > _TAIL
-    distance = choose(~in_tail, _TAIL, tf.abs(z))
-    # Laplace's continued fraction for density / tail mass.
-    hazard = distance
-    for level in range(60 if z.dtype == tf.float64 else 12, 0, -1):
-        hazard = distance + level / hazard
-    log_tail = -tf.square(distance) / 2 - HALF_LOG_TWO_PI - tf.math.log(hazard)
-    middle = tf.math.log((1 + tf.math.erf(choose(in_tail, 0.0, z) / math.sqrt(2))) / 2)
-    return tf.where(in_tail, tf.where(z < 0, log_tail, tf.math.log1p(-tf.exp(log_tail))), middle)
+    """log(Phi(z)) for a finite z, exact where Phi underflows, in ops that LiteRT and ONNX have."""
+    distance = tf.where(z < 0, -z, z)
+    t = 3 / (3 + distance)
+    smooth = tf.math.polyval(_tail_polynomial(z.dtype), 2 * t - 1)
+    log_tail = smooth + tf.math.log(t) - tf.square(distance) / 2
+    return tf.where(z < 0, log_tail, tf.math.log(1 - tf.exp(log_tail)))
 
 
 class CensoredNormal:

@@ -39,6 +39,10 @@ def check_noise(noise_sigma: TensorLike, noise_clip: float | None) -> None:
             )
 
 
+def _zero_or(value: float, is_zero: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    return tf.where(is_zero, tf.zeros((), dtype), tf.constant(value, dtype))
+
+
 class Deterministic(Distribution):
     """One action per row, with optional exploration noise and clamping, as in DDPG and TD3.
 
@@ -88,7 +92,7 @@ class Deterministic(Distribution):
         self.params = parameter_vector(action, "action")
         self.reparameterize = reparameterize
         self._valid = is_finite(self.params)
-        greedy = choose(~self._valid, 0.0, self.params)
+        greedy = tf.where(self._valid, self.params, tf.zeros_like(self.params))
         if tanh_squash or any(option is not None for option in (low, high, noise_sigma)):
             self._bounds = Squash(*clamp_bounds(tanh_squash, low, high), self.params)
             self._valid &= self._bounds.ordered
@@ -96,7 +100,7 @@ class Deterministic(Distribution):
         elif (given := tf.convert_to_tensor(action)).dtype.is_integer:
             greedy = given
         self._greedy = greedy
-        self._zeros = choose(~self._valid, math.nan, tf.zeros_like(self.params))
+        self._zeros = _zero_or(math.nan, self._valid, self.params.dtype)
         if noise_sigma is not None:
             sigma = tf.convert_to_tensor(noise_sigma, dtype_hint=greedy.dtype)
             self._noise_sigma = tf.cast(sigma, greedy.dtype)
@@ -198,7 +202,7 @@ class Deterministic(Distribution):
         possible = self._is_near(action, "action", self._reach)
         if self._bounds is not None:
             possible &= self._bounds.contains(action)
-        terms = self._zeros + choose(~possible, IMPOSSIBLE, tf.zeros_like(self._zeros))
+        terms = self._zeros + _zero_or(IMPOSSIBLE, possible, self.params.dtype)
         return Draw(action, action, terms)
 
     def score_raw(self, raw_sample: TensorLike) -> Draw:
@@ -213,7 +217,8 @@ class Deterministic(Distribution):
         if self._bounds is not None and other._bounds is not None:
             self._bounds.require_same(other._bounds)
         same = self._is_near(self._as_action(other._greedy, "other"), "other")
-        return tf.reduce_sum(choose(~same, math.inf, self._zeros + other._zeros), -1)
+        nan_rows = self.entropy() + other.entropy()
+        return tf.reduce_sum(_zero_or(math.inf, same, self.params.dtype), -1) + nan_rows
 
     def valid_terms(self) -> tf.Tensor:
         return self._valid

@@ -12,7 +12,7 @@ from tf_policy_dists.distributions.arguments import TensorLike, check_rows_broad
 from tf_policy_dists.distributions.base import Distribution, Draw
 from tf_policy_dists.distributions.noise import Noise
 from tf_policy_dists.distributions.numerics import IMPOSSIBLE, choose, is_finite
-from tf_policy_dists.distributions.tfp_sampling import MedianNoise, draw_by_inversion, draw_by_row
+from tf_policy_dists.distributions.tfp_sampling import MedianNoise, RowSampler, draw_by_inversion
 
 
 class TfpFamily:
@@ -69,7 +69,9 @@ class TfpFamily:
                 "first axis. Give each its full shape, such as a `scale` shaped like `loc`."
             )
         self.sample_dtype = law.dtype
-        self.has_entropy = _is_implemented(law.entropy)
+        # TFP's entropy raises ValueError for a constant distribution under a learned shift.
+        self.has_entropy = _is_implemented(law.entropy, ValueError)
+        self.draw_by_row = RowSampler(lambda row: self.laws(row)[1], self.raw_shape)
         self.is_invertible = _is_implemented(
             lambda: draw_by_inversion(raw_law, self.raw_shape, MedianNoise(), params)
         )
@@ -89,10 +91,10 @@ class TfpFamily:
         return by_row(law), by_row(law), None
 
 
-def _is_implemented(method: Callable[[], Any]) -> bool:
+def _is_implemented(method: Callable[[], Any], *refusals: type[Exception]) -> bool:
     try:
         method()
-    except NotImplementedError:
+    except (NotImplementedError, *refusals):
         return False
     return True
 
@@ -113,9 +115,8 @@ class TfpDistribution(Distribution):
         if family.is_invertible:
             raw = draw_by_inversion(self._raw_law, family.raw_shape, noise, params)
         else:
-            spec = tf.TensorSpec(family.raw_shape, self._raw_law.dtype)
             params = params if pathwise else tf.stop_gradient(params)
-            raw = draw_by_row(lambda row: family.laws(row)[1], spec, noise, params)
+            raw = family.draw_by_row(noise, params, self._raw_law.dtype)
         return self.score_raw(raw if pathwise else tf.stop_gradient(raw))
 
     def deterministic_draw(self) -> Draw:
@@ -160,7 +161,9 @@ class TfpDistribution(Distribution):
             rank = len(self._family.raw_shape)
             log_prob -= tf.cast(self._bijector.forward_log_det_jacobian(raw, rank), log_prob.dtype)
         # Outside the support TFP gives -inf or NaN.
-        return self._or_nan(choose(~(log_prob > IMPOSSIBLE), IMPOSSIBLE, log_prob))[..., None]
+        impossible = tf.constant(IMPOSSIBLE, log_prob.dtype)
+        log_prob = tf.where(log_prob > IMPOSSIBLE, log_prob, impossible)
+        return self._or_nan(log_prob)[..., None]
 
     def _or_nan(self, values: tf.Tensor) -> tf.Tensor:
         return choose(~self._valid[..., 0], math.nan, values)

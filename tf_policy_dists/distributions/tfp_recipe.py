@@ -87,11 +87,12 @@ def _arguments(instance: Any) -> dict[str, Any]:
 def _default_constraint(owner: Any, name: str) -> Any:
     try:
         return owner.parameter_properties()[name].default_constraining_bijector_fn()
-    except (AttributeError, KeyError, NotImplementedError, TypeError):
+    except (AttributeError, KeyError, NotImplementedError, TypeError) as error:
         raise ValueError(
-            f"TensorFlow Probability has no default constraint for `{name}` of "
-            f"{type(owner).__name__}. Make it a `tfp.util.TransformedVariable`, or a constant."
-        ) from None
+            f"TensorFlow Probability has no working default constraint for `{name}` of "
+            f"{type(owner).__name__}. Make it a `tfp.util.TransformedVariable` or a constant; or, "
+            "for a categorical, use `logits`."
+        ) from error
 
 
 def _start(variable: Any, constraint: Any, name: str) -> Any:

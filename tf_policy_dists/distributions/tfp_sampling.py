@@ -27,8 +27,14 @@ def draw_by_inversion(law: Any, shape: list[int], noise: Noise, params: tf.Tenso
     def draw(law: Any, shape: list[int]) -> tf.Tensor:
         if isinstance(law, tfd.Independent):
             return draw(law.distribution, shape)
-        if isinstance(law, tfd.Sample) and law.batch_shape.rank == 0:
-            return draw(law.distribution, shape)
+        if isinstance(law, tfd.Sample):
+            event = law.distribution.event_shape.as_list()
+            batch = shape[: len(shape) - law.event_shape.rank]
+            count = law.event_shape.num_elements() // math.prod(event)
+            copies = [draw(law.distribution, [*batch, *event]) for _ in range(count)]
+            drawn = tf.stack(copies, -1 - len(event))
+            rows = leading_shape(drawn)[: drawn.shape.rank - 1 - len(batch) - len(event)]
+            return tf.reshape(drawn, [*rows, *shape])
         if isinstance(law, tfd.MultivariateNormalLinearOperator):
             return law.bijector.forward(tf.math.ndtri(uniform(shape)))
         if type(law) is tfd.TransformedDistribution:
@@ -63,18 +69,32 @@ class MedianNoise(Noise):
         return tf.fill([*leading_shape(like), width], tf.constant(0.5, like.dtype))
 
 
-def draw_by_row(
-    make_law: Callable[[tf.Tensor], Any], spec: tf.TensorSpec, noise: Noise, params: tf.Tensor
-) -> tf.Tensor:
-    """A draw [..., *spec.shape] from TFP's own sampler, which runs once per row to get its seed."""
-    # A float32 uniform has too few bits for half of a stateless seed, so each half joins two.
-    bits = tf.cast(noise.uniform(params, 4) * 2**15, tf.int32)
-    seeds = bits[..., :2] * 2**15 + bits[..., 2:]
-    rows, width = leading_shape(seeds), params.shape[-1]
-    params = tf.reshape(tf.broadcast_to(params, [*rows, width]), [-1, width])
-    draws = tf.map_fn(
-        lambda row: tf.ensure_shape(make_law(row[0]).sample(seed=row[1]), spec.shape),
-        (params, tf.reshape(seeds, [-1, 2])),
-        fn_output_signature=spec,
-    )
-    return tf.reshape(draws, [*rows, *spec.shape])
+class RowSampler:
+    """Runs TFP's own sampler once for each row, which is the only way to give a row its own seed.
+
+    Args:
+        make_law: Maps one row's parameters [P] to its distribution.
+        shape: That of one row's draw.
+    """
+
+    def __init__(self, make_law: Callable[[tf.Tensor], Any], shape: list[int]) -> None:
+        self._make_law, self._shape = make_law, shape
+        # Eager mode would build the distribution again for every row.
+        self._draw_rows = tf.function(self._map_rows, autograph=False, reduce_retracing=True)
+
+    def __call__(self, noise: Noise, params: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+        """A draw [..., *shape] of `dtype`, for `params` [..., P]."""
+        # A float32 uniform has too few bits for half of a stateless seed, so each half joins two.
+        bits = tf.cast(noise.uniform(params, 4) * 2**15, tf.int32)
+        seeds = bits[..., :2] * 2**15 + bits[..., 2:]
+        rows, width = leading_shape(seeds), params.shape[-1]
+        params = tf.reshape(tf.broadcast_to(params, [*rows, width]), [-1, width])
+        draws = self._draw_rows(params, tf.reshape(seeds, [-1, 2]), dtype)
+        return tf.reshape(draws, [*rows, *self._shape])
+
+    def _map_rows(self, params: tf.Tensor, seeds: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+        return tf.map_fn(
+            lambda row: tf.ensure_shape(self._make_law(row[0]).sample(seed=row[1]), self._shape),
+            (params, seeds),
+            fn_output_signature=tf.TensorSpec(self._shape, dtype),
+        )

@@ -62,9 +62,8 @@ class TfpHead(PolicyHead):
 
     def describe_actions(self) -> dict[str, Any]:
         dtype, endless = self._family.sample_dtype, np.full(self._family.shape, np.inf)
-        return describe_box(
-            -endless, endless, self.params_dtype if dtype.is_floating else dtype.name
-        )
+        name = self.params_dtype if dtype.is_floating else dtype.name
+        return describe_box(-endless, endless, name)
 
     def get_config(self) -> dict[str, Any]:
         return {
