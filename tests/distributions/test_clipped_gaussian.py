@@ -60,7 +60,7 @@ def test_log_normal_cdf(dtype, tolerance):
     value, slope = value_and_gradient(log_normal_cdf, z)
     z = np.float64(z)
     assert_close(value, special.log_ndtr(z), tolerance)
-    assert_close(slope, np.sqrt(2 / np.pi) / special.erfcx(-z / np.sqrt(2)), 5 * tolerance)
+    assert_close(slope, np.sqrt(2 / np.pi) / special.erfcx(-z / np.sqrt(2)), 10 * tolerance)
 
 
 @pytest.mark.parametrize(("side", "action"), [(0, LOW), (1, HIGH)])

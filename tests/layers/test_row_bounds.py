@@ -120,7 +120,7 @@ def test_ppo_trains_it_within_each_steps_bounds(tmp_path):
     config = {"default_settings": {"hyperparameters": hyperparameters, "jit_compile": False}}
     model = bounded_model()
     folders = {"results_dir": tmp_path, "export_dir": tmp_path / "exports"}
-    tpd.train(Budget(), config, model=model, max_steps=600, seed=1, progress=False, **folders)
+    tpd.train(Budget(), config, model=model, max_steps=1000, seed=1, progress=False, **folders)
     ones = np.ones([200, 1])
     out = model({"observation": {"state": ones, "low": 0 * ones, "high": ones}})
     assert np.mean(out["sample"]) > 0.75

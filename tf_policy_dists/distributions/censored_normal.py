@@ -23,7 +23,7 @@ def _tail_polynomial(dtype: tf.DType) -> list[np.floating]:
         hazard = functools.reduce(lambda rest, level: x + level / rest, range(100, 0, -1), x)
         return -math.log(hazard * t) - HALF_LOG_TWO_PI
 
-    degree = 26 if dtype == tf.float64 else 11
+    degree = 22 if dtype == tf.float64 else 11
     series = np.polynomial.chebyshev.chebinterpolate(np.vectorize(exact), degree)
     return list(np.polynomial.chebyshev.cheb2poly(series)[::-1].astype(dtype.as_numpy_dtype))
 
