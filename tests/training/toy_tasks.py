@@ -2,7 +2,9 @@
 
 import gymnasium
 import numpy as np
+import tensorflow as tf
 from gymnasium import spaces
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tf_policy_dists.training.environment import Agents, Behavior, Environment, Steps
 
@@ -156,6 +158,7 @@ class Crowd(Environment):
     """
 
     name = "Crowd"
+    write_extras = None
 
     def __init__(self):
         self.behaviors = {}
@@ -176,7 +179,7 @@ class Crowd(Environment):
         return {name: self._news(name) for name in names}
 
     def _news(self, name):
-        self.behaviors.setdefault(name, Behavior(SIGN, spaces.Discrete(2)))
+        self.behaviors.setdefault(name, Behavior(SIGN, spaces.Discrete(2), None, self.write_extras))
         count = int(self.random.integers(9))
         ids = (self.next_id + self.random.permutation(count)).tolist()
         self.next_id += count
@@ -193,3 +196,12 @@ class Crowd(Environment):
 
     def close(self):
         pass
+
+
+def logged(folder):
+    """The TensorBoard events in `folder`, as {tag: {step: value}}."""
+    events = EventAccumulator(str(folder), {"tensors": 0}).Reload()
+    return {
+        tag: {event.step: tf.make_ndarray(event.tensor_proto) for event in events.Tensors(tag)}
+        for tag in events.Tags()["tensors"]
+    }

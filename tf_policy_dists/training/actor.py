@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
+import gymnasium
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.training.policy import SEED, Policy, Tensors
+from tf_policy_dists.serving.naming import leaves
+from tf_policy_dists.training.policy import SEED, Policy, Tensors, nested_spaces
 from tf_policy_dists.training.records import RecordLayout, as_block
 from tf_policy_dists.training.session_call import SessionCall
 
@@ -45,6 +48,18 @@ class Actor:
         if padding := (1 << (count - 1).bit_length()) - count:
             block = np.concatenate([block, block[:padding]])
         return np.frombuffer(self._call(block), self.choices.dtype, count)
+
+    def check_fits(self, space: gymnasium.Space) -> None:
+        """Raises unless each part of a sample has the size of that part of `space`."""
+        specs = self.choices.specs
+        own = {path: tuple(specs[name].shape[1:]) for path, name in leaves(self.fields["sample"])}
+        for path, part in leaves(nested_spaces(space)):
+            is_array = part.shape is not None
+            if is_array and (path not in own or math.prod(own[path]) != math.prod(part.shape)):
+                raise ValueError(
+                    f"The head's samples, of shapes {list(own.values())}, don't fit the action "
+                    f"space {space}. Use head_for_space."
+                )
 
     def refresh(self) -> None:
         """Takes up the policy's present weights."""

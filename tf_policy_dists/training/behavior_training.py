@@ -42,11 +42,10 @@ def make_learner(
         policy = networks.policy(behavior.observation_space, mask, head, shared)
     else:
         policy = networks.adopt(own, behavior.observation_space, mask)
-    if isinstance(settings, PpoSettings):
-        return Ppo(settings, policy, networks, cluster)
-    if cluster.size > 1:
+    if isinstance(settings, SacSettings) and cluster.size > 1:
         raise ValueError("Only PPO runs on several workers. For SAC, unset TF_CONFIG.")
-    return Sac(behavior.action_space, settings, policy, networks, cluster)
+    learner = Ppo if isinstance(settings, PpoSettings) else Sac
+    return learner(settings, behavior.action_space, policy, networks, cluster)
 
 
 def _standard_head(behavior: Behavior, settings: PpoSettings | SacSettings) -> PolicyHead:

@@ -178,10 +178,12 @@ class GymnasiumEnvironment(Environment):
 
 
 def _as_batch(space: gymnasium.Space, actions: Any) -> Any:
-    """A head gives a OneOf as (indices, every alternative). Gymnasium takes a tuple of members."""
-    if not isinstance(actions, dict | tuple):
-        return actions
+    """A head's samples, as a vector environment takes them."""
+    if space.shape is not None:
+        # A plain categorical head gives [n, 1] where a Discrete space takes [n].
+        return actions.reshape(-1, *space.shape)
     if isinstance(space, gymnasium.spaces.OneOf):
+        # A head gives every alternative, and Gymnasium takes a tuple of members.
         indices, alternatives = actions
         members = [
             list(iterate(batch_space(part, len(indices)), _as_batch(part, alternative)))

@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import gymnasium
 import keras
 import numpy as np
 import tensorflow as tf
@@ -32,12 +33,13 @@ class Learner(abc.ABC):
         random: the source of minibatches and noise. Assign one to seed it.
     """
 
-    actor: Actor
+    is_on_policy: bool
     transitions_per_update: int
 
     def __init__(
         self,
         settings: Any,
+        action_space: gymnasium.Space,
         policy: Policy,
         networks: Networks,
         cluster: Cluster,
@@ -46,6 +48,9 @@ class Learner(abc.ABC):
         self._hyper = settings.hyperparameters
         self._reward = settings.reward_signals.extrinsic
         self._networks, self._cluster = networks, cluster
+        self._action_space = action_space
+        self.actor = Actor(policy, settings.jit_compile, self.is_on_policy)
+        self.actor.check_fits(action_space)
         self.random = np.random.default_rng()
 
     @abc.abstractmethod

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.training.actor import LOG_PROB_TERMS, Actor
+from tf_policy_dists.training.actor import LOG_PROB_TERMS
 from tf_policy_dists.training.experience import Transitions
 from tf_policy_dists.training.learner import GRADIENT_NORM, Learner, checked, entropy_of
 from tf_policy_dists.training.normalization import RunningNormalizer
@@ -53,10 +53,11 @@ def value_loss(
 class Ppo(Learner):
     """Runs all epochs and minibatches of an update as one compiled loop."""
 
+    is_on_policy = True
+
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         policy, hyper, jit = self.policy, self._hyper, self.settings.jit_compile
-        self.actor = Actor(policy, jit, on_policy=True)
         memory = self.settings.network_settings.memory or Memory()
         share = max(hyper.batch_size // self._cluster.size, 1)
         self._sequence_length = min(memory.sequence_length, share) if policy.states else 1

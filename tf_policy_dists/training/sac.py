@@ -17,7 +17,6 @@ import tensorflow as tf
 
 from tf_policy_dists.distributions.categorical import MultiCategorical
 from tf_policy_dists.distributions.numerics import IMPOSSIBLE
-from tf_policy_dists.training.actor import Actor
 from tf_policy_dists.training.experience import Transitions
 from tf_policy_dists.training.learner import GRADIENT_NORM, Learner, checked, entropy_of
 from tf_policy_dists.training.policy import Tensors, nested_spaces
@@ -61,13 +60,13 @@ class _Scale:
 class Sac(Learner):
     """Twin critics, and one learned entropy coefficient per branch and per continuous part."""
 
+    is_on_policy = False
     transitions_per_update = 1
 
-    def __init__(self, action_space: gymnasium.Space, *args: Any) -> None:
+    def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         policy, jit = self.policy, self.settings.jit_compile
-        self.actor = Actor(policy, jit, on_policy=False)
-        self._parts = self._describe_parts(tf.nest.flatten(nested_spaces(action_space)))
+        self._parts = self._describe_parts(tf.nest.flatten(nested_spaces(self._action_space)))
         self._branches = [n for part in self._parts if isinstance(part, tuple) for n in part]
         self._is_branch = np.concatenate(
             [[True] * len(part) if isinstance(part, tuple) else [False] for part in self._parts]

@@ -1,0 +1,135 @@
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import gymnasium
+import keras
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from PIL import Image
+
+import tf_policy_dists as tpd
+from tests.training.toy_tasks import logged
+from tf_policy_dists.cli import main
+
+ROOT = Path(__file__).parents[1]
+ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT)}
+SETTINGS = """
+behaviors:
+  3DBall:
+    max_steps: 1e9
+    checkpoint_interval: 128
+    summary_freq: 128
+    threaded: true
+    jit_compile: false
+    hyperparameters: {batch_size: 128, buffer_size: 128, num_epoch: 1, learning_rate: 0.01}
+    network_settings: {normalize: true, hidden_units: 8}
+"""
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+
+
+def test_help_does_not_import_tensorflow():
+    program = """
+import sys
+from tf_policy_dists.cli import main
+for command in ([], *([name] for name in main.commands)):
+    main([*command, "--help"], standalone_mode=False)
+sys.exit(bool({"tensorflow", "keras"} & sys.modules.keys()))
+"""
+    done = subprocess.run([sys.executable, "-c", program], env=ENVIRONMENT, capture_output=True)
+    assert done.returncode == 0, done.stderr
+    assert b"--resume" in done.stdout
+
+
+def test_a_killed_run_resumes_and_is_then_evaluated_and_exported():
+    Path("ball.yaml").write_text(SETTINGS)
+    start = ["train", "CartPole-v1", "--config", "ball.yaml", "--run-id", "my run"]
+    checkpoints = Path("results/my run/CartPole-v1/checkpoints")
+    command = [sys.executable, "-m", "tf_policy_dists.cli", *start]
+    with subprocess.Popen(command, env=ENVIRONMENT, stderr=subprocess.PIPE, text=True) as process:
+        deadline = time.monotonic() + 180
+        while process.poll() is None and time.monotonic() < deadline:
+            # A hidden folder is a checkpoint that is being written.
+            if (checkpoints / "2").exists() and any(checkpoints.glob(".*")):
+                break
+            time.sleep(0.005)
+        process.kill()
+        assert "'threaded' has no effect" in process.stderr.read()
+
+    newest = max(int(path.name) for path in checkpoints.glob("[0-9]*"))
+    assert "exists. Continue it with --resume" in invoke(*start).stderr
+    steps = 128 * (newest + 1)
+    resumed = invoke(*start, "--resume", "--max-steps", steps)
+    assert f"after {steps} steps to {Path('saved_models/my run/1')}" in resumed.stdout
+    assert not any(checkpoints.glob(".*"))
+    last = checkpoints / str(newest + 1)
+    assert json.loads((last / "checkpoint.json").read_text())["steps"] == steps
+    with np.load(last / "state.npz") as state:
+        assert state["optimizer/0"] == newest + 1
+    rates = logged(checkpoints.parent)["Policy/Learning Rate"]
+    assert (rates[128], rates[steps]) == pytest.approx((0.01, 1e-10), rel=1e-4)
+
+    assert invoke("export", "results/my run", "policy.onnx").exit_code == 0
+    assert invoke("export", "results/my run", "policy.keras").exit_code == 0
+    assert "sample" in keras.saving.load_model("policy.keras").output
+    lines = [
+        invoke("evaluate", policy, "--env", "CartPole-v1", "--episodes", 3).stdout
+        for policy in ("saved_models/my run", "policy.onnx")
+    ]
+    assert lines[0] == lines[1]
+    assert lines[0].startswith("Mean return: ")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["train", "CartPol-v1"], "Did you mean: `CartPole`"),
+        (["train", "CartPole-v1", "--max-steps", "many"], "max_steps: must be a number"),
+        (["export", ".", "policy.onnx"], "holds no checkpoint"),
+        (["evaluate", ".", "--env", "CartPole-v1"], "holds no export"),
+        (["evaluate", ROOT / "saved_models/cartpole", "--env", "Pendulum-v1"], "shape"),
+        (["evaluate", ROOT / "saved_models/cartpole", "--env", "Acrobot-v1", "--video", "a.avi"], ".gif"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_mistake_gets_a_message_and_no_traceback(arguments, message):
+    result = invoke(*arguments)
+    assert result.exit_code == 1
+    assert message in result.stderr
+
+
+def test_evaluate_records_a_frame_for_each_step():
+    class Film(gymnasium.Wrapper):
+        shade = 0
+
+        def render(self):
+            self.shade += 40
+            return np.full((8, 8, 3), self.shade, np.uint8)
+
+    env = Film(gymnasium.make("CartPole-v1", max_episode_steps=4, render_mode="rgb_array"))
+    returns = tpd.evaluate(ROOT / "saved_models/cartpole", env, 1, video="clips/a.gif")
+    assert returns.tolist() == [4]
+    with Image.open("clips/a.gif") as film:
+        assert film.n_frames == 5
+
+
+@pytest.mark.parametrize(
+    ("name", "env", "episodes", "lowest"),
+    [("cartpole", "CartPole-v1", 3, 490), ("pendulum", "Pendulum-v1", 10, -250), ("taxi", "Taxi-v4", 50, 7)],
+)
+def test_a_shipped_policy_is_small_and_earns_its_return(name, env, episodes, lowest):
+    folder = ROOT / "saved_models" / name
+    assert sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) < 1e6
+    assert tpd.evaluate(folder, env, episodes).mean() >= lowest

@@ -1,0 +1,76 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+WORKER = """
+import json, sys
+import numpy as np
+import tf_policy_dists as tpd
+from tests.training.toy_tasks import Aim, config
+
+rank, actions = int(sys.argv[1]), []
+
+class OneSided(Aim):
+    # Each worker meets only one of the two signs, so neither can learn the task alone.
+    def observe(self):
+        self.sign = 2 * rank - 1
+        return super().observe() + 10
+
+    def score(self, action):
+        actions.append(float(action[0]))
+        return super().score(action)
+
+settings = config(network={"normalize": True}, max_steps=3072)
+result = tpd.train(OneSided, settings, progress=False)["OneSided"]
+(normalizer,) = [layer for layer in result.model.layers if hasattr(layer, "variance")]
+print(json.dumps({
+    "steps": result.steps,
+    "actions": actions,
+    "weights": [weight.tolist() for weight in result.model.get_weights()],
+    "normalizer": [weight.item() for weight in normalizer.get_weights()],
+    "means": result.model({"observation": np.array([[9.0], [11.0]])})["params"].numpy()[:, 0].tolist(),
+}))
+"""
+
+
+def free_addresses(count):
+    listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    addresses = [f"127.0.0.1:{listener.getsockname()[1]}" for listener in listeners]
+    for listener in listeners:
+        listener.close()
+    return addresses
+
+
+def test_two_workers_train_one_policy_and_only_the_chief_writes(tmp_path):
+    cluster, workers = {"worker": free_addresses(2)}, []
+    folders = [tmp_path / "chief", tmp_path / "other"]
+    try:
+        for rank, folder in enumerate(folders):
+            folder.mkdir()
+            variables = {
+                "TF_CONFIG": json.dumps({"cluster": cluster, "task": {"type": "worker", "index": rank}}),
+                "PYTHONPATH": str(Path(__file__).parents[2]),
+                "no_proxy": "127.0.0.1",
+            }
+            command = [sys.executable, "-c", WORKER, str(rank)]
+            workers.append(
+                subprocess.Popen(command, cwd=folder, env=os.environ | variables, stdout=subprocess.PIPE)
+            )
+        chief, other = (json.loads(worker.communicate(timeout=240)[0]) for worker in workers)
+    finally:
+        for worker in workers:
+            worker.kill()
+
+    assert chief["steps"] == other["steps"] == len(chief["actions"]) + len(other["actions"]) == 3072
+    assert chief["weights"] == other["weights"]
+    np.testing.assert_allclose(chief["normalizer"], [10, 1, 3072], rtol=1e-5)
+    assert chief["means"][0] < -0.3 < 0.3 < chief["means"][1]
+    # Before the first update the policies are all but equal, so shared noise would show here.
+    assert abs(np.corrcoef(chief["actions"][:64], other["actions"][:64])[0, 1]) < 0.5
+    assert (folders[0] / "saved_models/OneSided/1/saved_model.pb").exists()
+    assert not list(folders[1].iterdir())

@@ -1,0 +1,169 @@
+import json
+import shutil
+import signal
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import tf_policy_dists as tpd
+from tests.training.toy_tasks import Aim, Guess, MaskedGuess, config
+from tf_policy_dists.training import checkpoints
+from tf_policy_dists.training.run_folder import folder_name
+
+STORED_RUNS = Path(__file__).parent / "data" / "runs_v1"
+# Compiling would take longer than these runs do.
+BRIEF = config(network={"normalize": True}, max_steps=256, jit_compile=False)
+
+
+def saved(run):
+    """The header and the variables of a run's newest checkpoint."""
+    (folder,) = Path(run).glob("*/checkpoints")
+    path = checkpoints.newest_checkpoint(folder.parent)
+    with np.load(path / "state.npz") as state:
+        return json.loads((path / "checkpoint.json").read_text()), dict(state)
+
+
+def failing_at(step, fail):
+    """One `Guess`, which passes the outcome of that step through `fail`."""
+
+    class Failing(Guess):
+        steps = 0
+
+        def step(self, action):
+            self.steps += 1
+            return fail(*super().step(action)) if self.steps == step else super().step(action)
+
+    return Failing()
+
+
+@pytest.mark.usefixtures("no_export")
+def test_one_seed_gives_one_result_and_only_force_replaces_a_run(train):
+    settings = config(max_steps=256)
+    train(Aim, settings, seed=-1)
+    first = saved("results/Aim")
+    with pytest.raises(FileExistsError, match="--resume"):
+        train(Aim, settings)
+    with pytest.raises(ValueError, match="must call exactly one head"):
+        train(Aim, settings, force=True, model=keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)]))
+    np.testing.assert_equal(saved("results/Aim"), first)
+
+    train(Aim, "results/Aim/configuration.yaml", force=True)
+    np.testing.assert_equal(saved("results/Aim"), first)
+    assert [path.name for path in Path("results/Aim/Aim/checkpoints").iterdir()] == ["1"]
+    assert train(Aim, BRIEF, run_id="other", max_steps=8).returns != first[0]["returns"][:8]
+
+
+@pytest.mark.usefixtures("no_export")
+@pytest.mark.parametrize(("run_id", "task"), [("ppo", MaskedGuess), ("sac", Aim)])
+def test_a_run_stored_by_the_first_release_resumes_with_all_its_state(train, run_id, task):
+    shutil.copytree(STORED_RUNS, "results")
+    header, state = saved(f"results/{run_id}")
+    # One more step of eight copies is too few for an update, so everything must come back out.
+    result = train(task, run_id=run_id, resume=True, max_steps=header["steps"] + 8)
+    assert result.steps == header["steps"] + 8
+    assert result.returns[:-8] == header["returns"][8:]
+    new_state = saved(f"results/{run_id}")[1]
+    if run_id == "sac":
+        new_state["replay"] = new_state["replay"][:-8]
+    np.testing.assert_equal(new_state, state)
+    assert state["optimizer/0"] > 0
+
+
+def test_a_checkpoint_that_is_damaged_newer_or_of_another_network_is_refused(train):
+    shutil.copytree(STORED_RUNS, "results")
+    checkpoint = Path("results/ppo/MaskedGuess/checkpoints/1")
+    assert checkpoints.load_checkpoint_policy(checkpoint).output["sample"].shape == (None, 2)
+    with pytest.raises(ValueError, match="doesn't fit this run: policy/"):
+        train(MaskedGuess, BRIEF, run_id="ppo", resume=True)
+    (checkpoint / "state.npz").write_bytes(b"PK\x03\x04")
+    with pytest.raises(ValueError, match="is damaged"):
+        checkpoints.restore_checkpoint(checkpoint, None)
+    (checkpoint / "checkpoint.json").write_text('{"format_version": 2}')
+    with pytest.raises(ValueError, match="format version 2"):
+        checkpoints.load_checkpoint_policy(checkpoint)
+
+
+def test_ctrl_c_saves_and_exports(train):
+    def interrupt(*outcome):
+        signal.raise_signal(signal.SIGINT)
+        return outcome
+
+    handler = signal.getsignal(signal.SIGINT)
+    result = train(failing_at(20, interrupt), BRIEF)
+    assert result.steps == saved("results/Failing")[0]["steps"] == 20
+    assert tpd.load_policy("saved_models/Failing").act([1.0]) in (0, 1)
+    assert signal.getsignal(signal.SIGINT) is handler
+
+
+@pytest.mark.parametrize(
+    ("fail", "error", "message"),
+    [
+        (lambda *_: 1 / 0, RuntimeError, "environment failed with ZeroDivisionError"),
+        (lambda x, *rest: (x * np.nan, *rest), FloatingPointError, "non-finite 'observation'"),
+    ],
+)
+def test_a_failing_environment_stops_the_run_with_a_checkpoint(train, fail, error, message):
+    with pytest.raises(error, match=message):
+        train(failing_at(20, fail), BRIEF)
+    assert saved("results/Failing")[0]["steps"] == 19
+    assert not Path("saved_models").exists()
+
+
+def test_a_non_finite_loss_keeps_the_last_good_checkpoints(train):
+    settings = config(jit_compile=False, checkpoint_interval=60, keep_checkpoints=2)
+    with pytest.raises(FloatingPointError, match=r"step 256: .*Value Loss is"):
+        train(failing_at(200, lambda x, reward, *rest: (x, 1e30, *rest)), settings)
+    header, state = saved("results/Failing")
+    assert header["steps"] == 240
+    assert all(np.isfinite(value).all() for value in state.values())
+    assert sorted(path.name for path in Path("results").glob("*/*/checkpoints/*")) == ["3", "4"]
+
+
+def sequential(width, head):
+    return keras.Sequential([keras.Input((width,)), head])
+
+
+class Either(Guess):
+    action_space = spaces.OneOf([spaces.Discrete(2), spaces.Discrete(3)])
+
+
+@pytest.mark.parametrize(
+    ("task", "options", "message"),
+    [
+        (Guess, lambda: {"run_id": "../elsewhere"}, "one folder"),
+        (Guess, lambda: {"run_id": ".."}, "one folder"),
+        (Guess, lambda: {"resume": True}, "no run to resume"),
+        (Guess, lambda: {"resume": True, "force": True}, "Choose one"),
+        (Guess, lambda: {"max_steps": -1}, "max_steps"),
+        (Aim, lambda: {"model": sequential(3, tpd.GaussianHead(1))}, "the environment gives"),
+        (Aim, lambda: {"model": sequential(1, tpd.GaussianHead(2))}, "action space"),
+        (Aim, lambda: {"model": "model.keras"}, "must be a functional or Sequential"),
+        (Aim, lambda: {"head": tpd.DeterministicHead(1)}, "needs a head with a density"),
+        (Aim, lambda: {"config": config(network={"head": {"colour": 1}})}, "colour"),
+        (MaskedGuess, lambda: {"model": sequential(1, tpd.MultiCategoricalHead([3, 2]))}, "action_mask"),
+        (Either, lambda: {"config": config("sac", jit_compile=False)}, "independent parts"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_run_that_cannot_start_says_why_and_leaves_nothing(train, task, options, message):
+    with pytest.raises((ValueError, TypeError, FileNotFoundError), match=message):
+        train(task, **{"config": BRIEF, **options()})
+    assert not list(Path().iterdir())
+
+
+def test_force_never_clears_a_folder_that_is_no_run(train):
+    notes = Path("results/Guess/notes.txt")
+    notes.parent.mkdir(parents=True)
+    notes.touch()
+    with pytest.raises(FileExistsError, match="aren't a run"):
+        train(Guess, BRIEF, force=True)
+    assert notes.exists()
+
+
+def test_any_behaviour_name_becomes_one_folder_of_its_own():
+    names = ["ALE/Pong-v5", "..", "a?team=0", "a%3Fteam=0", "Läufer"]
+    expected = ["ALE%2FPong-v5", "%2E%2E", "a%3Fteam=0", "a%253Fteam=0", "Läufer"]
+    assert list(map(folder_name, names)) == expected
