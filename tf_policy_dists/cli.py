@@ -9,6 +9,8 @@ from typing import Any
 
 import click
 
+from tf_policy_dists.mlagents.commands import convert_checkpoint, unity_options
+
 _FOLDER = click.Path(file_okay=False, path_type=Path)
 _NEW_FILE = click.Path(dir_okay=False, path_type=Path)
 _EXISTING = click.Path(exists=True, path_type=Path)
@@ -65,7 +67,8 @@ def main(traceback: bool) -> None:
 @click.option(
     "--export-dir", type=_FOLDER, default="saved_models", show_default=True, help="For exports."
 )
-def train(env: str, **options: Any) -> None:
+@unity_options
+def train(env: Any, **options: Any) -> None:
     """Train on ENV, and export the policy as a SavedModel.
 
     ENV is a Gymnasium id such as CartPole-v1, or MODULE:ID to import the module that registers it.
@@ -119,6 +122,8 @@ def export(run: Path, output: Path) -> None:
 
     click.echo(f"Exported to {export_run(run, output)}")
 
+
+main.add_command(convert_checkpoint)
 
 if __name__ == "__main__":
     main()

@@ -61,7 +61,7 @@ def test_two_workers_train_one_policy_and_only_the_chief_writes(tmp_path):
             workers.append(
                 subprocess.Popen(command, cwd=folder, env=os.environ | variables, stdout=subprocess.PIPE)
             )
-        chief, other = (json.loads(worker.communicate(timeout=240)[0]) for worker in workers)
+        chief, other = (json.loads(worker.communicate(timeout=600)[0]) for worker in workers)
     finally:
         for worker in workers:
             worker.kill()

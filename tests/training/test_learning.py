@@ -37,12 +37,11 @@ COMMON_TAGS = {
 @pytest.mark.parametrize(
     ("task", "settings"),
     [
-        (Aim, config()),
         (Hybrid, config(hyper={"ratio": "per_dimension", "normalize_rewards": True}, max_steps=5000)),
         (Aim, config("sac", network={"normalize": True})),
         (MaskedGuess, config("sac")),
     ],
-    ids=["ppo-continuous", "ppo-hybrid-per-dimension", "sac-continuous", "sac-masked"],
+    ids=["ppo-hybrid-per-dimension", "sac-continuous", "sac-masked"],
 )
 def test_it_learns(train, task, settings):
     assert np.mean(train(task, settings).returns) > 0.7

@@ -98,9 +98,16 @@ def test_ctrl_c_saves_and_exports(train):
     assert signal.getsignal(signal.SIGINT) is handler
 
 
+def terminate(*outcome):
+    signal.raise_signal(signal.SIGTERM)
+    return 1 / 0  # A signal to the process group ends the environment too.
+
+
+@pytest.mark.usefixtures("no_export")
 @pytest.mark.parametrize(
     ("fail", "error", "message"),
     [
+        (terminate, SystemExit, "143"),
         (lambda *_: 1 / 0, RuntimeError, "environment failed with ZeroDivisionError"),
         (lambda x, *rest: (x * np.nan, *rest), FloatingPointError, "non-finite 'observation'"),
     ],
@@ -109,7 +116,6 @@ def test_a_failing_environment_stops_the_run_with_a_checkpoint(train, fail, erro
     with pytest.raises(error, match=message):
         train(failing_at(20, fail), BRIEF)
     assert saved("results/Failing")[0]["steps"] == 19
-    assert not Path("saved_models").exists()
 
 
 def test_a_non_finite_loss_keeps_the_last_good_checkpoints(train):

@@ -12,6 +12,7 @@ import optree
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
+from tf_policy_dists.serving.masks import bit_pairs
 from tf_policy_dists.training.environment import Agents, Behavior, Environment, Steps
 
 EnvironmentSource = str | gymnasium.Env | VectorEnv | Callable[[], gymnasium.Env] | Environment
@@ -202,10 +203,7 @@ def _for_head(space: Any, mask: Any) -> Any:
     if isinstance(mask, tuple | list) and isinstance(space, gymnasium.spaces.Tuple):
         return tuple(map(_for_head, space.spaces, mask))
     if mask is not None and type(space) is gymnasium.spaces.MultiBinary:
-        is_gymnasiums = mask.shape[1:] == space.shape
-        return (
-            np.stack([mask != 1, mask != 0], -1).reshape(len(mask), -1) if is_gymnasiums else mask
-        )
+        return bit_pairs(mask, space.shape) if mask.shape[1:] == space.shape else mask
     return mask
 
 

@@ -8,10 +8,13 @@ from typing import Any, Self
 
 
 class StopRequest:
-    """While entered, the first SIGINT or SIGTERM only sets `is_made`. A second acts as usual."""
+    """While entered, the first SIGINT or SIGTERM only sets `is_made`. A second acts as usual.
+
+    SIGTERM asks the whole program to end, so leaving the block then raises `SystemExit`.
+    """
 
     def __init__(self) -> None:
-        self.is_made = False
+        self.is_made = self._must_exit = False
         self._previous: dict[signal.Signals, Any] = {}
 
     def __enter__(self) -> Self:
@@ -20,10 +23,15 @@ class StopRequest:
                 self._previous[number] = signal.signal(number, self._make) or signal.SIG_DFL
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, error_type: type | None, *_: object) -> None:
+        self._restore_handlers()
+        if self._must_exit and error_type is None:
+            raise SystemExit(128 + signal.SIGTERM)
+
+    def _make(self, number: int, _: object) -> None:
+        self.is_made, self._must_exit = True, number == signal.SIGTERM
+        self._restore_handlers()
+
+    def _restore_handlers(self) -> None:
         while self._previous:
             signal.signal(*self._previous.popitem())
-
-    def _make(self, *_: object) -> None:
-        self.is_made = True
-        self.__exit__()
