@@ -134,6 +134,21 @@ def test_an_lstm_layer_carries_its_state(suffix, tmp_path):
     np.testing.assert_allclose(actions[-1], live["sample"], atol=1e-4)
 
 
+def test_a_mixed_precision_model_is_exported_in_float32(suffix, tmp_path):
+    def build(dtype):
+        normalizer = keras.layers.Normalization(mean=0.5, variance=4.0, dtype=dtype)
+        layers = [normalizer, keras.layers.Dense(4, dtype=dtype), tpd.GaussianHead(1, dtype=dtype)]
+        return keras.Sequential([keras.Input((3,)), *layers])
+
+    mixed, plain = build("mixed_bfloat16"), build("float32")
+    plain.set_weights(mixed.get_weights())
+    policy = tpd.load_policy(models.EXPORTERS[suffix](mixed, tmp_path / f"mixed{suffix}"))
+    assert {layer.compute_dtype for layer in mixed.layers} == {"bfloat16"}
+    observation = np.float32([[10.1, -20.2, 30.3]])
+    live = models.live_outputs(plain, observation, deterministic=True)
+    models.assert_outputs_match(policy.run(observation, deterministic=True), live)
+
+
 class BesselHead(tpd.GaussianHead):
     def make_distribution(self, params, action_mask):
         return super().make_distribution(tf.math.bessel_i0e(params), action_mask)
@@ -150,7 +165,7 @@ def test_what_cannot_convert_is_refused_by_name_and_nothing_is_written(suffix, t
         keras.layers.Lambda(tf.math.bessel_i0e),
         tpd.GaussianHead(1, name="fine"),
     ]
-    with pytest.raises(ValueError, match=r"^A layer before GaussianHead 'fine'"):
+    with pytest.raises(ValueError, match=r"^A layer before GaussianHead 'fine'.*BesselI0e"):
         models.EXPORTERS[suffix](keras.Sequential(layers), tmp_path / f"p{suffix}")
     assert not list(tmp_path.iterdir())
 

@@ -1,11 +1,13 @@
 """What LiteRT and ONNX exports share: one graph, a trial in the real runtime, a safe write."""
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -17,10 +19,11 @@ from tf_policy_dists.serving.recurrence import unrolled
 from tf_policy_dists.serving.runtimes import Runtime
 from tf_policy_dists.serving.served_model import ServedModel
 from tf_policy_dists.serving.storage import PathLike, local_path, write_atomically
+from tf_policy_dists.serving.sublayers import layers_within
 
 # Two sizes, neither of them 1, show a graph in which the converter has fixed the batch size.
 _TRIAL_BATCH_SIZES = (2, 3)
-# Looks for a wrong graph, and lets half-precision layers pass.
+# Looks for a wrong graph, not for rounding.
 _TRIAL_TOLERANCE = 1e-2
 _LONGEST_REASON = 1500
 
@@ -56,7 +59,7 @@ def export_file(
                 f"In {file_format.name}, only the batch size may be unknown, but input {name!r} "
                 f"has shape {spec.shape}. Fix its other sizes with `input_signature`."
             )
-    with unrolled(model):
+    with unrolled(model), _in_float32(model):
         conversion = _Conversion(file_format, served, noise_input, target)
         try:
             content = conversion.convert(conversion.outputs)
@@ -68,6 +71,20 @@ def export_file(
             ) from error.__cause__
     write_atomically(target, content)
     return target
+
+
+@contextlib.contextmanager
+def _in_float32(model: keras.Model) -> Iterator[None]:
+    """Turns mixed precision off for a while: these runtimes have few half-precision kernels."""
+    layers = [model, *layers_within(model, keras.Layer)]
+    mixed = [(x, x.dtype_policy) for x in layers if x.dtype_policy.name.startswith("mixed_")]
+    for layer, _ in mixed:
+        layer.dtype_policy = "float32"
+    try:
+        yield
+    finally:
+        for layer, policy in mixed:
+            layer.dtype_policy = policy
 
 
 class _ConversionError(Exception):

@@ -1,5 +1,6 @@
 """Exports a policy as a LiteRT (.tflite) file."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -54,7 +55,13 @@ def _convert(traced: Any, description: str) -> bytes:
     owner = tf.Module()
     owner.captured_variables = list(function.variables)
     converter = tf.lite.TFLiteConverter.from_concrete_functions([function], owner)
-    return _with_metadata(converter.convert(), description)
+    try:
+        content = converter.convert()
+    except Exception as error:  # Its error class is private, and its message runs to pages.
+        if missing := sorted(set(re.findall(r"'(tf\.\w+)' op is neither", str(error)))):
+            raise ValueError(f"LiteRT lacks {', '.join(missing)} for these dtypes.") from None
+        raise
+    return _with_metadata(content, description)
 
 
 def _with_metadata(content: bytes, description: str) -> bytes:
