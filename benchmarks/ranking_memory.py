@@ -15,7 +15,7 @@ import tensorflow as tf
 
 import tf_policy_dists as tpd
 
-ITEMS, TOP_K, BATCH, FEATURES, STEPS = 100_000, 10, 256, 16, 3
+ITEMS, TOP_K, BATCH, FEATURES, STEPS = 100_000, 10, 256, 16, 2
 
 
 def peak_megabytes():

@@ -195,7 +195,7 @@ def test_entropy_is_exact_only_up_to_the_limit():
     assert_close(tpd.DependentCategorical(tf.zeros(128), [64, 64]).entropy(), np.log(4096))
     dist = tpd.DependentCategorical(tf.zeros(129), [64, 65])
     assert_close(dist.estimate_entropy(), np.log(64 * 65))
-    with pytest.raises(NotImplementedError, match="more than 4096. Use `estimate_entropy`"):
+    with pytest.raises(NotImplementedError, match=r"more than 4096\. Use `estimate_entropy`"):
         dist.entropy()
 
 

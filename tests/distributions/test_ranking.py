@@ -77,6 +77,12 @@ def test_draws_stay_random_at_every_scale_of_logit():
     assert_frequencies(slates[:, 5], [0, 0, 0, 0, 0, 0.5, 0.5])
 
 
+def test_infinite_logits_share_the_first_places():
+    dist = tpd.Ranking([np.inf, 0.0, np.inf, np.inf], top_k=2)
+    assert_close(np.exp(dist.log_prob([[0, 3], [0, 1]])), [1 / 6, 0])
+    assert_close(dist.entropy(), np.log(6))
+
+
 def test_long_lists_are_drawn_by_chunks_with_the_same_law():
     # Items 0 to 2 share a chunk, and the last chunk is short. The light items count as one.
     heavy, weights = [0, 1, 2, 150, 302], [8.0, 1.0, 3.0, 2.0, 4.0]

@@ -1,4 +1,4 @@
-"""What is particular to the Bernoulli, epsilon-greedy, Gumbel and ranking heads."""
+"""Annealing, low precision and conversion of the discrete heads beyond the categorical."""
 
 import keras
 import numpy as np
@@ -68,6 +68,7 @@ def test_converted_files_draw_and_score_as_the_heads_do(suffix, tmp_path):
     heads = {
         "bits": tpd.BernoulliHead(3),
         "greedy": tpd.EpsilonGreedyHead([3, 2], epsilon=0.5),
+        "move": tpd.DependentCategoricalHead([2, 3], [[], [0]], embedding_size=4),
         "slate": tpd.RankingHead(303, top_k=3),
     }
     observation = keras.Input((2,), name="observation")

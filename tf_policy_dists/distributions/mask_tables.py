@@ -4,6 +4,7 @@ import functools
 import math
 import numbers
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -138,12 +139,14 @@ def _read_tables(
     if isinstance(action_mask, list | tuple) and len(action_mask) == len(shapes):
         action_mask = [_flatten(*pair) for pair in zip(action_mask, shapes, strict=True)]
     try:
-        return tf.split(flat_mask(action_mask, sizes, like), sizes, -1)
+        mask = flat_mask(action_mask, sizes, like)
     except ValueError as error:
         raise ValueError(
             f"{error} By `mask_parents`, the branches' tables have the shapes {shapes}, and a flat "
             "mask is those tables flattened and joined."
         ) from None
+    # Slices, since LiteRT can't split bools.
+    return [mask[..., end - size : end] for size, end in zip(sizes, accumulate(sizes), strict=True)]
 
 
 def _flatten(table: TensorLike, shape: list[int]) -> TensorLike:

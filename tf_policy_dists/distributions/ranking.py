@@ -16,7 +16,7 @@ from tf_policy_dists.distributions.gumbel import gumbel_top_k
 from tf_policy_dists.distributions.indexing import gather_in_rows, scatter_in_rows
 from tf_policy_dists.distributions.masks import flat_mask
 from tf_policy_dists.distributions.noise import Noise
-from tf_policy_dists.distributions.numerics import IMPOSSIBLE, choose
+from tf_policy_dists.distributions.numerics import IMPOSSIBLE, choose, is_finite
 from tf_policy_dists.distributions.vectors import parameter_vector
 
 # Gumbel noise bridges a gap this wide between two logits with probability e^-64.
@@ -75,12 +75,10 @@ class Ranking(Chain):
         self._has_mask = action_mask is not None
         if self._has_mask:
             logits = choose(~flat_mask(action_mask, [self.size], logits), -math.inf, logits)
-        largest = logits.dtype.max
-        super().__init__([self.size] * self.top_k, choose(logits > largest, largest, logits))
+        super().__init__([self.size] * self.top_k, logits)
 
         self._masked = tf.equal(logits, -math.inf)
-        self._nan = tf.not_equal(logits, logits)
-        self._has_nan = tf.reduce_any(self._nan, -1, keepdims=True)
+        self._has_nan = tf.reduce_any(tf.not_equal(logits, logits), -1, keepdims=True)
         allowed = self.size - tf.reduce_sum(tf.cast(self._masked, tf.int32), -1, keepdims=True)
         self._unfilled = allowed <= np.arange(self.top_k, dtype=np.int32)
         if validate_args:
@@ -97,7 +95,8 @@ class Ranking(Chain):
     def _sort_keys(self) -> tf.Tensor:
         """The logits, made finite."""
         logits = tf.stop_gradient(self._logits)
-        return choose(self._masked | self._nan, logits.dtype.min, logits)
+        extremes = choose(logits > 0, logits.dtype.max, tf.constant(logits.dtype.min, logits.dtype))
+        return tf.where(is_finite(logits), logits, extremes)
 
     def _scored(self, slate: tf.Tensor) -> Draw:
         sample = tf.cast(slate, tf.int64)
@@ -110,19 +109,22 @@ class Ranking(Chain):
 
     def _terms(self, slate: tf.Tensor) -> tf.Tensor:
         """The log-prob of each place of int32 `slate` [..., k], which has at least our rows."""
-        logits = self._logits
         items = tf.clip_by_value(slate, 0, self.size - 1)
-        counts = choose(self._unfilled, 0, tf.ones_like(items))
-        times_listed = scatter_in_rows(counts, items, self.size)
-        listed = choose(self._unfilled, -math.inf, gather_in_rows(logits, items))
-        top, total = _competition(listed, choose(times_listed > 0, -math.inf, logits))
+        is_listed, is_repeated = self._listings(items)
+        listed = choose(self._unfilled, -math.inf, gather_in_rows(self._logits, items))
+        listed = choose(listed > listed.dtype.max, listed.dtype.max, listed)
+        top, total = _competition(listed, *_unlisted_weight(self._logits, is_listed))
 
         shifted = listed - top
-        impossible = (shifted < IMPOSSIBLE) | tf.not_equal(items, slate)
-        impossible |= gather_in_rows(times_listed, items) > 1
+        impossible = (shifted < IMPOSSIBLE) | tf.not_equal(items, slate) | is_repeated
         log_total = tf.math.log(choose(tf.equal(total, 0), 1.0, total))
         terms = choose(self._unfilled, 0.0, choose(impossible, IMPOSSIBLE, shifted - log_total))
         return choose(self._has_nan, math.nan, terms)
+
+    def _listings(self, items: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Which items [..., N] the real places hold, and which places [..., k] hold a repeat."""
+        counts = scatter_in_rows(choose(self._unfilled, 0, tf.ones_like(items)), items, self.size)
+        return counts > 0, gather_in_rows(counts, items) > 1
 
     def _next_logits(self, earlier: tf.Tensor) -> tf.Tensor:
         taken = tf.equal(earlier[..., None], np.arange(self.size, dtype=np.int32))
@@ -159,17 +161,28 @@ def _narrow_gaps(logits: tf.Tensor, top_k: int) -> tf.Tensor:
     return others + scatter_in_rows(heights, items[..., :-1], logits.shape[-1])
 
 
-def _competition(listed: tf.Tensor, unlisted: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+def _unlisted_weight(logits: tf.Tensor, is_listed: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """The largest unlisted logit, [..., 1] and finite, and their sum of exp(logit - largest)."""
+    # +inf counts as the largest float. Clipping would leave another [..., N] on a gradient tape.
+    is_infinite = tf.equal(logits, math.inf) & ~is_listed
+    infinities = tf.reduce_sum(tf.cast(is_infinite, logits.dtype), -1, keepdims=True)
+    unlisted = choose(is_listed | is_infinite, -math.inf, logits)
+    top = tf.maximum(tf.reduce_max(tf.stop_gradient(unlisted), -1, keepdims=True), logits.dtype.min)
+    top = choose(infinities > 0, logits.dtype.max, top)
+    return top, infinities + tf.reduce_sum(tf.exp(unlisted - top), -1, keepdims=True)
+
+
+def _competition(
+    listed: tf.Tensor, unlisted_top: tf.Tensor, unlisted_total: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
     """For each place, the largest logit still in play, and the sum of exp(logit - largest).
 
-    In play are the place's own item, those after it in `listed` [..., k], and `unlisted` [..., N].
+    In play are the place's own logit, those after it in `listed` [..., k], and every unlisted one.
     Taking the earlier items off a total would cancel, so this sums from the end, in log2(k) rounds.
     """
-    lowest = listed.dtype.min
-    unlisted_top = tf.reduce_max(tf.stop_gradient(unlisted), -1, keepdims=True)
-    top = tf.maximum(tf.concat([tf.stop_gradient(listed), unlisted_top], -1), lowest)
-    unlisted_total = tf.reduce_sum(tf.exp(unlisted - top[..., -1:]), -1, keepdims=True)
-    total = tf.concat([tf.exp(listed - top[..., :-1]), unlisted_total], -1)
+    listed_top = tf.maximum(tf.stop_gradient(listed), listed.dtype.min)
+    top = tf.concat([listed_top, unlisted_top], -1)
+    total = tf.concat([tf.exp(listed - listed_top), unlisted_total], -1)
     for level in range(listed.shape[-1].bit_length()):
         stride = 2**level
         own_top, later_top = top[..., :-stride], top[..., stride:]

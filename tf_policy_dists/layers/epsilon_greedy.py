@@ -21,7 +21,8 @@ class EpsilonGreedyHead(BranchedHead):
     Args:
         branches: The branch sizes, such as [3, 2, 4].
         epsilon: Each branch's probability of a uniform choice among its allowed actions, from 0
-            (greedy) to 1. `head.epsilon.assign(value)` changes it without retracing.
+            (greedy) to 1. `head.epsilon.assign(value)` changes it without retracing; an export
+            keeps the value that it was written with.
 
     Example:
         >>> head = tpd.EpsilonGreedyHead([3], epsilon=0.0, project=False)
