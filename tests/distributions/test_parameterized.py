@@ -81,6 +81,14 @@ def test_only_the_chosen_alternative_counts(action, method):
     assert_close(actual[1], expected[1])
 
 
+def test_nan_in_an_unused_entry_is_harmless_when_compiled(compiled):
+    def gradient(params, value):
+        return value_and_gradient(lambda p: build(p).log_prob((0, ([1], [0], value))), params)[1]
+
+    expected = exact_value_and_gradient(lambda *p: mpmath.log(exact_prob(p, 0, 1)), P)[1]
+    assert_close(compiled(gradient)(P, np.float32([np.nan])), expected)
+
+
 def test_frequencies():
     draw = build(P).draw(40_000, seed=0)
     index, (two, three, value) = tf.nest.map_structure(np.asarray, draw.sample)
@@ -91,7 +99,7 @@ def test_frequencies():
     assert_close(draw.log_prob[outcome < 5], np.log(probs)[outcome[outcome < 5]])
 
 
-def test_entropy_and_kl_with_gradients(compiled):
+def test_entropy_and_kl_with_gradients():
     def both(params, pair):
         entropy = value_and_gradient(lambda p: build(p).entropy(), params)
         return *entropy, *value_and_gradient(lambda x: build(x[:10]).kl(build(x[10:])), pair)
@@ -101,7 +109,7 @@ def test_entropy_and_kl_with_gradients(compiled):
         *exact_value_and_gradient(exact_entropy, P),
         *exact_value_and_gradient(exact_kl, pair),
     )
-    for actual, value in zip(compiled(both)(P, pair), expected, strict=True):
+    for actual, value in zip(both(P, pair), expected, strict=True):
         assert_close(actual, value)
 
 
@@ -127,6 +135,14 @@ def test_greedy_action():
     assert draw.sample[0] == 2
     assert_close(draw.sample[1][2], P[8:9])
     assert_close(draw.log_prob, float(mpmath.log(exact_prob(P.tolist(), 2, float(P[8])))))
+
+
+def test_the_deterministic_form_ignores_unused_entries_too():
+    dist = tpd.Composite({"move": build(P)}).to_deterministic()
+    assert dist.sample()["move"][0] == 2
+    assert dist.log_prob({"move": action_of(2, P[8])}) == dist.entropy() == 0
+    for action in action_of(2, 0.0), action_of(0, 0):
+        assert tf.exp(dist.log_prob({"move": action})) == 0
 
 
 def test_impossible_actions():

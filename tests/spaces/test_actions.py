@@ -163,13 +163,14 @@ def test_entries_that_every_part_has_stay():
         ("state_dependent", "StateDependentGaussianHead"),
         ("deterministic", "DeterministicHead"),
         ("epsilon_greedy", "EpsilonGreedyHead"),
+        ("gumbel_softmax", "GumbelSoftmaxHead"),
     ],
 )
 def test_a_family_goes_to_every_part_that_it_fits(family, head_class):
     space = spaces.Tuple([box([[0.1, 2]], [[0.7, 2]], np.float64), spaces.Discrete(3, start=4)])
     head = tpd.head_for_space(space, family, condition_sigma=False, kernel_initializer="ones")
     expected = [tpd.GaussianHead, tpd.MultiCategoricalHead]
-    expected[family == "epsilon_greedy"] = getattr(tpd, head_class)
+    expected[family in ("epsilon_greedy", "gumbel_softmax")] = getattr(tpd, head_class)
     assert leaf_types(head) == expected
     out = head(EXTREMES[1:4])
     assert_members(space, out)
@@ -183,6 +184,19 @@ def test_families_and_ready_heads_by_part():
     assert head.leaves()[0] is ready
     assert_close(head.leaves()[2].epsilon, 0.5)
     assert_members(HYBRID, head(ZEROS))
+
+
+def test_a_ready_head_with_mask_tables_and_no_exact_entropy():
+    space = spaces.Dict(move=spaces.MultiDiscrete([65, 64], start=[1, 1]), power=UNIT)
+    dependent = tpd.DependentCategoricalHead([65, 64], mask_parents=[[], [0]])
+    tables = [np.ones(65), np.eye(65, 64)]
+    out = tpd.head_for_space(space, {"move": dependent})(ZEROS, action_mask={"move": tables})
+    assert_members(space, out)
+    assert np.ptp(out["sample"]["move"], 1).max() == 0
+    squashed = stats.norm.entropy() + stats.norm.expect(
+        lambda x: -2 * np.log(np.cosh(x)), lb=-9, ub=9
+    )
+    assert_close(out["entropy_estimate"], math.log(64) + 2 * squashed)
 
 
 def test_options_reach_the_parts_that_take_them():

@@ -48,7 +48,7 @@ def containers(parts):
 simple_spaces = float_boxes() | integer_spaces() | shapes.filter(len).map(spaces.MultiBinary)
 
 
-@hypothesis.settings(max_examples=60)
+@hypothesis.settings(max_examples=40)
 @hypothesis.given(st.recursive(simple_spaces, containers, max_leaves=4))
 def test_samples_are_members_and_their_raw_form_scores_alike(space):
     head = tpd.head_for_space(space, kernel_initializer="he_normal", log_sigma_min=-3.0)

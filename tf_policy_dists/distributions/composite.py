@@ -1,5 +1,6 @@
 """Independent distributions, nested in dicts and tuples."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
@@ -81,11 +82,15 @@ class Composite(Distribution):
         samples, raw_samples, terms = zip(*draws, strict=True)
         return Draw(self._nesting.pack(samples), self._nesting.pack(raw_samples), join_parts(terms))
 
+    @functools.cached_property
+    def _term_counts(self) -> list[int]:
+        return [part.valid_terms().shape[-1] for part in self._parts]
+
     def _split(self, draw: Draw) -> list[Draw]:
-        widths = [part.valid_terms().shape[-1] for part in self._parts]
         samples = self._nesting.unpack(draw.sample, "sample")
         raw_samples = self._nesting.unpack(draw.raw_sample, "raw_sample")
-        return list(map(Draw, samples, raw_samples, tf.split(draw.log_prob_terms, widths, -1)))
+        terms = tf.split(draw.log_prob_terms, self._term_counts, -1)
+        return list(map(Draw, samples, raw_samples, terms))
 
     def _draw(self, noise: Noise, pathwise: bool | None) -> Draw:
         return self._joined(
@@ -172,6 +177,10 @@ class Composite(Distribution):
         ]
         shared = [key for key in by_part[0] if all(key in entries for entries in by_part)]
         return {key: self._nesting.pack(entries[key] for entries in by_part) for key in shared}
+
+    def to_deterministic(self) -> "Composite":
+        """The `Composite` of the parts' `Deterministic` forms."""
+        return Composite(self._each(lambda part: part.to_deterministic()))
 
     def mean(self) -> Any:
         return self._each(lambda part: part.mean())

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists.distributions.base import Distribution, Draw
+from tf_policy_dists.distributions.categorical import MultiCategorical
 from tf_policy_dists.distributions.composite import Composite
 from tf_policy_dists.distributions.numerics import IMPOSSIBLE, choose, is_finite
 from tf_policy_dists.distributions.parts import Nesting, join_parts
@@ -60,8 +61,7 @@ class Parameterized(Composite):
 
     def _joined(self, draws: Sequence[Draw]) -> Draw:
         index, actions = draws
-        widths = [part.valid_terms().shape[-1] for part in self.alternatives]
-        owners = np.repeat(np.arange(len(widths)), widths)
+        owners = np.repeat(np.arange(len(self.alternatives)), self._options._term_counts)
         unused = tf.not_equal(index.sample[..., None], owners) | ~self.choice.valid_terms()
         terms = choose(unused, 0.0, actions.log_prob_terms)
         return super()._joined([index, actions._replace(log_prob_terms=terms)])
@@ -90,18 +90,18 @@ class Parameterized(Composite):
                 "index. Fill the entries that weren't chosen with anything of their shape."
             )
 
-        def tidy(value: Any, own: Any, unused: tf.Tensor) -> Any:
+        def tidy(value: Any, own: Any, used: tf.Tensor) -> Any:
             if not tf.is_tensor(own):
                 nesting = Nesting.of(own, name)
                 pairs = zip(nesting.unpack(value, name), nesting.unpack(own, name), strict=True)
-                return nesting.pack(tidy(*pair, unused) for pair in pairs)
+                return nesting.pack(tidy(*pair, used) for pair in pairs)
             if not own.dtype.is_floating:
                 return value
             value = tf.cast(tf.convert_to_tensor(value, dtype_hint=own.dtype), own.dtype)
-            unused = unused[(..., *[None] * (own.shape.rank - rows))]
-            return choose(unused & ~is_finite(value), 0.0, value)
+            used = used[(..., *[None] * (own.shape.rank - rows))]
+            return tf.where(used | is_finite(value), value, tf.zeros_like(value))
 
-        return [tidy(values[i], like[i], tf.not_equal(chosen.sample, i)) for i in range(count)]
+        return [tidy(values[i], like[i], tf.equal(chosen.sample, i)) for i in range(count)]
 
     def _weighted(self, values: Sequence[Any]) -> tuple[Any, ...]:
         """Each alternative's nested `values` times its probability."""
@@ -127,6 +127,13 @@ class Parameterized(Composite):
         pairs = zip(self.alternatives, self._choice_log_probs(), strict=True)
         terms = [part.valid_terms() | (log_p[..., None] <= IMPOSSIBLE) for part, log_p in pairs]
         return join_parts([self.choice.valid_terms(), *terms])
+
+    def to_deterministic(self) -> "Parameterized":
+        """The greedy index for certain, with `Deterministic` alternatives."""
+        is_best = tf.equal(self.choice.deterministic_sample(), np.arange(len(self.alternatives)))
+        logits = tf.zeros_like(is_best, self.params.dtype)
+        choice = MultiCategorical(logits, action_mask=is_best & self.choice.valid_terms())
+        return Parameterized(choice, self._options.to_deterministic().parts)
 
     def mean(self) -> Any:
         raise NotImplementedError("Parameterized has no mean. Ask one of its `alternatives`.")

@@ -42,7 +42,7 @@ class Uniform(Distribution):
 
     def _scored(self, action: tf.Tensor) -> Draw:
         inside = (action >= self.low) & (action <= self.high)
-        terms = choose(~inside, IMPOSSIBLE, self._in_every_row(-self._log_volume))
+        terms = tf.where(inside, self._in_every_row(-self._log_volume), IMPOSSIBLE)
         return Draw(action, action, terms)
 
     def _draw(self, noise: Noise, pathwise: bool) -> Draw:

@@ -28,7 +28,7 @@ def head_for_space(space: "gymnasium.Space", family: Any = None, **options: Any)
     | space | families, the default first |
     |---|---|
     | float Box | gaussian, clipped_gaussian, beta, state_dependent, deterministic, uniform |
-    | Discrete, MultiDiscrete, integer Box | categorical, epsilon_greedy, uniform |
+    | Discrete, MultiDiscrete, integer Box | categorical, epsilon_greedy, gumbel_softmax, uniform |
     | MultiBinary | bernoulli, uniform |
 
     A Dict or Tuple gives a `CompositeHead`, and a OneOf a `ParameterizedHead`. The Gaussian is

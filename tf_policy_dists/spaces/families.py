@@ -14,6 +14,7 @@ from tf_policy_dists.layers.clipped_gaussian import ClippedGaussianHead
 from tf_policy_dists.layers.deterministic import DeterministicHead
 from tf_policy_dists.layers.epsilon_greedy import EpsilonGreedyHead
 from tf_policy_dists.layers.gaussian import GaussianHead
+from tf_policy_dists.layers.gumbel_softmax import GumbelSoftmaxHead
 from tf_policy_dists.layers.head import PolicyHead
 from tf_policy_dists.layers.state_dependent import StateDependentGaussianHead
 from tf_policy_dists.layers.uniform import (
@@ -38,6 +39,7 @@ FAMILIES: dict[str, dict[str, type[PolicyHead]]] = {
     DISCRETE: {
         "categorical": MultiCategoricalHead,
         "epsilon_greedy": EpsilonGreedyHead,
+        "gumbel_softmax": GumbelSoftmaxHead,
         "uniform": UniformCategoricalHead,
     },
     BINARY: {"bernoulli": BernoulliHead, "uniform": UniformBernoulliHead},
