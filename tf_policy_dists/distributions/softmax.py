@@ -22,7 +22,7 @@ class BlockSoftmax:
         logits = tf.minimum(logits, logits.dtype.max)  # +inf takes all the probability.
         peak = tf.stop_gradient(block.max(logits))
         # Shifting by -inf or NaN would turn the masked logits into NaN.
-        shifted = logits - tf.where(peak > -math.inf, peak, tf.zeros_like(peak))
+        shifted = logits - tf.where(peak > -math.inf, peak, tf.zeros((), peak.dtype))
         if temperature is not None:
             masked = tf.equal(shifted, -math.inf)
             shifted = choose(masked, -math.inf, choose(masked, 0.0, shifted) / temperature)
@@ -106,7 +106,7 @@ def _invert_cdf(weights: tf.Tensor, uniform: tf.Tensor, axis: int) -> tf.Tensor:
     if axis == 0:
         # Adding whole planes is several times faster than XLA's cumsum.
         planes = tf.split(weights, weights.shape[0])
-        starts = tf.concat([*itertools.accumulate(planes[:-1], initial=tf.zeros_like(uniform))], 0)
+        starts = tf.concat([*itertools.accumulate(planes[:-1], initial=0 * uniform)], 0)
     else:
         starts = tf.cumsum(weights, axis, exclusive=True)
     target = uniform * tf.reduce_sum(weights, axis, keepdims=True)

@@ -1,11 +1,16 @@
+"""Set-up for the tests and for the examples in docstrings."""
+
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 import hypothesis
 import keras
+import numpy as np
 import pytest
 import tensorflow as tf
+
+import tf_policy_dists as tpd
 
 # MirroredStrategy needs two devices, which can only be set up before TensorFlow first runs.
 tf.config.set_logical_device_configuration(
@@ -28,3 +33,10 @@ def compiled(request):
     if request.param == "eager":
         return lambda function: function
     return lambda function: tf.function(function, jit_compile=request.param == "xla")
+
+
+@pytest.fixture(autouse=True)
+def _doctest_setting(request, doctest_namespace, monkeypatch):
+    if isinstance(request.node, pytest.DoctestItem):
+        doctest_namespace.update(tpd=tpd, tf=tf, keras=keras, np=np)
+        monkeypatch.chdir(request.getfixturevalue("tmp_path"))
