@@ -1,0 +1,21 @@
+"""The floor: the dense product alone, and its gradients."""
+
+import tensorflow as tf
+
+from benchmarks.contenders.tensorflow_steps import MODES as MODES
+from benchmarks.contenders.tensorflow_steps import compile_step
+
+
+def acting(problem, mode):
+    kernel, bias = tf.Variable(problem.kernel), tf.Variable(problem.bias)
+    return compile_step(lambda features: features @ kernel + bias, mode, problem.features)
+
+
+def training(problem, mode):
+    kernel, bias = tf.Variable(problem.kernel), tf.Variable(problem.bias)
+
+    def step(features):
+        params = features @ kernel + bias
+        return params[:1, 0], tf.gradients(params, [kernel, bias], params)
+
+    return compile_step(step, mode, problem.features)

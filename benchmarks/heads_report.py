@@ -1,0 +1,88 @@
+"""Prints the tables of the last run of `benchmarks.heads`, and draws its chart."""
+
+import json
+import math
+from pathlib import Path
+
+from benchmarks.contenders.hard_cases import CASES
+
+RESULTS = Path(__file__).parent / "results" / "heads.json"
+CHART = Path(__file__).parent.parent / "docs" / "images" / "heads.png"
+NAMES = {"dense": "dense alone", "ours": "ours", "tfp": "TFP", "distrax": "Distrax", "sb3": "SB3"}
+PEERS = ("tfp", "distrax", "sb3")
+
+
+def is_peer(label):
+    return label.startswith(PEERS)
+
+
+def best_mode(row, library):
+    return min(seconds for label, seconds in row["seconds"].items() if label.startswith(library))
+
+
+def print_table(header, rows):
+    for cells in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(cells) + " |")
+    print()
+
+
+def _speed_cells(row):
+    times = [f"{best_mode(row, library) * 1e6:,.0f}" for library in NAMES]
+    speed_up = best_mode(row, PEERS) / best_mode(row, "ours")
+    return [row["workload"], row["task"], str(row["batch"]), *times, f"{speed_up:.2f}"]
+
+
+def _answer_cell(answer, right, tolerance):
+    if answer is None:
+        return "none"
+    return f"{answer:.6g}" + ("" if math.isclose(answer, right, rel_tol=tolerance) else " ✗")
+
+
+def print_tables(results):
+    rows, accuracy = results["rows"], results["accuracy"]
+    print("Microseconds a call, in each library's best mode:\n")
+    header = ["workload", "task", "batch", *NAMES.values(), "fastest peer / ours"]
+    print_table(header, map(_speed_cells, rows))
+    print("Seconds of the first call under XLA:\n")
+    print_table(
+        ["workload", "task", "batch", "ours", "TFP"],
+        [
+            _speed_cells(row)[:3]
+            + [f"{row['first_call'][x + ' XLA']:.2f}" for x in ("ours", "tfp")]
+            for row in rows
+            if row["workload"] == rows[0]["workload"]
+        ],
+    )
+    print_table(
+        ["case", "right answer", *(NAMES[library] for library in accuracy)],
+        [
+            [name, f"{right:.6g}"]
+            + [_answer_cell(answers[name], right, tolerance) for answers in accuracy.values()]
+            for name, (right, tolerance, _) in CASES.items()
+        ],
+    )
+
+
+def draw_chart(results):
+    from matplotlib import pyplot
+
+    figure, axes = pyplot.subplots(1, 2, figsize=(10, 4), sharey=True, layout="constrained")
+    colours = ["#c8c8c8", "#0072b2", "#e69f00", "#009e73", "#cc79a7"]
+    for axis, task in zip(axes, ("acting", "training"), strict=True):
+        rows = [row for row in results["rows"] if (row["task"], row["batch"]) == (task, 4096)]
+        for place, (library, name) in enumerate(NAMES.items()):
+            ratios = [best_mode(row, library) / best_mode(row, "ours") for row in rows]
+            places = [index + (place - 2) / 6 for index in range(len(rows))]
+            bars = axis.barh(places, ratios, 1 / 6, label=name, color=colours[place])
+            axis.bar_label(bars, fmt="%.1f", fontsize=7, padding=2)
+        axis.set_yticks(range(len(rows)), [row["workload"] for row in rows])
+        axis.set(title=f"{task}, batch 4096", xlabel="time relative to ours (shorter is faster)")
+    axes[0].invert_yaxis()
+    axes[1].legend(loc="lower right")
+    figure.savefig(CHART, dpi=100)
+
+
+if __name__ == "__main__":
+    stored = json.loads(RESULTS.read_text(encoding="utf-8"))
+    print_tables(stored)
+    draw_chart(stored)

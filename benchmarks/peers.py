@@ -1,0 +1,25 @@
+"""The other libraries, in an environment of their own."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+ENVIRONMENT = Path(__file__).parent.parent / ".venv-peers"
+PACKAGES = ["distrax", "sb3-contrib", "sbx-rl", "stable-baselines3"]
+
+
+def add_peer_option(parser):
+    parser.add_argument(
+        "--peer-python",
+        help=f"a Python that has the peers (default: install them in {ENVIRONMENT.name})",
+    )
+
+
+def peer_python(chosen):
+    """The interpreter `chosen`, or else one that has just been given the peers."""
+    if chosen:
+        return chosen
+    python = ENVIRONMENT / ("Scripts" if sys.platform == "win32" else "bin") / "python"
+    subprocess.run([sys.executable, "-m", "venv", ENVIRONMENT], check=True)
+    subprocess.run([python, "-m", "pip", "install", "--quiet", *PACKAGES], check=True)
+    return str(python)

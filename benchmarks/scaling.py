@@ -1,0 +1,70 @@
+"""How time and peak memory grow with the problem, and what importing the package costs.
+
+Run it on an idle Linux machine: python -m benchmarks.scaling
+"""
+
+import json
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from benchmarks.contenders.worker import Worker
+from benchmarks.heads_report import print_table
+
+RAGGED = [2 + i % 15 for i in range(30)]
+# What grows tenfold: (branches, batch) before and after.
+PAIRS = {
+    "batch, 1,024 to 10,240": [(RAGGED, 1024), (RAGGED, 10240)],
+    "branches, 30 to 300": [(RAGGED, 1024), (RAGGED * 10, 1024)],
+    "actions, 1,000 to 10,000": [([1000], 1024), ([10000], 1024)],
+}
+
+
+def _megabytes(field):
+    lines = Path("/proc/self/status").read_text(encoding="ascii").splitlines()
+    return next(int(line.split()[1]) / 1024 for line in lines if line.startswith(field))
+
+
+def step_cost(task, branches, batch):
+    """Seconds, and the peak megabytes above what the idle process holds, inputs included."""
+    worker = Worker("ours")
+    worker.prepare(task, "XLA", RAGGED, 2)
+    idle = _megabytes("VmRSS")
+    worker.prepare(task, "XLA", branches, batch)
+    return worker.time("XLA", 1.0), _megabytes("VmHWM") - idle
+
+
+def import_seconds():
+    import keras  # noqa: F401
+    import tensorflow  # noqa: F401
+
+    start = time.perf_counter()
+    from tf_policy_dists import GaussianHead  # noqa: F401
+
+    return time.perf_counter() - start
+
+
+def in_new_process(function, *arguments):
+    command = [sys.executable, "-m", __spec__.name, json.dumps([function.__name__, *arguments])]
+    return json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+
+
+def main():
+    rows = []
+    for name, pair in PAIRS.items():
+        for task in ("acting", "training"):
+            before, after = (in_new_process(step_cost, task, *problem) for problem in pair)
+            rows.append([name, task, *(f"{a / b:.1f}" for a, b in zip(after, before, strict=True))])
+    print_table(["ten times the", "task", "time grows by", "peak memory grows by"], rows)
+    seconds = statistics.median(in_new_process(import_seconds) for _ in range(3))
+    print(f"Import, after TensorFlow and Keras: {seconds:.2f} s")
+
+
+if __name__ == "__main__":
+    if len(sys.argv) == 1:
+        main()
+    else:
+        name, *arguments = json.loads(sys.argv[1])
+        print(json.dumps(globals()[name](*arguments)))
