@@ -90,8 +90,8 @@ class MultiCategorical(Distribution):
         probs: TensorLike,
         branches: Sequence[int] | None = None,
         action_mask: TensorLike = None,
-        validate_args: bool = False,
-    ) -> "MultiCategorical":
+        **options: Any,
+    ) -> Self:
         """Builds it from `probs` [..., N], rescaled to sum to 1 over each branch's allowed actions.
 
         A zero acts as a mask, and a negative entry makes its row invalid.
@@ -99,7 +99,7 @@ class MultiCategorical(Distribution):
         probs = float_tensor(probs, "probs")
         is_zero = tf.equal(probs, 0)
         logits = choose(is_zero, -math.inf, tf.math.log(choose(is_zero, 1.0, probs)))
-        return MultiCategorical(logits, branches, action_mask, validate_args=validate_args)
+        return cls(logits, branches, action_mask, **options)
 
     def _normalize(self, masked_logits: tf.Tensor) -> None:
         self._logits = masked_logits
