@@ -19,7 +19,7 @@ from benchmarks.returns import FIRST_EPISODE_SEED, HERE, SEEDS, results_of, run_
 ENV, EPISODES, TARGET = "MountainCarContinuous-v0", 20, 88
 WIDE = {"class_name": "Constant", "config": {"value": 1.5}}
 # What each policy changes in `network_settings`. State-dependent noise starts with a sigma near
-# exp(1.5), so the wide Gaussian tells the size of the noise from its persistence.
+# 3.5, so the wide Gaussian, with 4.5, tells the size of the noise from its persistence.
 POLICIES = {
     "state_dependent": {},
     "gaussian": {"head": {"family": "gaussian"}, "seed_hold_steps": 1},

@@ -25,7 +25,7 @@ def clamp_bounds(tanh_squash: bool, low: TensorLike, high: TensorLike) -> tuple[
     return squash_bounds(tanh_squash, None, None) if low is None and high is None else (low, high)
 
 
-def check_noise(noise_sigma: TensorLike, noise_clip: float | None) -> None:
+def check_noise(noise_sigma: TensorLike, noise_clip: TensorLike) -> None:
     """Raises unless each is None or one number of at least 0. A tensor's value isn't checked."""
     if noise_sigma is None and noise_clip is not None:
         raise ValueError(

@@ -70,7 +70,7 @@ class TfpFamily:
             )
         self.sample_dtype = law.dtype
         # TFP's entropy raises ValueError for a constant distribution under a learned shift.
-        self.has_entropy = _is_implemented(law.entropy, ValueError)
+        self.has_entropy = _is_implemented(law.entropy, (NotImplementedError, ValueError))
         self.draw_by_row = RowSampler(lambda row: self.laws(row)[1], self.raw_shape)
         self.is_invertible = _is_implemented(
             lambda: draw_by_inversion(raw_law, self.raw_shape, MedianNoise(), params)
@@ -91,10 +91,10 @@ class TfpFamily:
         return by_row(law), by_row(law), None
 
 
-def _is_implemented(method: Callable[[], Any], *refusals: type[Exception]) -> bool:
+def _is_implemented(method: Callable[[], Any], refusal: Any = NotImplementedError) -> bool:
     try:
         method()
-    except (NotImplementedError, *refusals):
+    except refusal:
         return False
     return True
 

@@ -48,8 +48,9 @@ class ClippedGaussianHead(NormalHead):
         self.reparameterize = reparameterize
 
     def make_distribution(self, params: tf.Tensor, action_mask: Any) -> ClippedGaussian:
+        mu, log_sigma = self.mu_and_log_sigma(params)
         options = (self.low, self.high, self.tanh_mean, self.reparameterize)
-        return ClippedGaussian(*self.mu_and_log_sigma(params), *options)
+        return ClippedGaussian(mu, log_sigma, *options)
 
     def describe_actions(self) -> dict[str, Any]:
         return describe_box(self.low, self.high, self.params_dtype)
