@@ -56,7 +56,7 @@ class SavedModelRuntime:
         self._inputs = list(entries)
         specs = [tf.TensorSpec(entry["shape"], entry["dtype"]) for entry in entries.values()]
 
-        # Several times faster than calling the signature, which computes every output.
+        # Lets TensorFlow skip the outputs that acting doesn't need, such as the entropy.
         @functools.cache
         def function_for(outputs: tuple[str, ...]) -> Any:
             def run(*tensors: Any) -> list[Any]:
