@@ -48,7 +48,7 @@ class Composite(Distribution):
             self.assert_valid()
 
     @classmethod
-    def from_params(cls, params: TensorLike, makers: Any, sizes: Any, **options: Any) -> Self:  # type: ignore[override]
+    def from_params(cls, params: TensorLike, makers: Any, sizes: Any, **options: Any) -> Self:
         """Cuts `params` [..., P] into pieces, in the parts' order, and builds a part from each.
 
         Args:

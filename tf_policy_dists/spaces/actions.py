@@ -192,7 +192,7 @@ def _covers(own: dict[str, Any], wanted: dict[str, Any]) -> bool:
         return not flat.low.any() and families.branch_counts(flat) == families.branch_counts(
             members
         )
-    low, high = families.working_bounds(members)
+    bounds = [flat.low, flat.high, *families.working_bounds(members)]
     with np.errstate(over="ignore"):
-        inner, outer = np.float32([flat.low, flat.high]), np.float32([low, high])
-    return bool((inner[0] >= outer[0]).all() and (inner[1] <= outer[1]).all())
+        own_low, own_high, low, high = np.array(bounds, np.float32)
+    return bool((own_low >= low).all() and (own_high <= high).all())
