@@ -15,6 +15,8 @@ __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 def _register_heads(_keras: ModuleType) -> None:
     importlib.import_module(f"{__name__}.spaces.registration").import_every_head()
+    for module in ("training.normalization", "mlagents.scaled_gaussian"):
+        importlib.import_module(f"{__name__}.{module}")
 
 
 # `keras.saving.load_model` must find the heads even if the program never names one.

@@ -34,6 +34,7 @@ from .layers.ranking import RankingHead as RankingHead
 from .layers.row_bounds import RowBoundsHead as RowBoundsHead
 from .layers.state_dependent import StateDependentGaussianHead as StateDependentGaussianHead
 from .layers.tfp import TfpHead as TfpHead
+from .mlagents.train import train as train
 from .serving.litert import export_litert as export_litert
 from .serving.onnx import export_onnx as export_onnx
 from .serving.policy import Policy as Policy
@@ -42,4 +43,3 @@ from .serving.saved_model import export_saved_model as export_saved_model
 from .spaces.actions import head_for_space as head_for_space
 from .spaces.observations import inputs_for_space as inputs_for_space
 from .training.evaluation import evaluate as evaluate
-from .training.run import train as train

@@ -24,7 +24,8 @@ def open_unity_file(path, shapes, size=0, branches=(), memory=0, further_operato
     onnx.checker.check_model(model, full_check=True)
     assert model.ir_version == 4
     assert [(each.domain, each.version) for each in model.opset_import] == [("", 9)]
-    assert {node.op_type for node in model.graph.node} <= OPERATORS | set(further_operators)
+    unknown = {node.op_type for node in model.graph.node} - {*OPERATORS, *further_operators}
+    assert not unknown, unknown
     assert not any(entry.name == "seed" for node in model.graph.node for entry in node.attribute)
 
     inputs = [(f"obs_{index}", FLOAT, ["batch", *shape]) for index, shape in enumerate(shapes)]

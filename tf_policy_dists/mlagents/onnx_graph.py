@@ -15,7 +15,7 @@ Shape = Sequence[int | None]
 
 
 class OnnxGraph:
-    """A copy of an opset 9 model in which MatMul, Min, Max and Split are replaced if they can be."""
+    """A copy of an opset 9 model, with MatMul, Min, Max and Split replaced where possible."""
 
     def __init__(self, model: Any) -> None:
         self._onnx = onnx = import_extra("onnx", "onnx")
@@ -50,7 +50,7 @@ class OnnxGraph:
         return output
 
     def compute_input(self, name: str, operator: str, source: str) -> None:
-        """Lets a node on `source`, which must not depend on the input `name`, replace that input."""
+        """Replaces the input `name` by a node on `source`, which must not depend on it."""
         dependent, later, nodes, self._nodes = {name}, [], self._nodes, []
         for node in nodes:
             if dependent.isdisjoint(node.input):

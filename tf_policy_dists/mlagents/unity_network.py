@@ -17,8 +17,8 @@ from tf_policy_dists.layers.gaussian import GaussianHead
 from tf_policy_dists.layers.interception import HeadCall, intercept_heads
 from tf_policy_dists.mlagents.scaled_gaussian import ScaledGaussianHead
 from tf_policy_dists.serving import graphs, naming
-from tf_policy_dists.serving.conversion import unrolled
 from tf_policy_dists.serving.graphs import Specs, Tensors
+from tf_policy_dists.serving.recurrence import unrolled
 from tf_policy_dists.serving.served_model import ServedModel
 from tf_policy_dists.training.policy import input_structure
 

@@ -1,0 +1,204 @@
+"""The real `UnityEnvironment`, in a second environment, against `player.py`."""
+
+import io
+import json
+import os
+import shlex
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+import tf_policy_dists as tpd
+from tests.checks import ROOT
+from tests.mlagents.unity_file import open_unity_file
+from tf_policy_dists.cli import main
+from tf_policy_dists.mlagents import UnityProcess, remote_env, unity_child
+
+PYTHON = os.environ.get("TPD_UNITY_PYTHON")
+PLAYER = Path(__file__).with_name("player.py")
+BRAIN = "RealFakeBrain"
+SETTINGS = {
+    "default_settings": {
+        "max_steps": 40,
+        "jit_compile": False,
+        "network_settings": {"hidden_units": 4, "num_layers": 1},
+    }
+}
+
+
+def write_script(path, command):
+    path.write_text(f"#!/bin/sh\n{command}\n", encoding="utf-8")
+    path.chmod(0o755)
+    return path
+
+
+def is_alive(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True)
+    return state.stdout.strip()[:1] not in ("", "Z")
+
+
+class Game:
+    """A build in `folder`, and a port that is free for it."""
+
+    def __init__(self, folder):
+        self._record = folder / "record.json"
+        command = shlex.join([PYTHON, str(PLAYER), "--record", str(self._record)])
+        self.build = write_script(folder / "My $Game.x86_64", f'exec {command} "$@"')
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port = probe.getsockname()[1]
+
+    def process(self, *args, **options):
+        return UnityProcess(self.build, PYTHON, port=self.port, args=args, **options)
+
+    @property
+    def record(self):
+        return json.loads(self._record.read_text())
+
+    def assert_nothing_is_left(self):
+        deadline = time.monotonic() + 30
+        while any(map(is_alive, self.record["pids"])):
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+
+
+@pytest.fixture
+def game(tmp_path, monkeypatch):
+    if not PYTHON:
+        pytest.skip("needs TPD_UNITY_PYTHON, a Python 3.10 with mlagents-envs: see .ci/mlagents")
+    monkeypatch.chdir(tmp_path)
+    return Game(tmp_path)
+
+
+def test_the_command_trains_a_build_and_writes_its_model(game):
+    Path("settings.yaml").write_text(json.dumps(SETTINGS))
+    arguments = [
+        *("train", str(game.build), "--config", "settings.yaml", "--unity-python", PYTHON),
+        *("--unity-port", str(game.port), "--unity-no-graphics", "--unity-time-scale", "7"),
+        *("--unity-arg", "--discrete", "--unity-arg", "a b; c"),
+    ]
+    result = CliRunner().invoke(main, arguments)
+    assert result.exit_code == 0, result.output
+    game.assert_nothing_is_left()
+    assert {"-nographics", "a b; c"} <= set(game.record["arguments"])
+    assert struct.pack("<f", 7).hex() in game.record["side_channel"]
+    actions = np.array(game.record["actions"]).reshape(-1, 2)
+    assert [set(column) for column in actions.T] == [{0, 1, 2}, {0, 1}]
+    open_unity_file("saved_models/My $Game/1/unity.onnx", [(3,)], branches=[3, 2])
+
+
+def test_the_editor_connects_through_a_launcher_that_prints(game):
+    launcher = write_script(Path("python").absolute(), f'echo Hi; {shlex.quote(PYTHON)} "$@"')
+    editor = subprocess.Popen([game.build, "--mlagents-port", str(game.port)])
+    try:
+        with UnityProcess(None, launcher, port=game.port) as env:
+            deciding, ended = env.reset(seed=12)[BRAIN]
+            env.step({BRAIN: np.array([[0.5, -1.0], [0.25, 0.0]])})
+        editor.wait(30)
+    finally:
+        editor.kill()
+    assert (deciding.ids, ended.ids, ended.truncated.tolist()) == ([0, 1], [2], [False])
+    assert deciding.observations.tolist() == [[1, 2, 3]] * 2
+    assert deciding.rewards.tolist() == [1, 1]
+    assert game.record["seed"] == 12
+    assert game.record["actions"] == [[[0.5, -1.0], [0.25, 0.0]]]
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        ("kill-parent", "died of signal 9"),
+        ("freeze-parent", "hangs: it gave no answer for 3 s"),
+        ("crash", "shut down with return code 7"),
+    ],
+)
+def test_a_failure_saves_a_checkpoint_and_says_why(game, monkeypatch, fault, reason):
+    env = game.process("--fault", fault, timeout=29)
+    if fault == "freeze-parent":
+        env.reset(0)  # A short limit from the start would fail a launch on a busy machine.
+        monkeypatch.setattr(remote_env, "SECONDS_OF_GRACE", 3 - 29)
+    with pytest.raises(RuntimeError, match=reason):
+        tpd.train(env, SETTINGS, run_id="run", progress=False)
+    game.assert_nothing_is_left()
+    assert list(Path("results/run", BRAIN).glob("checkpoints/*/policy.keras"))
+
+
+def test_a_killed_trainer_leaves_nothing_even_if_the_game_hangs(game):
+    launch = {"file_name": str(game.build), "base_port": game.port, "time_scale": 1.0}
+    script = (
+        "import json, sys\n"
+        "from tf_policy_dists.mlagents.remote_env import RemoteEnv\n"
+        "env = RemoteEnv(sys.argv[1], 60)\n"
+        "env.launch(json.loads(sys.argv[2]))\n"
+        "while True:\n"
+        "    print(flush=True)\n"
+        "    env.step()\n"
+    )
+    arguments = [PYTHON, json.dumps({**launch, "additional_args": ["--fault", "hang"]})]
+    command = [sys.executable, "-c", script, *arguments]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE) as trainer:
+        # The reset and five steps are answered, and the next one never is.
+        lines = [trainer.stdout.readline() for _ in range(7)]
+        assert all(map(is_alive, game.record["pids"]))
+        trainer.send_signal(signal.SIGKILL)
+    assert all(lines)
+    game.assert_nothing_is_left()
+
+
+def test_a_missing_build_is_named(game):
+    with pytest.raises(RuntimeError, match="Couldn't launch the nothing environment"):
+        UnityProcess("nothing", PYTHON, port=game.port).reset(0)
+
+
+def test_a_python_without_the_package_says_what_to_install(tmp_path):
+    (tmp_path / "mlagents_envs.py").write_text("raise ImportError('not here')")
+    python = f'PYTHONPATH={shlex.quote(str(tmp_path))} exec {shlex.quote(sys.executable)} "$@"'
+    with pytest.raises(RuntimeError, match=r"not here.*pip install mlagents-envs"):
+        UnityProcess("game", write_script(tmp_path / "python", python)).reset(0)
+
+
+def test_a_program_that_is_no_python_shows_its_last_words(tmp_path):
+    python = write_script(tmp_path / "python", "echo 'bad day' >&2; exit 3")
+    with pytest.raises(RuntimeError, match=r"exited with code 3\. Its last output:\nbad day"):
+        UnityProcess("game", python).reset(0)
+
+
+def test_messages_carry_arrays_and_never_objects():
+    image = np.arange(24, dtype=np.float32).reshape(2, 3, 4).transpose(2, 0, 1)
+    message = {"name": "Bäll\n?team=0", "obs": [image, np.zeros((0, 3), bool)], "mask": None}
+    pipe = io.BytesIO()
+    unity_child.send(pipe, message)
+    np.testing.assert_equal(unity_child.receive(io.BytesIO(pipe.getvalue())), message)
+    with pytest.raises(EOFError):
+        unity_child.receive(io.BytesIO(pipe.getvalue()[:-1]))
+    with pytest.raises(ValueError, match="OBJECT"):
+        unity_child.receive(io.BytesIO(b'{"dtype": "O", "array_shape": [1]}\n' + bytes(8)))
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"python": "no/such/python"}, ValueError, "is no program"),
+        ({"timeout": 0}, ValueError, "`timeout` must be above 0"),
+        ({"time_scale": float("nan")}, ValueError, "`time_scale` must be above 0"),
+        ({"port": 70000}, ValueError, "at most 65535"),
+        ({"args": "--level 2"}, TypeError, "must be a list"),
+    ],
+)
+def test_bad_options_are_refused_before_anything_starts(options, error, message):
+    with pytest.raises(error, match=message):
+        UnityProcess("game", **{"python": sys.executable, **options})
+
+
+@pytest.mark.parametrize("arguments", [["editor"], ["Ball.x86_64"], ["Ball", "--unity-port", "1"]])
+def test_the_command_asks_for_the_second_python(arguments):
+    result = CliRunner().invoke(main, ["train", *arguments])
+    assert result.exit_code == 2
+    assert "needs --unity-python" in result.stderr
