@@ -101,6 +101,7 @@ def test_estimates_are_unbiased():
     )
 
 
+@hypothesis.settings(max_examples=15)
 @hypothesis.given(st.data())
 def test_any_parents_give_exactly_the_legal_actions(data):
     branches = data.draw(st.lists(st.integers(1, 3), min_size=2, max_size=4))

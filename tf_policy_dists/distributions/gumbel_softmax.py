@@ -63,7 +63,7 @@ class GumbelSoftmax(MultiCategorical):
     ) -> None:
         check_temperature(temperature)
         super().__init__(logits, branches, action_mask, validate_args=validate_args)
-        self.temperature = temperature
+        self.temperature = tf.convert_to_tensor(temperature, dtype_hint=self.params.dtype)
         self.reparameterize = reparameterize
 
     def _draw(self, noise: Noise, pathwise: bool) -> Draw:
