@@ -15,10 +15,11 @@ Shape = Sequence[int | None]
 
 
 class OnnxGraph:
-    """A copy of an opset 9 model, with MatMul, Min, Max and Split replaced where possible."""
+    """An opset 9 model, with MatMul, Min, Max and Split replaced where possible."""
 
     def __init__(self, model: Any) -> None:
         self._onnx = onnx = import_extra("onnx", "onnx")
+        _make_reshapes_static(model.graph, onnx.numpy_helper)
         graph = onnx.shape_inference.infer_shapes(model).graph
         self._constants = {
             tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer
@@ -73,9 +74,13 @@ class OnnxGraph:
 
     def serialize(self, inputs: Mapping[str, Shape]) -> bytes:
         """The checked file, with these float32 inputs."""
-        onnx, used = self._onnx, {name for node in self._nodes for name in node.input}
+        onnx, used, nodes = self._onnx, {output.name for output in self._outputs}, []
+        for node in reversed(self._nodes):
+            if not used.isdisjoint(node.output):
+                used.update(node.input)
+                nodes.append(node)
         graph = onnx.helper.make_graph(
-            self._nodes,
+            nodes[::-1],
             "policy",
             [self._value_info(name, shape, np.float32) for name, shape in inputs.items()],
             self._outputs,
@@ -134,3 +139,25 @@ class OnnxGraph:
             span = {"starts": [start], "ends": [start := start + shape[axis]]}
             self.add("Slice", node.input[0], output=name, axes=[axis % len(shape)], **span)
         return True
+
+
+def _make_reshapes_static(graph: Any, numpy_helper: Any) -> None:
+    """Keras reshapes to [shape(x)[0], ...]. As [-1, ...], that needs no further operators."""
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    makers = {node.output[0]: node for node in graph.node}
+    for node in graph.node:
+        target = makers.get(node.input[1]) if node.op_type == "Reshape" else None
+        if target is not None and target.op_type == "Cast":
+            target = makers.get(target.input[0])
+        if target is None or target.op_type != "Concat":
+            continue
+        batch, *others = target.input
+        # The converter turns shape(x)[0] into a Slice of one element.
+        spans = {each.name: [*each.ints] for each in getattr(makers.get(batch), "attribute", ())}
+        if (spans.get("starts"), spans.get("ends")) != ([0], [1]) or others - constants.keys():
+            continue
+        sizes = [size for name in others for size in numpy_helper.to_array(constants[name])]
+        if all(size > 0 for size in sizes):
+            node.input[1] = f"{node.output[0]}/static_shape"
+            shape = np.array([-1, *sizes], np.int64)
+            graph.initializer.append(numpy_helper.from_array(shape, node.input[1]))
