@@ -162,7 +162,7 @@ def test_train_writes_each_policy_for_unity(trained):
     own = scout.model(
         {
             "observation": (image.transpose(0, 2, 3, 1), vector),
-            "action_mask/discrete": mask,
+            "action_mask": {"discrete": mask},
             "state": state,
         }
     )

@@ -40,9 +40,9 @@ def load_checkpoint(folder: PathLike) -> keras.Model:
         ValueError: If the policy is visual or recurrent, or has any variable that it can't place.
 
     Example:
-        >>> tpd.mlagents.load_checkpoint("models/run/Ball")
-        Traceback (most recent call last):
-        FileNotFoundError: There is no checkpoint at models/run/Ball: ...
+        >>> policy = tpd.mlagents.load_checkpoint("models/run/3DBall")  # doctest: +SKIP
+        >>> policy(np.zeros((1, 8)))["sample"].shape  # doctest: +SKIP
+        TensorShape([1, 2])
     """
     prefix = find_checkpoint(folder)
     variables = read_variables(prefix)
