@@ -260,6 +260,13 @@ def test_mask_layouts_agree(mask):
     assert_close(dist.probs(), [[0.5, 0, 0.5, 0, 1]] * 2)
 
 
+def test_rows_broadcast_when_their_sizes_are_unknown():
+    specs = [tf.TensorSpec([None, None, 3]), tf.TensorSpec([None, None, 1], tf.int32)]
+    log_prob = tf.function(lambda x, action: tpd.MultiCategorical(x).log_prob(action), specs)
+    logits = np.float32([[[0, 1, 2]], [[2, 1, 0]]])
+    assert_close(log_prob(logits, [[[0], [1]]]), special.log_softmax(logits, -1)[:, 0, :2])
+
+
 def test_a_branch_needs_no_mask():
     dist = tpd.MultiCategorical(tf.zeros([1, 5]), [3, 2], [[[1, 0, 1]], None])
     assert_close(dist.probs(), [[0.5, 0, 0.5, 0.5, 0.5]])
@@ -327,6 +334,7 @@ def test_work_grows_with_the_sum_of_the_sizes():
         ({"action_mask": [[1, 0, 1]]}, ValueError, "Received 1 arrays"),
         ({"action_mask": np.ones((3, 5))}, ValueError, "leading axes of `action_mask`"),
         ({"action_mask": ["a"] * 5}, TypeError, "bool, integer or float"),
+        ({"action_mask": {"move": [1] * 5}}, TypeError, "Received a dict"),
         ({"branches": [3, 3]}, ValueError, "`logits` must have width 6"),
         ({"temperature": 0}, ValueError, "`temperature` must be one number above 0"),
     ],

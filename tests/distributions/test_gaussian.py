@@ -165,6 +165,10 @@ def test_on_and_past_the_bounds(compiled):
     assert np.isfinite(gradient).all()
 
 
+def test_a_far_action_has_a_finite_log_prob():
+    assert tpd.Gaussian([0.0], -20.0).log_prob([1e12]) == np.float32(-1e30)
+
+
 def test_an_action_just_inside_a_bound_is_not_clamped():
     raw = (math.log(1e-20) - math.log(10)) / 2
     assert_close(gaussian([0.0, 0.0], (0, 10)).score([1e-20]).raw_sample, [raw])
@@ -252,6 +256,7 @@ def test_float64_stays_float64():
         (lambda: gaussian([0, 0]).kl(gaussian([0, 0], (0, 1))), ValueError, "same bounds"),
         (lambda: gaussian([0, 0]).kl(gaussian([0] * 4)), ValueError, "equal sizes"),
         (lambda: gaussian([0, 0]).kl(tpd.MultiCategorical([0])), TypeError, "MultiCategorical"),
+        (lambda: gaussian([0, 0]).kl(gaussian(np.zeros(2))), TypeError, "float32 and float64"),
         (lambda: gaussian([0, 0], (0, INF)).to_tfp(), NotImplementedError, "half-bounded"),
     ],
 )

@@ -114,6 +114,12 @@ def test_a_sequence_mask_is_never_taken_for_an_action_mask():
     assert np.all(head(keras.layers.Masking()(x), given_action=action)["valid"])
 
 
+def test_stored_params_take_the_precision_of_the_head():
+    head = tpd.GaussianHead(1)
+    assert head.distribution(np.zeros((1, 2))).kl(head.distribution(tf.zeros([1, 2]))) == 0
+    assert head.distribution(tf.zeros([1, 2], tf.float64)).entropy().dtype == tf.float64
+
+
 def test_validate_args():
     head = tpd.MultiCategoricalHead([2, 3], validate_args=True)
     assert head(tf.zeros([0, 4]))["valid"].shape == (0,)
@@ -174,6 +180,13 @@ X = np.zeros((2, 4), np.float32)
             lambda: tpd.MultiCategoricalHead([3])(keras.Input((4,)), keras.Input((4,))),
             ValueError,
             "width 3",
+        ),
+        (lambda: tpd.MultiCategoricalHead([4])(X, X[:, None]), ValueError, "extra axis"),
+        (lambda: tpd.GaussianHead(4)(X, given_action=X[:, None]), ValueError, "extra axis"),
+        (
+            lambda: tpd.MultiCategoricalHead([3])(keras.Input((4,)), given_action=keras.Input(())),
+            ValueError,
+            "needs a last axis",
         ),
         (lambda: tpd.GaussianHead(0), ValueError, "`size` must be at least 1"),
         (lambda: tpd.GaussianHead(1, log_sigma_min=3), ValueError, "not be above `log_sigma_max`"),

@@ -171,6 +171,11 @@ class Distribution(abc.ABC):
                 f"KL needs two distributions of one family. Received: {type(self).__name__} and "
                 f"{type(other).__name__}."
             )
+        if other.params.dtype != self.params.dtype:
+            raise TypeError(
+                f"KL needs one dtype on both sides. Received: {self.params.dtype.name} and "
+                f"{other.params.dtype.name}. Cast the parameters of one."
+            )
         return other
 
     @property

@@ -114,7 +114,7 @@ class Branches:
         short = [each.T for each in columns[len(wide) :]]
         # All short blocks share one transpose.
         groups = wide + ([np.concatenate([each.ravel() for each in short])] if short else [])
-        parts = []
+        parts: list[tf.Tensor] = []
         for group, matrix in zip(groups, _partition(tensor, groups), strict=True):
             order = np.unique(group, return_inverse=True)[1].ravel()
             if len(parts) < len(wide):

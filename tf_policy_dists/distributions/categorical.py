@@ -128,7 +128,8 @@ class MultiCategorical(Distribution):
             noise.uniform(self._logits, layout.count)
             for _ in range(search_depth(max(self.branches)))
         ]
-        dist = self._with_rows_of(levels[0])
+        has_sample_axes = levels[0].shape.rank > self._logits.shape.rank
+        dist = self._with_rows_of(levels[0]) if has_sample_axes else self
         by_block = zip(*(layout.split_branches(level) for level in levels), strict=True)
         actions = [
             softmax.draw(list(uniforms[: search_depth(block.width)]))
@@ -143,9 +144,11 @@ class MultiCategorical(Distribution):
 
     def score(self, action: TensorLike) -> Draw:
         """Scores indices [..., K]. One that is masked, out of range or fractional is impossible."""
-        action = with_width(
-            tf.convert_to_tensor(action), len(self.branches), "action", "one index per branch"
-        )
+        action = tf.convert_to_tensor(action)
+        meaning = "one index per branch; for a single branch, use action[..., None]"
+        if action.shape.as_list() == [None] and self._logits.shape.rank > 1:
+            raise ValueError(f"`action` needs a last axis ({meaning}). Received shape (None,).")
+        action = with_width(action, len(self.branches), "action", meaning)
         check_rows_broadcast(action, self._logits, "action")
         dist = self._with_rows_of(action)
         sample = tf.cast(_broadcast_rows(action, dist._logits), tf.int64)
@@ -240,8 +243,10 @@ class MultiCategorical(Distribution):
 def _has_more_rows(tensor: tf.Tensor, than: tf.Tensor) -> bool:
     if tensor.shape.rank > than.shape.rank:
         return True
+    # An unknown size may turn out to be 1. With a single leading axis, that fails loudly by itself.
+    stretchable = (1, None) if than.shape.rank > 2 else (1,)
     pairs = zip(reversed(tensor.shape[:-1]), reversed(than.shape[:-1]), strict=False)
-    return any(own == 1 and size != 1 for size, own in pairs)
+    return any(own in stretchable and size != 1 for size, own in pairs)
 
 
 def _broadcast_rows(tensor: tf.Tensor, like: tf.Tensor) -> tf.Tensor:

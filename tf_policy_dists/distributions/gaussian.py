@@ -124,7 +124,8 @@ class Gaussian(Distribution):
 
     def _terms(self, noise: tf.Tensor, raw: tf.Tensor) -> tf.Tensor:
         normal = -0.5 * tf.square(noise) - self.log_sigma - HALF_LOG_TWO_PI
-        terms = self._squash.drop_fixed(normal - self._squash.log_slope(raw))
+        terms = tf.maximum(normal - self._squash.log_slope(raw), IMPOSSIBLE)  # Never -inf.
+        terms = self._squash.drop_fixed(terms)
         return choose(~self._valid, math.nan, terms)
 
     def squash_correction(self, raw_sample: TensorLike) -> tf.Tensor:

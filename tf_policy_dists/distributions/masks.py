@@ -1,6 +1,6 @@
 """Reads an action mask in any of the layouts that users have."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,11 @@ def flat_mask(action_mask: TensorLike, sizes: Sequence[int], like: tf.Tensor) ->
         sizes: The branch sizes, which sum to N.
         like: The parameters, [..., X].
     """
+    if isinstance(action_mask, Mapping):
+        raise TypeError(
+            f"`action_mask` must be an array, or a list with one per branch. Received a dict with "
+            f"keys {list(action_mask)}, which suits only a composite head."
+        )
     if _is_per_branch(action_mask, sizes):
         mask = _joined(action_mask, sizes)
     else:
@@ -74,4 +79,4 @@ def _allowed(mask: TensorLike) -> tf.Tensor:
             f"`action_mask` must be bool, integer or float, with 1 for allowed. "
             f"Received dtype {tensor.dtype.name}."
         )
-    return tensor > 0
+    return tf.cast(tensor, tf.float32) > 0  # LiteRT can't compare every integer type.

@@ -161,7 +161,9 @@ class PolicyHead(keras.layers.Layer, abc.ABC):
                 f"`action_mask` is for discrete choices, and {type(self).__name__} has none. "
                 "Leave it out; to limit a continuous action, give it bounds."
             )
-        params = float_tensor(params, "params")
+        # An array, such as a float64 replay buffer, takes the head's precision.
+        dtype = None if tf.is_tensor(params) else tf.as_dtype(self.params_dtype)
+        params = float_tensor(params, "params", dtype)
         if self.params_size is not None:
             params = with_width(params, self.params_size, "params", "`params_size`")
         distribution = self.make_distribution(params, action_mask)

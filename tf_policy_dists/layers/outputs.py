@@ -58,6 +58,13 @@ def head_output(
     else:
         draw = distribution.draw(seed=noise)
 
+    if draw.log_prob_terms.shape.rank > params.shape.rank:
+        raise ValueError(
+            f"`action_mask` and `given_action` must have no more leading axes than the features, "
+            f"{params.shape[:-1]}. They would score {draw.log_prob_terms.shape[:-1]} rows. "
+            "Remove the extra axis."
+        )
+
     output = {
         "sample": draw.sample,
         "raw_sample": draw.raw_sample,
