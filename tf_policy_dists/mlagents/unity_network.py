@@ -25,7 +25,7 @@ from tf_policy_dists.training.policy import input_structure
 MASKED_LOGITS = "masked_logits"
 NOISE = "noise"
 
-_KINDS = {
+_KINDS: dict[type, str] = {
     GaussianHead: "continuous",
     ScaledGaussianHead: "continuous",
     MultiCategoricalHead: "discrete",
@@ -88,7 +88,7 @@ class UnityNetwork:
 
     def _outputs(self, inputs: Tensors) -> Tensors:
         parts, states = self._run(inputs)
-        outputs = {}
+        outputs: Tensors = {}
         if "continuous" in parts:
             outputs |= _continuous_actions(*parts["continuous"], inputs[NOISE])
         if "discrete" in parts:
