@@ -68,6 +68,44 @@ def test_listed_heads_are_named_after_their_layers_and_act_as_a_tuple():
     assert roles(description)["allowed"] == {"role": "mask", "part": "1"}
 
 
+@pytest.mark.parametrize(
+    "pick", [lambda out: out, lambda out: out["sample"]], ids=["all", "sample"]
+)
+def test_listed_heads_act_in_the_order_of_the_list_whichever_is_called_first(pick):
+    observation, mask = keras.Input((3,)), keras.Input((2,), name="allowed")
+    arm = tpd.GaussianHead(2, name="arm")(observation)
+    grip = tpd.MultiCategoricalHead([2], name="grip")(arm["sample"], action_mask=mask)
+    value = keras.layers.Dense(1)(observation)
+    description = describe(keras.Model([observation, mask], [value, pick(grip), pick(arm)]))
+    assert description["action"] == ["grip/sample", "arm/sample"]
+    kinds = [space["type"] for space in description["action_space"]["spaces"]]
+    assert kinds == ["MultiDiscrete", "Box"]
+    assert roles(description)["allowed"]["part"] == "0"
+
+
+def test_heads_take_the_keys_of_their_returned_samples():
+    observation, mask = keras.Input((3,)), keras.Input((2,), name="allowed")
+    outputs = {
+        "aim": tpd.GaussianHead(2)(observation)["sample"],
+        "move": tpd.MultiCategoricalHead([2])(observation, action_mask=mask)["sample"],
+    }
+    description = describe(keras.Model([observation, mask], outputs))
+    assert description["action"] == {"aim": "aim/sample", "move": "move/sample"}
+    assert roles(description)["allowed"]["part"] == "move"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda out: keras.ops.cast(out["sample"], "float32") / 2, lambda out: out["sample"][:, :1]],
+    ids=["fractions", "fewer branches"],
+)
+def test_a_sample_that_acting_would_distort_is_refused(change):
+    observation = keras.Input((3,))
+    out = tpd.MultiCategoricalHead([3, 2])(observation)
+    with pytest.raises(ValueError, match=r"Output 'sample' must keep.*another key"):
+        describe(keras.Model(observation, out | {"sample": change(out)}))
+
+
 def test_an_unnamed_input_has_one_name_in_every_export(tmp_path):
     model = keras.Sequential([keras.Input((3,)), tpd.GaussianHead(2)])
     model.save(tmp_path / "model.keras")

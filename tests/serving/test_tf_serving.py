@@ -115,15 +115,30 @@ def test_two_loads_draw_differently_although_a_global_seed_was_set(agent_export)
     assert (first["aim/raw_sample"] != second["aim/raw_sample"]).all()
 
 
-def test_the_warmup_file_replays_every_signature(session, agent_export):
-    file = agent_export("") / "assets.extra" / "tf_serving_warmup_requests"
-    replayed = []
+def warmup_requests(version):
+    file = version / "assets.extra" / "tf_serving_warmup_requests"
     for record in tf.data.TFRecordDataset(str(file)).as_numpy_iterator():
         warmup = prediction_log_pb2.PredictionLog.FromString(record).predict_log.request
         inputs = {name: tf.make_ndarray(proto) for name, proto in warmup.inputs.items()}
-        assert session.run(warmup.model_spec.signature_name, inputs)["move/valid"].all()
-        replayed.append(warmup.model_spec.signature_name)
-    assert replayed == list(SIGNATURES)
+        yield warmup.model_spec.signature_name, inputs
+
+
+def test_the_warmup_file_replays_every_signature(session, agent_export):
+    requests = list(warmup_requests(agent_export("")))
+    assert [signature for signature, _ in requests] == list(SIGNATURES)
+    for signature, inputs in requests:
+        assert session.run(signature, inputs)["move/valid"].all()
+
+
+def test_the_warmup_fits_a_model_that_squeezes_and_casts_its_sample(tmp_path):
+    observation = keras.Input((3,))
+    sample = tpd.MultiCategoricalHead([2])(observation)["sample"]
+    model = keras.Model(observation, {"sample": keras.ops.cast(sample[:, 0], "int32")})
+    version = tpd.export_saved_model(model, tmp_path)
+    inputs = dict(warmup_requests(version))["evaluate"]
+    assert (inputs["given_action"].shape, inputs["given_action"].dtype) == ((1, 1), np.int64)
+    reply = Session(version).run("evaluate", inputs)
+    np.testing.assert_allclose(reply["total_log_probs"], [[-np.log(2)]], atol=1e-4)
 
 
 def test_a_model_that_uses_xla_is_exported_without_it(tmp_path):

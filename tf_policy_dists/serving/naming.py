@@ -53,11 +53,14 @@ def name_inputs(signature: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class NamedOutputs:
-    """A model's outputs by name, with every tensor of its heads, and each head's prefix."""
+    """A model's outputs by name, with every tensor of its heads.
+
+    In call order, each head has a prefix and, if the model lists its heads, a position among them.
+    """
 
     tensors: dict[str, Any]
     head_prefixes: list[str]
-    heads_are_listed: bool
+    head_positions: list[int] | None
 
 
 def name_outputs(
@@ -66,10 +69,10 @@ def name_outputs(
     """Names what `model` returned, and adds the outputs of its heads that it left out."""
     returned = list(leaves(outputs))
     places = [_place_of(own, returned) for own in head_outputs]
-    prefixes = [
-        _keyed_name(place or ()) or (tensor_name([name]) if len(head_names) > 1 else "")
-        for name, place in zip(head_names, places, strict=True)
-    ]
+    if len(places) == 1:
+        prefixes, positions = [_keyed_name(places[0] or ())], None
+    else:
+        prefixes, positions = _tell_apart(head_names, head_outputs, places, returned)
     check_distinct(prefixes, "heads")
     tensors = {
         tensor_name((prefix, *path)): tensor
@@ -94,8 +97,7 @@ def name_outputs(
         elif id(tensor) not in from_heads:
             named.append((layer_names.get(id(tensor), f"output_{position}"), tensor))
     check_distinct([name for name, _ in named], "outputs")
-    heads_are_listed = places == [(index,) for index in range(len(places))]
-    return NamedOutputs(tensors | dict(named), prefixes, heads_are_listed)
+    return NamedOutputs(tensors | dict(named), prefixes, positions)
 
 
 def check_distinct(names: Sequence[str], what: str) -> None:
@@ -121,11 +123,32 @@ def _chosen_name(leaf: Any) -> str:
     return "" if _AUTOMATIC_NAME.fullmatch(name) else tensor_name([name])
 
 
-def _place_of(own: Mapping[str, Any], returned: list[tuple[TreePath, Any]]) -> TreePath | None:
-    """Returns where a head's dict sits among the model's outputs, if any of it is there."""
+def _tell_apart(
+    head_names: Sequence[str],
+    head_outputs: Sequence[Mapping[str, Any]],
+    dict_places: Sequence[TreePath | None],
+    returned: list[tuple[TreePath, Any]],
+) -> tuple[list[str], list[int] | None]:
+    """Returns the prefixes and positions of several heads, by where their dicts or samples are."""
+    places = [
+        (_place_of(own["sample"], returned) or ()) if place is None else place
+        for own, place in zip(head_outputs, dict_places, strict=True)
+    ]
+    prefixes = [
+        _keyed_name(place) or tensor_name([name])
+        for name, place in zip(head_names, places, strict=True)
+    ]
+    if not all(places) or any(map(_keyed_name, places)):
+        return prefixes, None
+    # Keras calls the deepest head first, wherever the model lists it.
+    return prefixes, [sorted(places).index(place) for place in places]
+
+
+def _place_of(own: Any, returned: list[tuple[TreePath, Any]]) -> TreePath | None:
+    """Returns where the nest `own` sits among the model's outputs, if any of it is there."""
     own_paths = {(id(tensor), path) for path, tensor in leaves(own)}
     for path, tensor in returned:
-        for depth in range(len(path)):
+        for depth in range(len(path) + 1):
             if (id(tensor), path[depth:]) in own_paths:
                 return path[:depth]
     return None

@@ -11,7 +11,8 @@ import tensorflow as tf
 
 from tf_policy_dists.distributions.noise import SeededNoise
 from tf_policy_dists.serving import graphs, naming
-from tf_policy_dists.serving.description import DESCRIPTION_FILE, encode_description
+from tf_policy_dists.serving.actions import output_names
+from tf_policy_dists.serving.description import DESCRIPTION_FILE, encode_description, tensor_name
 from tf_policy_dists.serving.graphs import Specs, Tensors
 from tf_policy_dists.serving.noise import request_noise
 from tf_policy_dists.serving.served_model import ServedModel
@@ -137,13 +138,16 @@ def _warmup_requests(
     inputs = served.example_inputs(batch_size=1)
     # A failed warm-up request stops a version from loading, so score an action that is legal.
     outputs = act_greedily(keras.tree.map_structure(tf.constant, inputs))
-    given_action = {
-        name: outputs[output].numpy()
-        for head in served.heads
-        for (_, name), (_, output) in zip(
-            naming.leaves(head.given_action), naming.leaves(head.action), strict=True
-        )
-    }
+    given_action = {}
+    for head in served.heads:
+        rows = outputs[tensor_name((head.prefix, "valid"))].shape
+        for name, output in zip(
+            output_names(head.given_action), output_names(head.action), strict=True
+        ):
+            # The model may have squeezed or cast the sample that it returns.
+            spec = served.given_action_specs[name]
+            action = tf.reshape(outputs[output], rows + spec.shape[rows.rank :])
+            given_action[name] = tf.cast(action, spec.dtype).numpy()
     return {
         "serving_default": inputs,
         "deterministic": inputs,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.metadata
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -104,9 +105,10 @@ class ServedModel:
     def _describe_actions(self) -> Description:
         if len(self.heads) == 1:
             return {"action_space": self.heads[0].action_space, "action": self.heads[0].action}
-        if self._heads_are_listed:
-            spaces = [head.action_space for head in self.heads]
-            actions = [head.action for head in self.heads]
+        if self._head_positions:
+            listed = [self.heads[index] for index in np.argsort(self._head_positions)]
+            spaces = [head.action_space for head in listed]
+            actions = [head.action for head in listed]
             return {"action_space": {"type": "Tuple", "spaces": spaces}, "action": actions}
         return {
             "action_space": {
@@ -151,7 +153,7 @@ class ServedModel:
     def _probe(self, inputs: Tensors) -> None:
         calls, head_outputs, named = self._run(inputs, SeededNoise(0), False, lambda: None)
         self.output_specs = {name: _output_spec(name, t) for name, t in named.tensors.items()}
-        self._heads_are_listed = named.heads_are_listed
+        self._head_positions = named.head_positions
         self.heads: list[ServedHead] = []
         self.given_action_specs: Specs = {}
         self._given_dtypes: dict[str, tf.DType] = {}
@@ -162,7 +164,7 @@ class ServedModel:
             self._add_head(call.head, own["sample"], prefix, part)
             for path, mask in naming.leaves(call.action_mask):
                 if name := graphs.input_behind(mask, inputs):
-                    place = index if named.heads_are_listed and part else part
+                    place = named.head_positions[index] if named.head_positions else part
                     self._mask_parts[name] = tensor_name((place, *path))
         self._drop_control_inputs(calls, inputs, named.tensors)
 
@@ -172,6 +174,7 @@ class ServedModel:
         space = head.describe_actions()
         self.heads.append(ServedHead(_label(head), prefix, space, action, given_action))
         for path, tensor in naming.leaves(sample):
+            _check_is_action(self.output_specs[tensor_name((prefix, "sample", *path))], tensor)
             name = tensor_name(("given_action", part, *path))
             self.given_action_specs[name] = _wire_spec(name, tensor)
             self._given_dtypes[name] = tensor.dtype
@@ -247,6 +250,19 @@ def _output_spec(name: str, tensor: Any) -> tf.TensorSpec:
             f"Output {name!r} is {tensor!r}. Leave it out of the model, or repeat it for each row."
         )
     return _wire_spec(name, tensor)
+
+
+def _check_is_action(output: tf.TensorSpec, sample: tf.Tensor) -> None:
+    """Refuses an output that replaces a head's `sample` with what `act` would have to distort."""
+    own, served = (
+        (x.dtype.is_floating, math.prod(size or 1 for size in x.shape)) for x in (sample, output)
+    )
+    if own != served:
+        raise ValueError(
+            f"Output {output.name!r} must keep the size and the kind of number of its head's "
+            f"action, {sample.dtype.name} {sample.shape}. Received {output.dtype.name} "
+            f"{output.shape}. Return it under another key."
+        )
 
 
 def _describe_specs(specs: Specs) -> dict[str, dict[str, Any]]:
