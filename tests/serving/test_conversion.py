@@ -116,6 +116,32 @@ def test_parameters_that_are_not_numbers_make_a_row_invalid(suffix, twin_export)
     assert outputs["move/valid"].tolist() == [True, True, False]
 
 
+def test_mask_inputs_may_have_any_dtype(suffix, tmp_path):
+    observation = keras.Input((3,))
+    dtypes = ("int8", "uint8", "int64", "float16", "float64")
+    masks = [keras.Input((2,), dtype=dtype) for dtype in dtypes]
+    head = tpd.MultiCategoricalHead([2] * len(masks))
+    model = keras.Model([observation, *masks], head(observation, action_mask=masks))
+    policy = tpd.load_policy(models.EXPORTERS[suffix](model, tmp_path / f"masks{suffix}"))
+    actions = policy.act(np.zeros((20, 3)), np.eye(2)[[1, 0, 1, 1, 0]].ravel())
+    assert actions.tolist() == [[1, 0, 1, 1, 0]] * 20
+
+
+def test_an_output_named_like_an_input_works_or_is_refused_by_name(suffix, tmp_path):
+    observation, memory = keras.Input((1,), name="observation"), keras.Input((1,), name="memory")
+    total = observation + memory
+    model = keras.Model([observation, memory], tpd.GaussianHead(1)(total) | {"memory": total})
+    export = functools.partial(
+        models.EXPORTERS[suffix], model, tmp_path / f"p{suffix}", state={"memory": "memory"}
+    )
+    if suffix == ".onnx":
+        with pytest.raises(ValueError, match=r"both have \['memory'\].*'next_memory'"):
+            export()
+    else:
+        policy = tpd.load_policy(export())
+        assert [policy.run([2])["memory"].item() for _ in range(2)] == [2, 4]
+
+
 def test_an_lstm_layer_carries_its_state(suffix, tmp_path):
     history = keras.Input((None, 3), name="observation")
     state = [keras.Input((4,)), keras.Input((4,))]

@@ -78,6 +78,15 @@ def test_a_seed_gives_the_live_models_action_wherever_its_row_sits(tmp_path):
         policy.act(observations, seed=7)
 
 
+def test_a_failed_assertion_in_the_model_is_a_value_error(tmp_path):
+    observation, mask = keras.Input((3,)), keras.Input((2,))
+    head = tpd.MultiCategoricalHead([2], validate_args=True)
+    model = keras.Model([observation, mask], head(observation, action_mask=mask))
+    policy = tpd.load_policy(tpd.export_saved_model(model, tmp_path))
+    with pytest.raises(ValueError, match="row 1, branch 0"):
+        policy.act(np.zeros((2, 3)), [[1, 0], [0, 0]])
+
+
 def behind(layer, shape=(3,), **input_options):
     return keras.Sequential([keras.Input(shape, **input_options), layer, tpd.GaussianHead(1)])
 

@@ -53,6 +53,11 @@ def convert_to_onnx(traced: Any, opset: int) -> Any:
     # `convert.from_function` would make inputs of captured constants, such as a normaliser's.
     inputs = {tensor.name: name for tensor, name in zip(function.inputs, names, strict=False)}
     output_names = sorted(function.structured_outputs)
+    if shared := sorted({*names} & {*output_names}):
+        raise ValueError(
+            f"ONNX allows no output the name of an input, but both have {shared}. "
+            f"Rename the output, as in 'next_{shared[0]}'."
+        )
     outputs = {
         tensor.name: name for tensor, name in zip(function.outputs, output_names, strict=True)
     }

@@ -68,10 +68,14 @@ class SavedModelRuntime:
             return tf.function(run, autograph=False).get_concrete_function(*specs)
 
         self._function_for, self._to_tensor = function_for, tf.constant
+        self._refusal = tf.errors.InvalidArgumentError
 
     def run(self, inputs: Arrays, outputs: Sequence[str]) -> Arrays:
         tensors = [self._to_tensor(inputs[name]) for name in self._inputs]
-        reply = self._function_for(tuple(outputs))(*tensors)
+        try:
+            reply = self._function_for(tuple(outputs))(*tensors)
+        except self._refusal as error:  # From `validate_args`, or an index out of range.
+            raise ValueError(f"The model refused its inputs: {error.message}") from error
         return {name: tensor.numpy() for name, tensor in zip(outputs, reply, strict=True)}
 
 
