@@ -7,7 +7,6 @@ tightest mask that they can take: the pieces that can move, and the squares that
 reach. Each exported policy then plays the same 100 starting positions, sampling and greedily.
 """
 
-import functools
 import json
 import tempfile
 from pathlib import Path
@@ -26,8 +25,7 @@ class CoinChessWithFlatMask(CoinChess):
 
 
 CONTENDERS = {
-    "tables and embedding": (CoinChess, make_head),
-    "tables only": (CoinChess, functools.partial(make_head, embedding_size=None)),
+    "dependent": (CoinChess, make_head),
     "independent": (CoinChessWithFlatMask, lambda: tpd.MultiCategoricalHead([PIECES, SQUARES])),
 }
 

@@ -78,8 +78,8 @@ SETTINGS = {
 }
 
 
-def make_head(**options):
-    return tpd.DependentCategoricalHead([PIECES, SQUARES], mask_parents=[[], [0]], **options)
+def make_head():
+    return tpd.DependentCategoricalHead([PIECES, SQUARES], mask_parents=[[], [0]])
 
 
 def main():

@@ -138,3 +138,8 @@ def test_estimates_are_exact():
     p, q = tpd.GumbelSoftmax(LOGITS, temperature=9.0), tpd.GumbelSoftmax(PAYOFFS)
     assert_close(p.estimate_entropy(), stats.entropy(special.softmax(LOGITS)))
     assert_close(p.estimate_kl(q), stats.entropy(special.softmax(LOGITS), special.softmax(PAYOFFS)))
+
+
+def test_from_probs_keeps_the_family():
+    dist = tpd.GumbelSoftmax.from_probs([0.25, 0.75], temperature=0.5)
+    assert_close(dist.deterministic_draw().raw_sample, [0.1, 0.9])

@@ -2,7 +2,6 @@
 
 import keras
 import numpy as np
-import onnxruntime
 import pytest
 import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
@@ -10,7 +9,6 @@ from scipy import special
 
 import tf_policy_dists as tpd
 from tests.checks import assert_close, assert_frequencies
-from tests.serving.models import EXPORTERS
 
 
 @pytest.mark.parametrize("xla", [False, True], ids=["graph", "xla"])
@@ -53,21 +51,8 @@ def test_ranking_names_its_entropy_by_whether_it_is_exact():
     assert "entropy" not in tpd.RankingHead(6)(tf.zeros([1, 2]))
 
 
-def runner(path):
-    """Neither runtime has anything but its built-in ops."""
-    if path.suffix == ".tflite":
-        signature = Interpreter(str(path)).get_signature_runner()
-        return lambda inputs: signature(**inputs)
-    session = onnxruntime.InferenceSession(path)
-    names = [output.name for output in session.get_outputs()]
-    return lambda inputs: dict(zip(names, session.run(names, inputs), strict=True))
-
-
-@pytest.mark.parametrize("suffix", [".tflite", ".onnx"])
-def test_converted_files_draw_and_score_as_the_heads_do(suffix, tmp_path):
+def test_mask_tables_and_long_rankings_convert_to_litert(tmp_path):
     heads = {
-        "bits": tpd.BernoulliHead(3),
-        "greedy": tpd.EpsilonGreedyHead([3, 2], epsilon=0.5),
         "move": tpd.DependentCategoricalHead([2, 3], [[], [0]], embedding_size=4),
         "slate": tpd.RankingHead(303, top_k=3),
     }
@@ -78,14 +63,15 @@ def test_converted_files_draw_and_score_as_the_heads_do(suffix, tmp_path):
     rng = np.random.default_rng(0)
     for weight in model.trainable_weights:
         weight.assign(rng.normal(size=weight.shape))
-    run = runner(EXPORTERS[suffix](model, tmp_path / f"heads{suffix}"))
+    path = tpd.export_litert(model, tmp_path / "heads.tflite")
+    run = Interpreter(str(path)).get_signature_runner()
 
     for rows in (1, 200):
         inputs = {name: rng.random([rows, head.mask_size]) < 0.7 for name, head in heads.items()}
         inputs = {**inputs, "observation": rng.normal(size=[rows, 2])}
         inputs = {name: array.astype(np.float32) for name, array in inputs.items()}
         greedy = np.arange(rows) % 2 == 1
-        reply = run({**inputs, "deterministic": greedy})
+        reply = run(**inputs, deterministic=greedy)
         for name, head in heads.items():
             dist = head.distribution(head.compute_params(inputs["observation"]), inputs[name])
             sample = reply[f"{name}/sample"]
