@@ -81,12 +81,14 @@ def test_only_the_chosen_alternative_counts(action, method):
     assert_close(actual[1], expected[1])
 
 
-def test_nan_in_an_unused_entry_is_harmless_when_compiled(compiled):
+def test_nan_or_a_vast_value_in_an_unused_entry_is_harmless_when_compiled(compiled):
     def gradient(params, value):
         return value_and_gradient(lambda p: build(p).log_prob((0, ([1], [0], value))), params)[1]
 
     expected = exact_value_and_gradient(lambda *p: mpmath.log(exact_prob(p, 0, 1)), P)[1]
-    assert_close(compiled(gradient)(P, np.float32([np.nan])), expected)
+    gradient = compiled(gradient)
+    for filler in np.nan, 3e38:
+        assert_close(gradient(P, np.float32([filler])), expected)
 
 
 def test_frequencies():
@@ -177,7 +179,7 @@ def test_a_wholly_masked_choice_adds_nothing():
         draw = dist.draw(seed=0)
         assert draw.sample[0] == 0
         assert not dist.valid
-        return tf.stack([draw.log_prob, dist.entropy(), dist.kl(build(Q))])
+        return tf.stack([draw.log_prob, dist.entropy(), dist.kl(build(Q)), build(Q).kl(dist)])
 
     for zeros in value_and_gradient(outputs, P):
         assert_close(zeros, 0)

@@ -78,6 +78,8 @@ def test_a_head_that_is_already_built_keeps_its_weights():
 def test_a_part_whose_width_follows_the_features():
     head = tpd.CompositeHead([tpd.StateDependentGaussianHead(1), tpd.MultiCategoricalHead([2])])
     assert head.params_size is None
+    with pytest.raises(ValueError, match="isn't built"):
+        head.distribution(np.zeros([2, 11], np.float32))
     assert head(X)["params"].shape == (2, head.params_size) == (2, 1 + 4 + 4 + 2)
 
 

@@ -111,6 +111,32 @@ def test_saturated_samples_are_members_that_can_be_scored(space, policy):
     assert np.all(head(EXTREMES * 0, given_action=out["sample"])["log_probs"][:, 0] > -1e29)
 
 
+def test_a_clipped_sample_keeps_its_mass_on_a_bound_that_float32_rounds_outward():
+    space = box([-0.3, 0.1], [0.3, 0.7], np.float64)
+    head = tpd.head_for_space(space, "clipped_gaussian", project=False)
+    params = np.float32([[-9, -9, 0, 0], [9, 9, 0, 0]])
+    out = head(params, deterministic=True)
+    assert_members(space, out)
+    dist = head.distribution(np.zeros_like(params))
+    masses = [stats.norm.logcdf(space.low).sum(), stats.norm.logsf(space.high).sum()]
+    assert_close(dist.log_prob(out["sample"]), masses)
+    assert_close(dist.log_prob(np.stack([space.low, space.high])), masses)
+
+
+def test_a_column_is_refused_for_a_scalar_alternative():
+    head = tpd.head_for_space(spaces.OneOf([box(-1, 1), UNIT]))
+    dist = head.distribution(np.zeros([3, head.params_size], np.float32))
+    with pytest.raises(ValueError, match="one scalar for each row"):
+        dist.log_prob(([0, 0, 1], (np.zeros([3, 1]), np.zeros([3, 2]))))
+
+
+def test_dependent_branches_are_conditioned_on_members():
+    dependent = tpd.DependentCategoricalHead([2, 2], [[], [0]], embedding_size=None)
+    head = tpd.head_for_space(spaces.MultiDiscrete([2, 2], start=[1, 1]), dependent)
+    dist = head.distribution(np.zeros(4, np.float32), [None, np.eye(2)])
+    assert_close(dist.conditional([1, 1]).probs(), [0.5, 0.5, 1, 0])
+
+
 def test_the_largest_float_as_a_bound_means_no_bound():
     largest = np.finfo(np.float32).max
     out = tpd.head_for_space(box([-largest], [largest]))(ZEROS)

@@ -12,7 +12,10 @@ from tf_policy_dists.distributions.categorical import MultiCategorical
 from tf_policy_dists.distributions.composite import Composite
 from tf_policy_dists.distributions.numerics import IMPOSSIBLE, choose, is_finite
 from tf_policy_dists.distributions.parts import Nesting, join_parts
-from tf_policy_dists.distributions.reshaped import ActionFormat, Reshaped
+from tf_policy_dists.distributions.reshaped import ActionFormat, Reshaped, check_member_shape
+
+# Over a tiny sigma, a value past this can overflow float32.
+_VAST = 1e20
 
 
 class Parameterized(Composite):
@@ -81,7 +84,7 @@ class Parameterized(Composite):
         return self._joined([chosen, self._options.score_raw(raws)])
 
     def _tidied(self, values: Any, like: Any, chosen: Draw, name: str) -> list[Any]:
-        """`values` with 0 for any NaN or infinity in unused entries: it would spoil gradients."""
+        """`values` with 0 in unused entries that are NaN or vast: they would spoil gradients."""
         count, rows = len(like), self.params.shape.rank - 1
         if not isinstance(values, list | tuple) or len(values) != count:
             raise ValueError(
@@ -98,8 +101,10 @@ class Parameterized(Composite):
             if not own.dtype.is_floating:
                 return value
             value = tf.cast(tf.convert_to_tensor(value, dtype_hint=own.dtype), own.dtype)
+            check_member_shape(value, tuple(own.shape[rows:]), self.params, name)
             used = used[(..., *[None] * (own.shape.rank - rows))]
-            return tf.where(used | is_finite(value), value, tf.zeros_like(value))
+            is_harmless = tf.abs(tf.cast(value, self.params.dtype)) < _VAST
+            return tf.where(used | is_harmless, value, tf.zeros_like(value))
 
         return [tidy(values[i], like[i], tf.equal(chosen.sample, i)) for i in range(count)]
 
@@ -118,6 +123,10 @@ class Parameterized(Composite):
 
     def _total(self, values: Sequence[tf.Tensor]) -> tf.Tensor:
         return sum(self._weighted(values[1:]), values[0])
+
+    def _kl(self, other: Self) -> tf.Tensor:
+        kl = super()._kl(other)
+        return choose(has_no_action(other.choice), 0.0, kl)
 
     def part_entropies(self) -> Any:
         """The choice's entropy, and the alternatives', each weighted by its probability."""

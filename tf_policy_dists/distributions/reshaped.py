@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tf_policy_dists.distributions.arguments import TensorLike, leading_shape
 from tf_policy_dists.distributions.base import Distribution, Draw
+from tf_policy_dists.distributions.censored_normal import clamp
 from tf_policy_dists.distributions.noise import Noise, Seed
 
 
@@ -40,17 +41,34 @@ class ActionFormat:
             return flat
         return tf.reshape(flat, [*leading_shape(flat), *self.shape])
 
+    def _rounded_bounds(self, dtype: tf.DType) -> tuple[np.ndarray, np.ndarray]:
+        """Low and high in `dtype`, as [2, size]: rounded to the nearest, and rounded inward."""
+        numpy_dtype = dtype.as_numpy_dtype
+        largest = min(np.finfo(numpy_dtype).max, np.finfo(self.dtype.as_numpy_dtype).max)
+        bounds = np.clip([self.low, self.high], -largest, largest)
+        low, high = nearest = bounds.astype(numpy_dtype)
+        toward = np.where([low < bounds[0], high > bounds[1]], [[largest], [-largest]], nearest)
+        return nearest, np.nextafter(nearest, toward.astype(numpy_dtype))
+
     def _within_bounds(self, flat: tf.Tensor) -> tf.Tensor:
         # Clipping before the cast keeps float64 ops, which LiteRT lacks, out of float32 graphs.
-        dtype = flat.dtype.as_numpy_dtype
-        largest = min(np.finfo(dtype).max, np.finfo(self.dtype.as_numpy_dtype).max)
-        bounds = np.clip([self.low, self.high], -largest, largest)
-        low, high = bounds.astype(dtype)
-        low = np.nextafter(low, np.where(low < bounds[0], largest, low).astype(dtype))
-        high = np.nextafter(high, np.where(high > bounds[1], -largest, high).astype(dtype))
+        low, high = self._rounded_bounds(flat.dtype)[1]
         if (low > high).any():  # The bounds enclose no number of this precision.
             flat, low, high = tf.cast(flat, self.dtype), self.low, self.high
-        return tf.maximum(tf.minimum(flat, high), low)
+        return clamp(flat, low, high)
+
+    def back_on_bounds(self, flat: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+        """Floats in `dtype`, with those that `member` moved inward back on their bound.
+
+        A clipped Gaussian scores the bound by its mass, and the float beside it by a density.
+        """
+        flat = tf.cast(flat, dtype)
+        nearest, inward = self._rounded_bounds(dtype)
+        if (inward[0] > inward[1]).any() or np.array_equal(nearest, inward):
+            return flat
+        for bound, moved in zip(nearest, inward, strict=True):
+            flat = tf.where(tf.equal(flat, moved), bound, flat)
+        return flat
 
     def flatten(self, member: tf.Tensor) -> tf.Tensor:
         """The inverse of `member`."""
@@ -71,6 +89,24 @@ class ActionFormat:
 
     def __str__(self) -> str:
         return f"{self.dtype.name} {list(self.shape)} from {self.low} to {self.high}"
+
+
+def check_member_shape(
+    value: tf.Tensor, member: tuple[int, ...], params: tf.Tensor, name: str
+) -> None:
+    """Raises unless `value` holds arrays of the shape `member`, for the rows of `params`."""
+    shape, rows = value.shape, params.shape.as_list()[:-1]
+    fits = shape.rank is not None and shape.rank >= len(member)
+    if not fits or not shape[shape.rank - len(member) :].is_compatible_with(member):
+        raise ValueError(
+            f"`{name}` must end in the shape of one action, {member}. Received shape {shape}."
+        )
+    # Broadcasting a column against the rows would score every action in every row.
+    if not member and rows[-1:] not in ([], [1]) and shape.as_list() == [*rows, 1]:
+        raise ValueError(
+            f"`{name}` must hold one scalar for each row, in shape {tuple(rows)}. Received "
+            f"shape {shape}. Drop the last axis; or, for a `raw_sample`, use `raw_log_prob`."
+        )
 
 
 class Reshaped(Distribution):
@@ -121,26 +157,22 @@ class Reshaped(Distribution):
         return self._with_member(self.flat.score_raw(raw_sample))
 
     def score(self, action: TensorLike) -> Draw:
+        action = self._as_member(action)
+        flat = self._format.flatten(action)
+        if self._format.dtype.is_floating:
+            flat = self._format.back_on_bounds(flat, self.params.dtype)
+        return self.flat.score(flat)._replace(sample=tf.cast(action, self._format.dtype))
+
+    def conditional(self, action: TensorLike) -> Distribution:
+        """That of a `DependentCategorical`, after the member `action`. It is flat, from 0."""
+        flat = self._format.flatten(self._as_member(action))
+        return self.flat.conditional(flat)  # type: ignore[attr-defined]
+
+    def _as_member(self, action: TensorLike) -> tf.Tensor:
         hint = tf.float64 if self._format.dtype.is_floating else tf.int64
         action = tf.convert_to_tensor(action, dtype_hint=None if hasattr(action, "dtype") else hint)
-        self._check_shape(action.shape)
-        draw = self.flat.score(self._format.flatten(action))
-        return draw._replace(sample=tf.cast(action, self._format.dtype))
-
-    def _check_shape(self, shape: tf.TensorShape) -> None:
-        member, rows = self._format.shape, self.params.shape.as_list()[:-1]
-        fits = shape.rank is not None and shape.rank >= len(member)
-        if not fits or not shape[shape.rank - len(member) :].is_compatible_with(member):
-            raise ValueError(
-                f"`action` must end in the shape of the action space, {member}. "
-                f"Received shape {shape}."
-            )
-        # Broadcasting a column against the rows would score every action in every row.
-        if not member and rows[-1:] not in ([], [1]) and shape.as_list() == [*rows, 1]:
-            raise ValueError(
-                f"`action` must hold one scalar for each row, in shape {tuple(rows)}. Received "
-                f"shape {shape}. Drop the last axis; or, for a `raw_sample`, use `raw_log_prob`."
-            )
+        check_member_shape(action, self._format.shape, self.params, "action")
+        return action
 
     def entropy(self) -> tf.Tensor:
         return self.flat.entropy()

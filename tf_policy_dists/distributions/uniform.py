@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tf_policy_dists.distributions.arguments import TensorLike, check_rows_broadcast, with_width
 from tf_policy_dists.distributions.base import Distribution, Draw
+from tf_policy_dists.distributions.censored_normal import clamp
 from tf_policy_dists.distributions.noise import Noise
 from tf_policy_dists.distributions.numerics import IMPOSSIBLE, choose
 
@@ -49,7 +50,7 @@ class Uniform(Distribution):
         size = len(self.low)
         if not self._is_integer:
             action = (2 * noise.uniform(self.params, size) - 1) * self._half_range + self._centre
-            return self._scored(tf.maximum(tf.minimum(action, self.high), self.low))
+            return self._scored(clamp(action, self.low, self.high))
         offset: Any = 0
         for _ in range(_DIGITS):
             digit = tf.cast(noise.uniform(self.params, size) * _BASE, tf.int64)

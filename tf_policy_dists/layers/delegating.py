@@ -69,6 +69,12 @@ class DelegatingHead(PolicyHead):
 
     def split_params(self, params: tf.Tensor) -> list[tf.Tensor]:
         """For subclasses: each head's piece of `params`."""
+        if self.params_size is None:
+            raise ValueError(
+                f"A part of this {type(self).__name__} takes the width of its `params` from the "
+                "features, and the head isn't built. Call it on features first, or load it from a "
+                "file."
+            )
         return tf.split(params, [head.params_size for head in self._heads], -1)
 
     def get_config(self) -> dict[str, Any]:
