@@ -5,7 +5,7 @@
 
 PYTHON is an interpreter that has stable-baselines3 and sbx-rl. Each library trains in a process of
 its own, on one environment, with the same networks and settings. The clock starts after the
-imports, so it covers building and compiling. Ours also covers a checkpoint and the export.
+imports, so it covers building and compiling. Ours also covers a checkpoint, but no export.
 """
 
 import argparse
@@ -28,11 +28,11 @@ ENVIRONMENTS = {"ppo": "CartPole-v1", "sac": "Pendulum-v1"}
 
 
 def our_training(algorithm, steps):
-    from tf_policy_dists.training.run import train
+    from tf_policy_dists.training import run as trainer
 
     def run():
         with tempfile.TemporaryDirectory() as folder:
-            train(
+            trainer.train(
                 ENVIRONMENTS[algorithm],
                 HERE / "settings" / f"speed_{algorithm}.yaml",
                 max_steps=steps,
@@ -42,6 +42,8 @@ def our_training(algorithm, steps):
                 progress=False,
             )
 
+    # The peers export nothing, so neither do we.
+    trainer.export_saved_model = lambda model, path: path
     return run
 
 

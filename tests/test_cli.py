@@ -100,7 +100,10 @@ def test_a_killed_run_resumes_and_is_then_evaluated_and_exported():
         (["export", ".", "policy.onnx"], "holds no checkpoint"),
         (["evaluate", ".", "--env", "CartPole-v1"], "holds no export"),
         (["evaluate", ROOT / "saved_models/cartpole", "--env", "Pendulum-v1"], "shape"),
-        (["evaluate", ROOT / "saved_models/cartpole", "--env", "Acrobot-v1", "--video", "a.avi"], ".gif"),
+        (
+            ["evaluate", ROOT / "saved_models/cartpole", "--env", "Acrobot-v1", "--video", "a.avi"],
+            ".gif",
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -127,7 +130,11 @@ def test_evaluate_records_a_frame_for_each_step():
 
 @pytest.mark.parametrize(
     ("name", "env", "episodes", "lowest"),
-    [("cartpole", "CartPole-v1", 3, 490), ("pendulum", "Pendulum-v1", 10, -250), ("taxi", "Taxi-v4", 50, 7)],
+    [
+        ("cartpole", "CartPole-v1", 3, 490),
+        ("pendulum", "Pendulum-v1", 10, -250),
+        ("taxi", "Taxi-v4", 50, 7),
+    ],
 )
 def test_a_shipped_policy_is_small_and_earns_its_return(name, env, episodes, lowest):
     folder = ROOT / "saved_models" / name

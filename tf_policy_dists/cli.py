@@ -42,7 +42,8 @@ class _Commands(click.Group):
 @click.version_option(package_name="tf_policy_dists")
 def main(traceback: bool) -> None:
     """Train, evaluate and export reinforcement-learning policies."""
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    # TensorFlow logs an absent GPU as an error. Real faults still arrive as exceptions.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     logger = logging.getLogger("tf_policy_dists")
     logger.setLevel(logging.INFO)
     logger.handlers, logger.propagate = [logging.StreamHandler()], False

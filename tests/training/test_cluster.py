@@ -28,12 +28,13 @@ class OneSided(Aim):
 settings = config(network={"normalize": True}, max_steps=3072)
 result = tpd.train(OneSided, settings, progress=False)["OneSided"]
 (normalizer,) = [layer for layer in result.model.layers if hasattr(layer, "variance")]
+params = result.model({"observation": np.array([[9.0], [11.0]])})["params"]
 print(json.dumps({
     "steps": result.steps,
     "actions": actions,
     "weights": [weight.tolist() for weight in result.model.get_weights()],
     "normalizer": [weight.item() for weight in normalizer.get_weights()],
-    "means": result.model({"observation": np.array([[9.0], [11.0]])})["params"].numpy()[:, 0].tolist(),
+    "means": params.numpy()[:, 0].tolist(),
 }))
 """
 
@@ -53,13 +54,17 @@ def test_two_workers_train_one_policy_and_only_the_chief_writes(tmp_path):
         for rank, folder in enumerate(folders):
             folder.mkdir()
             variables = {
-                "TF_CONFIG": json.dumps({"cluster": cluster, "task": {"type": "worker", "index": rank}}),
+                "TF_CONFIG": json.dumps(
+                    {"cluster": cluster, "task": {"type": "worker", "index": rank}}
+                ),
                 "PYTHONPATH": str(Path(__file__).parents[2]),
                 "no_proxy": "127.0.0.1",
             }
             command = [sys.executable, "-c", WORKER, str(rank)]
             workers.append(
-                subprocess.Popen(command, cwd=folder, env=os.environ | variables, stdout=subprocess.PIPE)
+                subprocess.Popen(
+                    command, cwd=folder, env=os.environ | variables, stdout=subprocess.PIPE
+                )
             )
         chief, other = (json.loads(worker.communicate(timeout=600)[0]) for worker in workers)
     finally:

@@ -121,7 +121,9 @@ def test_records_mean_the_same_to_numpy_and_tensorflow(compiled):
         "bits": np.array([[-1], [2]], np.int8),
         "x": np.array([[0.1, -2.0], [3.0, 1e30]], np.float32),
     }
-    layout = RecordLayout({k: tf.TensorSpec((None, *x.shape[1:]), x.dtype) for k, x in values.items()})
+    layout = RecordLayout(
+        {k: tf.TensorSpec((None, *x.shape[1:]), x.dtype) for k, x in values.items()}
+    )
     records = np.zeros(2, layout.dtype)
     for name, array in values.items():
         records[name] = array
@@ -132,7 +134,11 @@ def test_records_mean_the_same_to_numpy_and_tensorflow(compiled):
 
 def test_the_replay_buffer_keeps_only_the_newest():
     buffer, random = ReplayBuffer(4, 1), np.random.default_rng(0)
-    for added, kept in [([1, 2], [1, 2]), ([3, 4, 5], [2, 3, 4, 5]), (range(6, 12), [8, 9, 10, 11])]:
+    for added, kept in [
+        ([1, 2], [1, 2]),
+        ([3, 4, 5], [2, 3, 4, 5]),
+        (range(6, 12), [8, 9, 10, 11]),
+    ]:
         buffer.add(np.array(added, np.uint8)[:, None])
         assert buffer.oldest_first()[:, 0].tolist() == kept
         assert np.unique(buffer.sample(100, random)).tolist() == kept

@@ -37,7 +37,10 @@ COMMON_TAGS = {
 @pytest.mark.parametrize(
     ("task", "settings"),
     [
-        (Hybrid, config(hyper={"ratio": "per_dimension", "normalize_rewards": True}, max_steps=5000)),
+        (
+            Hybrid,
+            config(hyper={"ratio": "per_dimension", "normalize_rewards": True}, max_steps=5000),
+        ),
         (Aim, config("sac", network={"normalize": True})),
         (MaskedGuess, config("sac")),
     ],

@@ -55,7 +55,9 @@ def test_unchanged_weights_give_ratios_of_one_through_memory_and_masks(train, mo
 
     monkeypatch.setattr(ppo, "clipped_policy_loss", watched)
     # Large weights make the log-probs depend on the state, and 5 doesn't divide an episode.
-    head = tpd.head_for_space(Recall.action_space, kernel_initializer=keras.initializers.RandomNormal(0, 5))
+    head = tpd.head_for_space(
+        Recall.action_space, kernel_initializer=keras.initializers.RandomNormal(0, 5)
+    )
     network = {"memory": {"sequence_length": 5, "memory_size": 8}}
     train(Recall, config(network=network, hyper={"learning_rate": 0}, max_steps=400), head=head)
     assert 0 <= worst.numpy() < 1e-5

@@ -47,7 +47,12 @@ def test_one_seed_gives_one_result_and_only_force_replaces_a_run(train):
     with pytest.raises(FileExistsError, match="--resume"):
         train(Aim, settings)
     with pytest.raises(ValueError, match="must call exactly one head"):
-        train(Aim, settings, force=True, model=keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)]))
+        train(
+            Aim,
+            settings,
+            force=True,
+            model=keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)]),
+        )
     np.testing.assert_equal(saved("results/Aim"), first)
 
     train(Aim, "results/Aim/configuration.yaml", force=True)
@@ -149,7 +154,11 @@ class Either(Guess):
         (Aim, lambda: {"model": "model.keras"}, "must be a functional or Sequential"),
         (Aim, lambda: {"head": tpd.DeterministicHead(1)}, "needs a head with a density"),
         (Aim, lambda: {"config": config(network={"head": {"colour": 1}})}, "colour"),
-        (MaskedGuess, lambda: {"model": sequential(1, tpd.MultiCategoricalHead([3, 2]))}, "action_mask"),
+        (
+            MaskedGuess,
+            lambda: {"model": sequential(1, tpd.MultiCategoricalHead([3, 2]))},
+            "action_mask",
+        ),
         (Either, lambda: {"config": config("sac", jit_compile=False)}, "independent parts"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

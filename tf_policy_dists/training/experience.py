@@ -81,7 +81,7 @@ class Collector:
         """Records the outcomes in `steps`, and returns how many transitions they complete."""
         before = self.waiting
         if (ended := steps.ended) is not None and len(ended.ids):
-            agents = [self._live.pop(id_, None) or _Agent() for id_ in ended.ids]
+            agents = [self._live.pop(id_, _Agent()) for id_ in ended.ids]
             self._arrive(agents, ended)
             for index, agent in enumerate(agents):
                 if agent.length:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -105,7 +106,7 @@ class GymnasiumEnvironment(Environment):
             ended, info = _copied(ended), _copied(info)
             observations, fresh = self.envs.reset(options={"reset_mask": over})
             if self._mask_source == "info":
-                optree.tree_map(lambda old, new: _put(old, ids, new[ids]), *_masks(info, fresh))
+                _put(info[MASK_KEY], ids, _rows(fresh[MASK_KEY], ids))
         if not self._deciding:
             return {self.name: Steps(None, ended)}
         return {self.name: Steps(self._agents(self._deciding, observations, rewards, info), ended)}
@@ -119,7 +120,7 @@ class GymnasiumEnvironment(Environment):
             self._actions = actions
         elif self._deciding:
             self._actions = _copied(self._actions)
-            optree.tree_map(lambda old, new: _put(old, self._deciding, new), self._actions, actions)
+            _put(self._actions, self._deciding, actions)
 
     def _agents(
         self,
@@ -147,10 +148,11 @@ class GymnasiumEnvironment(Environment):
     ) -> Agents:
         """The last moment of episodes whose copies have already been reset."""
         space = self.envs.single_observation_space
-        last = concatenate(space, info["final_obs"][ids], create_empty_array(space, len(ids)))
+        last: Any = create_empty_array(space, len(ids))
+        last = concatenate(space, info["final_obs"][ids], last)
         mask = None
         if self._mask_source == "observation":
-            mask = last.pop(MASK_KEY)  # type: ignore[union-attr, call-overload]
+            mask = last.pop(MASK_KEY)
         elif self._mask_source == "info":
             mask = _rows(self._mask_from_info(ids, info["final_info"], may_lack_mask=True), ids)
         return Agents(ids, last, rewards[ids], _for_head(self.envs.single_action_space, mask))
@@ -213,13 +215,9 @@ def _batched(mask: Any) -> Any:
         return {key: _batched(part) for key, part in mask.items() if key.lstrip("_") == key}
     if isinstance(mask, np.ndarray) and mask.dtype == object:
         stand_in = next((row for row in mask if row is not None), None)
-        rows = [stand_in if row is None else row for row in mask]
+        rows: list[Any] = [stand_in if row is None else row for row in mask]
         return optree.tree_map(lambda *parts: np.stack(parts), *rows, is_leaf=_is_flat_list)
     return mask
-
-
-def _masks(*infos: Mapping[str, Any]) -> list[Any]:
-    return [info[MASK_KEY] for info in infos]
 
 
 def _is_flat_list(value: Any) -> bool:
@@ -230,8 +228,8 @@ def _rows(arrays: Any, ids: list[int]) -> Any:
     return optree.tree_map(lambda array: array[ids], arrays)
 
 
-def _put(array: np.ndarray, ids: list[int], rows: np.ndarray) -> None:
-    array[ids] = rows
+def _put(arrays: Any, ids: list[int], rows: Any) -> None:
+    optree.tree_map(lambda array, new: operator.setitem(array, ids, new), arrays, rows)
 
 
 def _copied(arrays: Any) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import logging
 import secrets
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -33,7 +34,7 @@ from tf_policy_dists.training.run_folder import RunFolder, folder_name
 from tf_policy_dists.training.settings import Settings
 from tf_policy_dists.training.settings_file import Config, load_settings, settings_as_yaml
 
-OwnPart = keras.Model | PolicyHead
+logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -162,7 +163,7 @@ class _Run:
         settings: Settings,
         folder: RunFolder,
         cluster: Cluster,
-        own: OwnPart | Mapping[str, OwnPart] | None,
+        own: keras.Model | PolicyHead | Mapping[str, Any] | None,
     ) -> None:
         self._environment, self._settings, self._folder = environment, settings, folder
         self._cluster, self._own = cluster, own
@@ -260,7 +261,9 @@ class _Run:
                 f"Several workers can train only one behaviour, not {list(behaviors)}."
             )
         if isinstance(own, Mapping):
-            own = own.get(name, own.get(name.partition("?team=")[0]))
+            given, own = list(own), own.get(name, own.get(name.partition("?team=")[0]))
+            if own is None:
+                logger.warning("%r is not among %s, so it gets the standard network.", name, given)
         elif own is not None and len(behaviors) > 1:
             raise ValueError(
                 f"With the behaviours {list(behaviors)}, `model` or `head` must be a dict by name."

@@ -108,7 +108,9 @@ class ExtrinsicReward(Section):
     gamma: Fraction = 0.99
     strength: Number = 1.0
     # ML-Agents writes this block into its own files, and doesn't read it either.
-    network_settings: Annotated[None, BeforeValidator(lambda _: None)] = Field(None, exclude=True)
+    network_settings: Annotated[None, BeforeValidator(lambda _: None)] = Field(
+        default=None, exclude=True
+    )
 
 
 class RewardSignals(Section):
@@ -257,9 +259,7 @@ class Settings(Section):
     """A whole settings file."""
 
     model_config = pydantic.ConfigDict(coerce_numbers_to_str=True)
-    refused = {
-        "environment_parameters": "a curriculum or randomised environment parameters"
-    }
+    refused = {"environment_parameters": "a curriculum or randomised environment parameters"}
     ignored = ("engine_settings", "torch_settings", "debug")
 
     default_settings: AnyBehaviorSettings | None = None
