@@ -315,12 +315,12 @@ def test_work_grows_with_the_sum_of_the_sizes():
             dist = tpd.MultiCategorical(x, branches, x > -1)
             return dist.draw(seed=0), dist.entropy(), dist.log_probs()
 
-        graph = tf.function(step).get_concrete_function(tf.TensorSpec([8, sum(branches)])).graph
+        graph = tf.function(step).get_concrete_function(tf.TensorSpec([4, sum(branches)])).graph
         sizes = [t.shape.num_elements() or 0 for op in graph.get_operations() for t in op.outputs]
         return len(graph.get_operations()), max(sizes)
 
     assert nodes([2 + i % 15 for i in range(256)])[0] == nodes([2 + i % 15 for i in range(32)])[0]
-    assert nodes([1000] + [2] * 500)[1] <= 2 * 8 * 2000
+    assert nodes([1000] + [2] * 500)[1] <= 2 * 4 * 2000
     assert len(branch_layout(tuple(range(1, 1025))).blocks) <= 11
 
 

@@ -1,6 +1,7 @@
 """Numerical building blocks, each with its behaviour at the extremes."""
 
 import math
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -19,6 +20,11 @@ _MIXTURE_SCALES = (0.9026571708, 1.2664610126, 1.7733415536, 2.4897324507, 3.505
 def choose(condition: tf.Tensor, if_true: tf.Tensor | float, if_false: tf.Tensor) -> tf.Tensor:
     """`tf.where` in the dtype of `if_false`, also when `if_true` is a Python number."""
     return tf.where(condition, tf.convert_to_tensor(if_true, if_false.dtype), if_false)
+
+
+def clamp(x: tf.Tensor, low: Any, high: Any) -> tf.Tensor:
+    """`x` within bounds that broadcast against it. Its slope is 1 on a bound and 0 past it."""
+    return tf.maximum(tf.minimum(x, high), low)
 
 
 def is_finite(x: tf.Tensor) -> tf.Tensor:

@@ -106,7 +106,8 @@ def _invert_cdf(weights: tf.Tensor, uniform: tf.Tensor, axis: int) -> tf.Tensor:
     if axis == 0:
         # Adding whole planes is several times faster than XLA's cumsum.
         planes = tf.split(weights, weights.shape[0])
-        starts = tf.concat([*itertools.accumulate(planes[:-1], initial=0 * uniform)], 0)
+        sums = itertools.accumulate(planes[:-1], initial=tf.zeros_like(planes[0]))
+        starts = tf.concat([*sums], 0)
     else:
         starts = tf.cumsum(weights, axis, exclusive=True)
     target = uniform * tf.reduce_sum(weights, axis, keepdims=True)

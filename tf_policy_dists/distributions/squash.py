@@ -14,6 +14,7 @@ from tf_policy_dists.distributions.arguments import (
 )
 from tf_policy_dists.distributions.numerics import (
     choose,
+    clamp,
     expected_softplus_pair,
     log_tanh_slope,
     softplus,
@@ -84,7 +85,7 @@ class Squash:
 
         def two_sided() -> tf.Tensor:
             scaled = tf.tanh(raw) * self._half_range + self._centre
-            return tf.maximum(tf.minimum(scaled, self.high), self.low)
+            return clamp(scaled, self.low, self.high)
 
         return self._by_bounds(
             two_sided, lambda: softplus(raw * self._inward) * self._inward + self._edge, lambda: raw
