@@ -1,7 +1,9 @@
 """Exact expectations for choices that are made one after another."""
 
 import abc
+import itertools
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Self
 
@@ -33,7 +35,9 @@ class Chain(Distribution):
     def __init__(self, sizes: Sequence[int], logits: tf.Tensor) -> None:
         self._sizes = tuple(sizes)
         self._logits = logits
-        self.has_exact_entropy = len(sizes) == 1 or math.prod(sizes) <= MAX_ENUMERATED
+        # Stopping early matters: the whole product for a long ranking is slow.
+        counts = itertools.accumulate(sizes, operator.mul)
+        self.has_exact_entropy = len(sizes) == 1 or all(n <= MAX_ENUMERATED for n in counts)
 
     @abc.abstractmethod
     def _next_logits(self, earlier: tf.Tensor) -> tf.Tensor:
