@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from tf_policy_dists.distributions.arguments import TensorLike, leading_shape
 from tf_policy_dists.distributions.base import Distribution, Draw
-from tf_policy_dists.distributions.censored_normal import clamp
 from tf_policy_dists.distributions.noise import Noise, Seed
+from tf_policy_dists.distributions.numerics import clamp
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -8,9 +8,8 @@ import tensorflow as tf
 
 from tf_policy_dists.distributions.arguments import TensorLike, check_rows_broadcast, with_width
 from tf_policy_dists.distributions.base import Distribution, Draw
-from tf_policy_dists.distributions.censored_normal import clamp
 from tf_policy_dists.distributions.noise import Noise
-from tf_policy_dists.distributions.numerics import IMPOSSIBLE, choose
+from tf_policy_dists.distributions.numerics import IMPOSSIBLE, choose, clamp
 
 # An integer is the remainder of 80 random bits, taken 16 at a time so that int64 never overflows.
 _DIGITS, _BASE = 5, 2**16
