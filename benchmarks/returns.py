@@ -22,7 +22,7 @@ HERE = Path(__file__).parent
 SEEDS = (1, 2, 3)
 EPISODES, FIRST_EPISODE_SEED = 100, 1000
 PEER_STEPS = 300_000
-# MaskablePPO with its own defaults, and with the settings of taxi.yaml.
+# MaskablePPO with its defaults, and with taxi.yaml's settings. It can't decay the entropy bonus.
 PEER_SETTINGS = {
     "taxi_peer_defaults": (1, {}),
     "taxi_peer_matched": (
@@ -32,7 +32,8 @@ PEER_SETTINGS = {
             "batch_size": 256,
             "learning_rate": lambda remaining: 2e-3 * remaining,
             "clip_range": lambda remaining: 0.1 + 0.1 * remaining,
-            "ent_coef": 0.02,
+            "gae_lambda": 0.7,
+            "ent_coef": 0.05,
         },
     ),
 }

@@ -10,7 +10,8 @@ default_settings:
     buffer_size: 2048
     num_epoch: 10
     learning_rate: 2e-3
-    beta: 0.02
+    lambd: 0.7
+    beta: 0.05
     clip_value_loss: false
     max_gradient_norm: 0.5
     normalize_rewards: true
