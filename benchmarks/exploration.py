@@ -1,6 +1,6 @@
 """State-dependent exploration beside the plain Gaussian on MountainCarContinuous-v0, three seeds.
 
-    python -m benchmarks.exploration [POLICY ...]
+    python -m benchmarks.exploration [POLICY ...] [--seeds SEED ...]
 
 It trains what has no result yet in benchmarks/results/exploration, then prints the table. Every
 policy is squashed, and gets 20,000 steps of PPO with settings/mountain_car.yaml. It is judged by
