@@ -101,6 +101,23 @@ def test_discrete_draws():
     assert bits.deterministic_sample().numpy().tolist() == [0, 1]
 
 
+def test_scaling_changes_no_mass_and_stretches_a_simplex_in_its_own_dimensions():
+    probs = [0.2, 0.5, 0.3]
+    levels = at_start(tfb.Scale(2.0)(tfd.Categorical(V(tf.math.log(probs)), dtype=tf.float32)))
+    assert_close(levels.log_prob([0.0, 2.0, 4.0]), np.log(probs))
+    assert_close(levels.entropy(), stats.entropy(probs))
+    shares = at_start(tfb.Scale(10.0)(tfd.Dirichlet(V([2.0, 3.0, 4.0]))))
+    expected = stats.dirichlet([2, 3, 4]).logpdf(probs) - 2 * np.log(10)
+    assert_close(shares.log_prob([2.0, 5.0, 3.0]), expected)
+
+
+def test_an_action_on_a_bound_adds_no_gradient():
+    head = tpd.TfpHead(tfb.Tanh()(tfd.Normal(V([0.0]), 1.0)))
+    actions = [[1.0], [0.5], [-3.0]]
+    slope = value_and_gradient(lambda x: head.distribution(x).log_prob(actions), [0.0])[1]
+    assert_close(slope, [np.arctanh(0.5)])
+
+
 def test_a_foreign_sampler_keeps_row_seeds_outside_xla():
     head = tpd.TfpHead(tfd.Dirichlet(V([2.0, 3.0, 4.0])), project=False)
     x, seeds = np.zeros([2000, 3], np.float32), np.arange(2000)

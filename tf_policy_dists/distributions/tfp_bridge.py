@@ -51,6 +51,11 @@ class TfpFamily:
             and one.batch_shape == one.distribution.batch_shape
             and not tfp_recipe.has_learned(bijector)
         )
+        # A bijector stretches a density but not a mass. On a simplex or sphere, TFP works it out.
+        measures = tfp.experimental.tangent_spaces
+        measure = _base_measure(one.distribution) if has_raw else None
+        self.has_raw_mass = isinstance(measure, measures.ZeroSpace)
+        has_raw = self.has_raw_mass or isinstance(measure, measures.FullSpace)
         self.fixed_bijector = bijector if has_raw else None
         self.raw_shape = [*one.batch_shape, *(one.distribution if has_raw else one).event_shape]
 
@@ -70,7 +75,8 @@ class TfpFamily:
             )
         self.sample_dtype = law.dtype
         # TFP's entropy raises ValueError for a constant distribution under a learned shift.
-        self.has_entropy = _is_implemented(law.entropy, (NotImplementedError, ValueError))
+        entropy = (raw_law if self.has_raw_mass else law).entropy
+        self.has_entropy = _is_implemented(entropy, (NotImplementedError, ValueError))
         self.draw_by_row = RowSampler(lambda row: self.laws(row)[1], self.raw_shape)
         self.is_invertible = _is_implemented(
             lambda: draw_by_inversion(raw_law, self.raw_shape, MedianNoise(), params)
@@ -89,6 +95,15 @@ class TfpFamily:
         if self.fixed_bijector:
             return by_row(law), by_row(law.distribution), law.bijector
         return by_row(law), by_row(law), None
+
+
+def _base_measure(law: Any) -> Any:
+    """TFP's tangent space for `law`, which its `Independent` and `Sample` don't pass on."""
+    import tensorflow_probability as tfp
+
+    while isinstance(law, tfp.distributions.Independent | tfp.distributions.Sample):
+        law = law.distribution
+    return law.experimental_local_measure(law.sample(seed=(0, 0)), backward_compat=True)[1]
 
 
 def _is_implemented(method: Callable[[], Any], refusal: Any = NotImplementedError) -> bool:
@@ -117,14 +132,20 @@ class TfpDistribution(Distribution):
         else:
             params = params if pathwise else tf.stop_gradient(params)
             raw = family.draw_by_row(noise, params, self._raw_law.dtype)
-        return self.score_raw(raw if pathwise else tf.stop_gradient(raw))
+        return self._own_draw(raw, pathwise)
 
     def deterministic_draw(self) -> Draw:
         """The median, of the likeliest component in a mixture. With no quantiles, the mode."""
         if self._family.is_invertible:
             return self._draw(MedianNoise(), self.reparameterize)
-        raw = self._mode_or_mean()
-        return self.score_raw(raw if self.reparameterize else tf.stop_gradient(raw))
+        return self._own_draw(self._mode_or_mean(), self.reparameterize)
+
+    def _own_draw(self, raw: tf.Tensor, pathwise: bool) -> Draw:
+        raw = tf.cast(raw if pathwise else tf.stop_gradient(raw), self._raw_law.dtype)
+        return Draw(self._action(raw), raw, self._terms(self._raw_law, raw))
+
+    def _action(self, raw: tf.Tensor) -> tf.Tensor:
+        return raw if self._bijector is None else self._bijector.forward(raw)
 
     def _mode_or_mean(self) -> tf.Tensor:
         law = self._raw_law
@@ -137,13 +158,12 @@ class TfpDistribution(Distribution):
 
     def score_raw(self, raw_sample: TensorLike) -> Draw:
         raw = self._as_value(raw_sample, "raw_sample", self._raw_law, self._family.raw_shape)
-        action = raw if self._bijector is None else self._bijector.forward(raw)
-        return Draw(action, raw, self._terms(raw))
+        return Draw(self._action(raw), raw, self._given_terms(raw))
 
     def score(self, action: TensorLike) -> Draw:
         action = self._as_value(action, "action", self._law, self._family.shape)
         raw = action if self._bijector is None else self._bijector.inverse(action)
-        return Draw(action, raw, self._terms(raw))
+        return Draw(action, raw, self._given_terms(raw))
 
     def _as_value(self, value: TensorLike, name: str, law: Any, shape: list[int]) -> tf.Tensor:
         tensor = tf.cast(tf.convert_to_tensor(value, dtype_hint=law.dtype), law.dtype)
@@ -155,9 +175,15 @@ class TfpDistribution(Distribution):
         check_rows_broadcast(tensor[(..., *[0] * len(shape), None)], self.params, name)
         return tensor
 
-    def _terms(self, raw: tf.Tensor) -> tf.Tensor:
-        log_prob = self._raw_law.log_prob(raw)
-        if self._bijector is not None:
+    def _given_terms(self, raw: tf.Tensor) -> tf.Tensor:
+        """`_terms`, with no gradient from a value outside the support, where TFP's is NaN."""
+        possible = self._terms(self._raw_law, raw) > IMPOSSIBLE
+        params = tf.where(possible, self._usable_params, tf.stop_gradient(self._usable_params))
+        return self._terms(self._family.laws(params)[1], raw)
+
+    def _terms(self, raw_law: Any, raw: tf.Tensor) -> tf.Tensor:
+        log_prob = raw_law.log_prob(raw)
+        if self._bijector is not None and not self._family.has_raw_mass:
             rank = len(self._family.raw_shape)
             log_prob -= tf.cast(self._bijector.forward_log_det_jacobian(raw, rank), log_prob.dtype)
         # Outside the support TFP gives -inf or NaN.
@@ -174,7 +200,7 @@ class TfpDistribution(Distribution):
                 f"TensorFlow Probability has no exact entropy for this {self._family.name}. "
                 "Use `estimate_entropy`."
             )
-        return self._or_nan(self._law.entropy())
+        return self._or_nan((self._raw_law if self._family.has_raw_mass else self._law).entropy())
 
     def _same_family(self, other: Any) -> Self:
         other = super()._same_family(other)
