@@ -69,9 +69,9 @@ def _outline(value: Any) -> str:
 
 
 def join_parts(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
-    """Concatenates tensors [..., X] on the last axis. Their leading axes broadcast."""
+    """Concatenates float or bool tensors [..., X] on the last axis. Their rows broadcast."""
     if len({tuple(tensor.shape[:-1]) for tensor in tensors}) > 1:
-        ones = (tf.ones_like(tensor[..., :1], tf.bool) for tensor in tensors)
-        every_row = functools.reduce(tf.logical_and, ones)
-        tensors = [tf.where(every_row, tensor, tensor) for tensor in tensors]
+        add = tf.logical_or if tensors[0].dtype == tf.bool else tf.add
+        zeros = functools.reduce(add, (tf.zeros_like(tensor[..., :1]) for tensor in tensors))
+        tensors = [add(tensor, zeros) for tensor in tensors]
     return tf.concat(tensors, -1)

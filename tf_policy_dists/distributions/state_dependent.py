@@ -16,7 +16,7 @@ from tf_policy_dists.distributions.base import Draw
 from tf_policy_dists.distributions.gaussian import Gaussian
 from tf_policy_dists.distributions.noise import Noise
 from tf_policy_dists.distributions.numerics import choose
-from tf_policy_dists.distributions.vectors import join_params
+from tf_policy_dists.distributions.parts import join_parts
 
 _MIN_VARIANCE = math.exp(-40)
 
@@ -36,7 +36,7 @@ def split_state_dependent(params: tf.Tensor, size: int) -> tuple[tf.Tensor, tf.T
 def join_state_dependent(mu: tf.Tensor, features: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:
     """The inverse of `split_state_dependent`. The rows of the three broadcast."""
     matrix = tf.reshape(matrix, [*leading_shape(matrix)[:-1], math.prod(matrix.shape[-2:])])
-    return join_params(mu, features, matrix)
+    return join_parts([mu, features, matrix])
 
 
 class StateDependentGaussian(Gaussian):

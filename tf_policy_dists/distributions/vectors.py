@@ -46,12 +46,6 @@ def split_params(params: TensorLike, layout: str) -> tuple[tf.Tensor, tf.Tensor]
     return first, second
 
 
-def join_params(*parts: tf.Tensor) -> tf.Tensor:
-    """`parts` side by side on the last axis. Their rows broadcast."""
-    rows = sum(tf.zeros_like(part[..., :1]) for part in parts)
-    return tf.concat([part + rows for part in parts], -1)
-
-
 def action_tensor(value: TensorLike, name: str, like: tf.Tensor) -> tf.Tensor:
     """`value` with the dtype and width of `like` [..., A], against which its rows broadcast."""
     tensor = float_tensor(value, name, like.dtype)

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tf_policy_dists.distributions.arguments import TensorLike, check_rows_broadcast, with_width
 from tf_policy_dists.distributions.gaussian import Gaussian
-from tf_policy_dists.distributions.vectors import join_params
+from tf_policy_dists.distributions.parts import join_parts
 from tf_policy_dists.layers.boxes import describe_box
 from tf_policy_dists.layers.head import register_head
 from tf_policy_dists.layers.normal import NormalHead
@@ -56,7 +56,7 @@ class RowBoundsHead(NormalHead):
         features, low, high = _three_inputs(features)
         params = super().compute_params(features)
         low, high = self._bound(low, "low", params), self._bound(high, "high", params)
-        return join_params(params, low, high)
+        return join_parts([params, low, high])
 
     def _bound(self, bound: TensorLike, name: str, params: tf.Tensor) -> tf.Tensor:
         bound = tf.convert_to_tensor(bound)
