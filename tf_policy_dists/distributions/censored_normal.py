@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists.distributions.arguments import TensorLike
-from tf_policy_dists.distributions.numerics import HALF_LOG_TWO_PI
+from tf_policy_dists.distributions.numerics import HALF_LOG_TWO_PI, clamp
 
 
 @functools.cache
@@ -99,8 +99,3 @@ class CensoredNormal:
         square = tf.reduce_sum(masses * tf.square(bounds), -1) + squares
         square += shift * (shift * mass - 2 * first)
         return origin + sigma * mean, tf.square(sigma) * tf.maximum(square - tf.square(mean), 0)
-
-
-def clamp(x: tf.Tensor, low: TensorLike, high: TensorLike) -> tf.Tensor:
-    """`x` within bounds that broadcast against it. Its slope is 1 on a bound and 0 past it."""
-    return tf.maximum(tf.minimum(x, high), low)

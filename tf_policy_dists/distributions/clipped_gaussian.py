@@ -7,10 +7,10 @@ import tensorflow as tf
 
 from tf_policy_dists.distributions.arguments import TensorLike
 from tf_policy_dists.distributions.base import Distribution, Draw
-from tf_policy_dists.distributions.censored_normal import CensoredNormal, clamp
+from tf_policy_dists.distributions.censored_normal import CensoredNormal
 from tf_policy_dists.distributions.gaussian import Gaussian
 from tf_policy_dists.distributions.noise import Noise, Seed
-from tf_policy_dists.distributions.numerics import IMPOSSIBLE, choose
+from tf_policy_dists.distributions.numerics import IMPOSSIBLE, choose, clamp
 from tf_policy_dists.distributions.squash import Squash
 from tf_policy_dists.distributions.vectors import check_same_size, split_params
 

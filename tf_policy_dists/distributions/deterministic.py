@@ -9,10 +9,10 @@ import tensorflow as tf
 
 from tf_policy_dists.distributions.arguments import TensorLike, check_rows_broadcast, leading_shape
 from tf_policy_dists.distributions.base import Distribution, Draw
-from tf_policy_dists.distributions.censored_normal import CensoredNormal, clamp
+from tf_policy_dists.distributions.censored_normal import CensoredNormal
 from tf_policy_dists.distributions.gaussian import squash_bounds
 from tf_policy_dists.distributions.noise import Noise
-from tf_policy_dists.distributions.numerics import IMPOSSIBLE, choose, is_finite
+from tf_policy_dists.distributions.numerics import IMPOSSIBLE, choose, clamp, is_finite
 from tf_policy_dists.distributions.squash import Squash
 from tf_policy_dists.distributions.vectors import parameter_vector
 
