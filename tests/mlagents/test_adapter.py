@@ -3,6 +3,7 @@
 import importlib.util
 import itertools
 
+import keras
 import numpy as np
 import pytest
 
@@ -76,6 +77,20 @@ def test_a_missing_extra_is_announced_before_training(monkeypatch, caplog):
     env.reset(0)
     assert "tf_policy_dists[onnx]" in caplog.text
     assert env.behaviors["A"].write_extras is None
+
+
+def test_a_head_that_unity_lacks_gets_a_notice_and_does_not_fail_the_run(
+    tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setattr("tf_policy_dists.mlagents.adapter.logger.handlers", [caplog.handler])
+    env = adapted(behavior_spec(continuous=1), (None, None))
+    env.reset(0)
+    env.behaviors["A"].write_extras(
+        keras.Sequential([keras.Input((1,)), tpd.BetaHead(1)]), tmp_path
+    )
+    assert "has no unity.onnx" in caplog.text
+    assert "BetaHead" in caplog.text
+    assert not list(tmp_path.iterdir())
 
 
 SCOUT, LATE = "Scout?team=0", "Late?team=1"

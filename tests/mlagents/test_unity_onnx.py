@@ -124,6 +124,13 @@ def test_what_unity_could_not_run_is_refused(tmp_path, make, message):
     assert not list(tmp_path.iterdir())
 
 
+def test_an_image_of_bytes_is_refused_because_unity_gives_fractions(tmp_path):
+    image = keras.Input((5, 5, 1), dtype="uint8")
+    features = keras.layers.Flatten()(keras.layers.Rescaling(1 / 255)(image))
+    with pytest.raises(ValueError, match=r"from 0 to 1, but .* is uint8"):
+        export_onnx(keras.Model(image, tpd.GaussianHead(1)(features)), tmp_path / "a.onnx")
+
+
 def test_the_path_must_be_an_onnx_file(tmp_path):
     with pytest.raises(ValueError, match=r"ends in \.onnx"):
         export_onnx(loaded("discrete_ppo"), tmp_path)

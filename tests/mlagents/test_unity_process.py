@@ -51,7 +51,8 @@ class Game:
     def __init__(self, folder):
         self._record = folder / "record.json"
         command = shlex.join([PYTHON, str(PLAYER), "--record", str(self._record)])
-        self.build = write_script(folder / "My $Game.x86_64", f'exec {command} "$@"')
+        (builds := folder / "builds [2]").mkdir()
+        self.build = write_script(builds / "My $Game.x86_64", f'exec {command} "$@"')
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
 

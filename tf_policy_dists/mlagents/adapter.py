@@ -133,7 +133,13 @@ def _make_head(action_spec: Any, trainer_type: str, **options: Any) -> keras.Lay
 
 
 def _write_onnx(policy: keras.Model, version_folder: Path) -> None:
-    logger.info("Wrote the model for Unity: %s", export_onnx(policy, version_folder / ONNX_FILE))
+    try:
+        path = export_onnx(policy, version_folder / ONNX_FILE)
+    except ValueError as error:
+        # A head or layer that Unity lacks must not cost the run its result and other exports.
+        logger.warning("%s has no %s. %s", version_folder, ONNX_FILE, error)
+    else:
+        logger.info("Wrote the model for Unity: %s", path)
 
 
 def _agents(name: str, spec: Any, steps: Any, **extras: Any) -> Agents:

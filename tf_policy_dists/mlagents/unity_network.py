@@ -68,6 +68,11 @@ class UnityNetwork:
                     "Unity needs inputs of fixed sizes, of rank 2 to 4 for a sensor and else of "
                     f"rank 2. Received {name!r} with shape {symbol.shape}."
                 )
+            if len(symbol.shape) == 4 and not keras.backend.is_float_dtype(symbol.dtype):
+                raise ValueError(
+                    f"Unity gives images as floats from 0 to 1, but the input {name!r} is "
+                    f"{symbol.dtype}. Export a model that takes float32 and multiplies it by 255."
+                )
         self.memory_size = sum(self._inputs[name].shape[1] for name in states)
         self.heads: dict[str, Any] = {}
         mask_width = sum(self._inputs[name].shape[1] for name in self._masks)

@@ -1,5 +1,6 @@
 """A Unity build or the editor, as an environment for `train`."""
 
+import glob
 import logging
 import math
 import numbers
@@ -66,7 +67,8 @@ class UnityProcess(BaseEnvAdapter):
         super().__init__(RemoteEnv(_interpreter(python), timeout))
         self.name = "editor" if game is None else game.stem
         self._launch_arguments: dict[str, Any] = {
-            "file_name": None if game is None else str(game),
+            # mlagents-envs takes the path for a pattern, and would miss a folder such as "v [2]".
+            "file_name": None if game is None else glob.escape(str(game)),
             "base_port": port,
             "no_graphics": bool(no_graphics),
             "timeout_wait": math.ceil(timeout),
