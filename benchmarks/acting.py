@@ -1,6 +1,6 @@
 """Times `policy.act` on one observation, in each format, against Stable-Baselines3's `predict`.
 
-    python -m benchmarks.acting --peer-python /path/to/a/python/with/stable-baselines3
+    python -m benchmarks.acting
 
 Both sides sample from one network: 17 inputs, two tanh layers of 64 and a Gaussian over 6 actions.
 The weights are Stable-Baselines3's own, and the greedy actions must agree before timing starts.
@@ -20,6 +20,8 @@ import time
 from pathlib import Path
 
 import numpy as np
+
+from benchmarks.peers import add_peer_option, peer_python
 
 OBSERVATION = np.linspace(-1, 1, 17)  # float64, as MuJoCo environments give it
 ACTION_SIZE = 6
@@ -81,12 +83,12 @@ def load_our_policies(weights, folder):
     }
 
 
-def compare(peer_python, rounds):
-    command = [peer_python, __file__, "--as-peer"]
+def compare(python, rounds):
+    command = [python, "-m", "benchmarks.acting", "--as-peer"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, **pipes) as peer, tempfile.TemporaryDirectory() as folder:
         if not (first_line := peer.stdout.readline()):
-            sys.exit(f"{peer_python} could not run {PEER}. Pass one that can as --peer-python.")
+            sys.exit(f"{python} could not run {PEER}. Pass one that can as --peer-python.")
         network = json.loads(first_line)
         policies = load_our_policies(network["weights"], Path(folder))
         for policy in policies.values():
@@ -111,7 +113,7 @@ def compare(peer_python, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--peer-python", default=sys.executable, help=f"a Python that has {PEER}")
+    add_peer_option(parser)
     parser.add_argument("--rounds", type=int, default=25)
     parser.add_argument("--output", type=Path, help="also write the result to this JSON file")
     parser.add_argument("--as-peer", action="store_true", help=argparse.SUPPRESS)
@@ -119,7 +121,7 @@ def main():
     if arguments.as_peer:
         serve_peer()
         return
-    result = json.dumps(compare(arguments.peer_python, arguments.rounds), indent=2)
+    result = json.dumps(compare(peer_python(arguments.peer_python), arguments.rounds), indent=2)
     print(result)
     if arguments.output:
         arguments.output.write_text(result + "\n")

@@ -54,7 +54,7 @@ def assert_matches(function, exact, points):
     assert_close(gradients, [gradient for _, gradient in expected])
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 2e-6), (np.float64, 1e-13)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 2e-6), (np.float64, 5e-14)])
 def test_log_normal_cdf(dtype, tolerance):
     z = np.concatenate([np.linspace(-9, 9, 361), -np.logspace(1, 9, 30)]).astype(dtype)
     value, slope = value_and_gradient(log_normal_cdf, z)

@@ -210,3 +210,10 @@ def test_nested_choices_multiply():
 def test_bad_arguments(attempt, error, message):
     with pytest.raises(error, match=message):
         attempt(build(P))
+
+
+def test_nan_in_an_alternative_shows_even_if_another_is_chosen():
+    alternatives = [tpd.Gaussian([0.0], 0.0), tpd.Gaussian([np.nan], 0.0)]
+    dist = tpd.Parameterized(tpd.MultiCategorical([1.0, 0.0]), alternatives)
+    assert not dist.valid
+    assert np.isnan(dist.deterministic_draw().log_prob)

@@ -12,7 +12,7 @@ from tf_policy_dists.distributions.numerics import HALF_LOG_TWO_PI, clamp
 
 @functools.cache
 def _tail_polynomial(dtype: tf.DType) -> list[np.floating]:
-    """Interpolates log(Phi(-x) / t) + x^2 / 2, which is smooth in t = 3 / (3 + x), over 2 t - 1."""
+    """Fits log(Phi(-x) / t) + x^2 / 2, which is smooth in t = 3 / (3 + x), over 2 t - 1."""
 
     def exact(position: float) -> float:
         t = (position + 1) / 2
@@ -23,8 +23,9 @@ def _tail_polynomial(dtype: tf.DType) -> list[np.floating]:
         hazard = functools.reduce(lambda rest, level: x + level / rest, range(100, 0, -1), x)
         return -math.log(hazard * t) - HALF_LOG_TWO_PI
 
-    degree = 22 if dtype == tf.float64 else 11
-    series = np.polynomial.chebyshev.chebinterpolate(np.vectorize(exact), degree)
+    degree = 24 if dtype == tf.float64 else 11
+    nodes = np.polynomial.chebyshev.chebpts1(200)
+    series = np.polynomial.chebyshev.chebfit(nodes, np.vectorize(exact)(nodes), degree)
     return list(np.polynomial.chebyshev.cheb2poly(series)[::-1].astype(dtype.as_numpy_dtype))
 
 

@@ -66,7 +66,10 @@ class Parameterized(Composite):
         index, actions = draws
         owners = np.repeat(np.arange(len(self.alternatives)), self._options._term_counts)
         unused = tf.not_equal(index.sample[..., None], owners) | ~self.choice.valid_terms()
-        terms = choose(unused, 0.0, actions.log_prob_terms)
+        terms = actions.log_prob_terms
+        # NaN parameters show in the log-prob, whichever alternative the row chose.
+        is_broken = ~self.valid_terms()[..., 1:] & tf.not_equal(terms, terms)
+        terms = choose(unused & ~is_broken, 0.0, terms)
         return super()._joined([index, actions._replace(log_prob_terms=terms)])
 
     def score(self, action: Any) -> Draw:
