@@ -81,17 +81,21 @@ def run_ours(name, seed):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     import tf_policy_dists as tpd
+    from tf_policy_dists.training.settings_file import load_settings
 
     env_id, illegal = TASKS[name].env, []
+    settings = HERE / "settings" / f"{name}.yaml"
     with tempfile.TemporaryDirectory() as folder:
         trained = tpd.train(
             lambda: Referee(env_id, illegal),
-            HERE / "settings" / f"{name}.yaml",
+            settings,
             run_id=name,
             seed=seed,
             results_dir=folder,
             export_dir=Path(folder, "exports"),
         )[env_id]
+        if trained.steps < load_settings(settings).default_settings.max_steps:
+            raise SystemExit(f"{name} was interrupted, so it has no result.")
         returns = tpd.evaluate(
             trained.export_path, lambda: Referee(env_id, illegal), EPISODES, seed=FIRST_EPISODE_SEED
         )

@@ -1,15 +1,15 @@
 env_settings:
-  num_envs: 8
+  num_envs: 4
 default_settings:
   trainer_type: ppo
   max_steps: 1e6
   time_horizon: 1024
   summary_freq: 20_000
   hyperparameters:
-    batch_size: 256
-    buffer_size: 4096
+    batch_size: 64
+    buffer_size: 2048
     num_epoch: 10
-    learning_rate: 6e-4
+    learning_rate: 3e-4
     lambd: 0.95
     beta: 0
     clip_value_loss: false
@@ -20,7 +20,7 @@ default_settings:
     hidden_units: 64
     activation: tanh
     head:
-      log_sigma_initializer: {class_name: Constant, config: {value: -0.5}}
+      family: clipped_gaussian
   reward_signals:
     extrinsic:
-      gamma: 0.995
+      gamma: 0.99

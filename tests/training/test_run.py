@@ -137,6 +137,11 @@ def sequential(width, head):
     return keras.Sequential([keras.Input((width,)), head])
 
 
+def bounded_by_observation():
+    x = keras.Input((1,))
+    return keras.Model(x, tpd.RowBoundsHead(1)([x, x, x + 1]))
+
+
 class Either(Guess):
     action_space = spaces.OneOf([spaces.Discrete(2), spaces.Discrete(3)])
 
@@ -151,6 +156,7 @@ class Either(Guess):
         (Guess, lambda: {"max_steps": -1}, "max_steps"),
         (Aim, lambda: {"model": sequential(3, tpd.GaussianHead(1))}, "the environment gives"),
         (Aim, lambda: {"model": sequential(1, tpd.GaussianHead(2))}, "action space"),
+        (Aim, lambda: {"model": bounded_by_observation()}, "would rescale the bounds"),
         (Aim, lambda: {"model": "model.keras"}, "must be a functional or Sequential"),
         (Aim, lambda: {"head": tpd.DeterministicHead(1)}, "needs a head with a density"),
         (Aim, lambda: {"config": config(network={"head": {"colour": 1}})}, "colour"),

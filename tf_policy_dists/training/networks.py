@@ -10,6 +10,7 @@ import gymnasium
 import keras
 import numpy as np
 
+from tf_policy_dists.layers.row_bounds import RowBoundsHead
 from tf_policy_dists.serving.description import tensor_name
 from tf_policy_dists.serving.naming import leaves
 from tf_policy_dists.spaces.observations import inputs_for_space
@@ -66,6 +67,11 @@ class Networks:
         policy = Policy(model, space, mask)
         if not self._settings.normalize:
             return policy
+        if _has_row_bounds(model):
+            raise ValueError(
+                "`normalize` would rescale the bounds that the model's RowBoundsHead reads. Set "
+                "network_settings.normalize to false, and normalise the rest inside the model."
+            )
         outer = _inputs_like(policy.inputs)
         inner = dict(outer)
         for name, part in policy.spaces.items():
@@ -138,6 +144,11 @@ class Networks:
 
 def _dense(units: int, activation: str | None = None) -> keras.layers.Dense:
     return keras.layers.Dense(units, activation, kernel_initializer="lecun_normal")
+
+
+def _has_row_bounds(layer: keras.layers.Layer) -> bool:
+    inner = getattr(layer, "layers", ())
+    return isinstance(layer, RowBoundsHead) or any(map(_has_row_bounds, inner))
 
 
 def _is_vector(space: gymnasium.Space) -> bool:
