@@ -53,6 +53,12 @@ sys.exit(bool({"tensorflow", "keras"} & sys.modules.keys()))
     assert b"--resume" in done.stdout
 
 
+def test_an_environment_module_may_be_in_the_current_folder(monkeypatch):
+    monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry not in ("", ".")])
+    Path("my_local_task.py").write_text("raise ValueError('It was imported.')")
+    assert "It was imported." in invoke("train", "my_local_task:Task-v0").output
+
+
 def test_a_killed_run_resumes_and_is_then_evaluated_and_exported():
     Path("ball.yaml").write_text(SETTINGS)
     start = ["train", "CartPole-v1", "--config", "ball.yaml", "--run-id", "my run"]

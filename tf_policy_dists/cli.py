@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -49,8 +50,15 @@ def main(traceback: bool) -> None:
     logger.handlers, logger.propagate = [logging.StreamHandler()], False
 
 
+def _find_local_module(_context: click.Context, _parameter: click.Parameter, env: str) -> str:
+    """Lets MODULE:ID name a file in the current folder. An installed package still comes first."""
+    if ":" in env:
+        sys.path.append(str(Path.cwd()))
+    return env
+
+
 @main.command()
-@click.argument("env")
+@click.argument("env", callback=_find_local_module)
 @click.option(
     "--config",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
@@ -84,7 +92,7 @@ def train(env: Any, **options: Any) -> None:
 
 @main.command()
 @click.argument("policy", type=_EXISTING)
-@click.option("--env", required=True, help="A Gymnasium id.")
+@click.option("--env", required=True, callback=_find_local_module, help="A Gymnasium id.")
 @click.option(
     "--episodes", type=click.IntRange(1), default=10, show_default=True, help="How many to play."
 )

@@ -7,11 +7,14 @@ import keras
 import numpy as np
 import pytest
 from gymnasium import spaces
+from gymnasium.vector import SyncVectorEnv
 
 import tf_policy_dists as tpd
 from tests.training.toy_tasks import Aim, Guess, MaskedGuess, config
-from tf_policy_dists.training import checkpoints
-from tf_policy_dists.training.run_folder import folder_name
+from tf_policy_dists.training import behavior_training, checkpoints
+from tf_policy_dists.training.gymnasium_environment import GymnasiumEnvironment
+from tf_policy_dists.training.normalization import RunningNormalizer
+from tf_policy_dists.training.run_folder import RunFolder, folder_name
 
 STORED_RUNS = Path(__file__).parent / "data" / "runs_v1"
 # Compiling would take longer than these runs do.
@@ -133,8 +136,13 @@ def test_a_non_finite_loss_keeps_the_last_good_checkpoints(train):
     assert sorted(path.name for path in Path("results").glob("*/*/checkpoints/*")) == ["3", "4"]
 
 
-def sequential(width, head):
-    return keras.Sequential([keras.Input((width,)), head])
+def sequential(width, *layers):
+    return keras.Sequential([keras.Input((width,)), *layers])
+
+
+class Unsavable(keras.layers.Identity):
+    def __init__(self, table):
+        super().__init__()
 
 
 def bounded_by_observation():
@@ -151,6 +159,7 @@ class Either(Guess):
     [
         (Guess, lambda: {"run_id": "../elsewhere"}, "one folder"),
         (Guess, lambda: {"run_id": ".."}, "one folder"),
+        (Guess, lambda: {"run_id": "run [2]"}, "square brackets"),
         (Guess, lambda: {"resume": True}, "no run to resume"),
         (Guess, lambda: {"resume": True, "force": True}, "Choose one"),
         (Guess, lambda: {"max_steps": -1}, "max_steps"),
@@ -159,6 +168,16 @@ class Either(Guess):
         (Aim, lambda: {"model": bounded_by_observation()}, "would rescale the bounds"),
         (Aim, lambda: {"model": "model.keras"}, "must be a functional or Sequential"),
         (Aim, lambda: {"head": tpd.DeterministicHead(1)}, "needs a head with a density"),
+        (
+            Guess,
+            lambda: {"head": tpd.EpsilonGreedyHead([2]), "config": config("sac", max_steps=8)},
+            "SAC needs a head with a density",
+        ),
+        (
+            Aim,
+            lambda: {"model": sequential(1, Unsavable(np.ones(1)), tpd.GaussianHead(1))},
+            "can't save `model`",
+        ),
         (Aim, lambda: {"config": config(network={"head": {"colour": 1}})}, "colour"),
         (
             MaskedGuess,
@@ -184,7 +203,88 @@ def test_force_never_clears_a_folder_that_is_no_run(train):
     assert notes.exists()
 
 
+@pytest.mark.parametrize("option", ["resume", "force"])
+def test_a_run_of_ml_agents_is_left_alone(train, option):
+    Path("results/Guess/run_logs").mkdir(parents=True)
+    settings = Path("results/Guess/configuration.yaml")
+    settings.write_text("behaviors: {Guess: {max_steps: 8}}")
+    with pytest.raises(FileExistsError, match="a run of ML-Agents"):
+        train(Guess, **{option: True})
+    assert settings.read_text() == "behaviors: {Guess: {max_steps: 8}}"
+
+
+def test_force_deletes_only_checkpoints_and_events(tmp_path):
+    run = tmp_path / "run"
+    kept = ["configuration.yaml", "A/best.onnx"]
+    for name in (*kept, "A/checkpoints/1/state.npz", "A/events.out.tfevents.1", "B/checkpoints/1"):
+        (run / name).parent.mkdir(parents=True, exist_ok=True)
+        (run / name).touch()
+    RunFolder(tmp_path, "run").claim("", resume=False, force=True)
+    assert {path.relative_to(run).as_posix() for path in run.rglob("*")} == {"A", *kept}
+
+
+class Twins(GymnasiumEnvironment):
+    """Two behaviours that decide at the first step."""
+
+    def reset(self, seed):
+        self.behaviors = dict.fromkeys("AB", self.behaviors[self.name])
+        return dict.fromkeys("AB", super().reset(seed)[self.name])
+
+
+def test_force_keeps_the_run_if_a_second_behaviour_cannot_start(train):
+    shutil.copytree(STORED_RUNS, "results")
+    before = set(Path().rglob("*"))
+    settings = {"behaviors": {"A": BRIEF["default_settings"], "misspelt": {}}}
+    with pytest.raises(ValueError, match="no entry for the behaviour 'B'"):
+        train(Twins(SyncVectorEnv([Guess])), settings, run_id="ppo", force=True)
+    assert set(Path().rglob("*")) == before
+
+
+@pytest.mark.usefixtures("no_export")
+def test_a_short_resumed_run_gets_a_notice_and_ends_beside_a_copy_of_its_folder(
+    train, monkeypatch, caplog
+):
+    monkeypatch.setattr(behavior_training.logger, "handlers", [caplog.handler])
+    shutil.copytree(STORED_RUNS, "results")
+    steps = saved("results/ppo")[0]["steps"] + 8
+    shutil.copytree("results/ppo/MaskedGuess", "results/ppo/backup")
+    result = train(MaskedGuess, run_id="ppo", resume=True, max_steps=steps)
+    assert (result.steps, result.export_path) == (steps, Path("saved_models/ppo"))
+    assert "its 8 steps to go don't fill the buffer_size" in caplog.text
+
+
+class Unbounded(Aim):
+    action_space = spaces.Box(-np.inf, np.inf, (1,))
+
+
+@pytest.mark.usefixtures("no_export")
+def test_a_trained_policy_is_not_normalised_twice(train):
+    normalizer = RunningNormalizer()
+    model = sequential(1, normalizer, tpd.GaussianHead(1, kernel_initializer="ones"))
+    normalizer.update(np.array([[3.0], [7.0]]), np.asarray)
+    rows = np.array([[2.0], [6.0]], np.float32)
+    before = model(rows)["params"].numpy()
+    hyper = {"learning_rate": 0, "num_epoch": 1}
+    still = config(network={"normalize": True}, hyper=hyper, max_steps=128, jit_compile=False)
+    np.testing.assert_equal(
+        train(Unbounded, still, model=model).model(rows)["params"].numpy(), before
+    )
+
+
+@pytest.mark.usefixtures("no_export")
+@pytest.mark.parametrize("trainer_type", ["ppo", "sac"])
+def test_an_output_that_no_loss_reads_is_left_as_it_was(train, trainer_type):
+    x, head, extra = keras.Input((1,)), tpd.MultiCategoricalHead([2]), keras.layers.Dense(1)
+    model = keras.Model(x, {**head(x), "extra": extra(x)})
+    head_before, extra_before = head.get_weights(), extra.get_weights()
+    settings = config(trainer_type, max_steps=128, jit_compile=False)
+    settings["default_settings"]["hyperparameters"]["learning_rate_schedule"] = "constant"
+    train(Guess, settings, model=model)
+    np.testing.assert_equal(extra.get_weights(), extra_before)
+    assert (head.get_weights()[0] != head_before[0]).all()
+
+
 def test_any_behaviour_name_becomes_one_folder_of_its_own():
-    names = ["ALE/Pong-v5", "..", "a?team=0", "a%3Fteam=0", "Läufer"]
-    expected = ["ALE%2FPong-v5", "%2E%2E", "a%3Fteam=0", "a%253Fteam=0", "Läufer"]
+    names = ["ALE/Pong-v5", "..", "a?team=0", "a%3Fteam=0", "Läufer[2]"]
+    expected = ["ALE%2FPong-v5", "%2E%2E", "a%3Fteam=0", "a%253Fteam=0", "Läufer%5B2%5D"]
     assert list(map(folder_name, names)) == expected

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import logging
 import sys
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,8 @@ from tf_policy_dists.training.ppo import Ppo
 from tf_policy_dists.training.sac import Sac
 from tf_policy_dists.training.settings import PpoSettings, SacSettings
 from tf_policy_dists.training.summaries import Summaries
+
+logger = logging.getLogger(__name__)
 
 RECENT_EPISODES = 100
 
@@ -119,6 +122,12 @@ class BehaviorTraining:
             self._summaries = Summaries(
                 self._folder, self.settings.reward_signals.extrinsic.strength
             )
+            left, hyper = self.settings.max_steps - self.steps, self.settings.hyperparameters
+            if self.learner.is_on_policy and 0 < left < hyper.buffer_size:
+                logger.warning(
+                    "%s may not learn: its %d steps to go don't fill the buffer_size of %d.",
+                    *(self.name, left, hyper.buffer_size),
+                )
             self._is_verbose = show_progress
             self._bar = tqdm(
                 desc=self.name,

@@ -92,6 +92,14 @@ def entropy_of(distribution: Distribution, seed: tf.Tensor) -> tf.Tensor:
     return tf.cast(entropy, tf.float32)
 
 
+def gradients_of(
+    loss: tf.Tensor, variables: Sequence[keras.Variable], tape: tf.GradientTape
+) -> list[tf.Tensor]:
+    """Gives zeros for a variable that the loss doesn't reach, such as another output's."""
+    # The tape can make such zeros only for TensorFlow's own variables.
+    return tape.gradient(loss, [each.value for each in variables], unconnected_gradients="zero")
+
+
 def checked(tags: Sequence[str], values: tf.Tensor) -> dict[str, float]:
     """An update's statistics by tag. Raises if any isn't finite."""
     statistics = dict(zip(tags, values.numpy().tolist(), strict=True))

@@ -13,6 +13,7 @@ import numpy as np
 from tf_policy_dists.layers.row_bounds import RowBoundsHead
 from tf_policy_dists.serving.description import tensor_name
 from tf_policy_dists.serving.naming import leaves
+from tf_policy_dists.serving.sublayers import layers_within
 from tf_policy_dists.spaces.observations import inputs_for_space
 from tf_policy_dists.training.normalization import RunningNormalizer
 from tf_policy_dists.training.policy import Policy, nested_spaces
@@ -63,14 +64,19 @@ class Networks:
         return Policy(model, space, mask)
 
     def adopt(self, model: keras.Model, space: gymnasium.Space, mask: Any) -> Policy:
-        """The user's own model, behind normalisers if the settings ask for them."""
+        """The user's own model, behind normalisers if the settings ask and it has none."""
         policy = Policy(model, space, mask)
-        if not self._settings.normalize:
+        try:
+            keras.saving.serialize_keras_object(model)
+        except NotImplementedError as error:
+            raise ValueError(f"Keras can't save `model` in a checkpoint. {error}") from None
+        # A trained policy's own normaliser expects raw observations.
+        if not self._settings.normalize or layers_within(model, RunningNormalizer):
             return policy
-        if _has_row_bounds(model):
+        if layers_within(model, RowBoundsHead):
             raise ValueError(
-                "`normalize` would rescale the bounds that the model's RowBoundsHead reads. Set "
-                "network_settings.normalize to false, and normalise the rest inside the model."
+                "`normalize` would rescale the bounds of the RowBoundsHead. Set "
+                "network_settings.normalize to false, and scale the other inputs inside the model."
             )
         outer = _inputs_like(policy.inputs)
         inner = dict(outer)
@@ -144,11 +150,6 @@ class Networks:
 
 def _dense(units: int, activation: str | None = None) -> keras.layers.Dense:
     return keras.layers.Dense(units, activation, kernel_initializer="lecun_normal")
-
-
-def _has_row_bounds(layer: keras.layers.Layer) -> bool:
-    inner = getattr(layer, "layers", ())
-    return isinstance(layer, RowBoundsHead) or any(map(_has_row_bounds, inner))
 
 
 def _is_vector(space: gymnasium.Space) -> bool:

@@ -11,7 +11,13 @@ import tensorflow as tf
 
 from tf_policy_dists.training.actor import LOG_PROB_TERMS
 from tf_policy_dists.training.experience import Transitions
-from tf_policy_dists.training.learner import GRADIENT_NORM, Learner, checked, entropy_of
+from tf_policy_dists.training.learner import (
+    GRADIENT_NORM,
+    Learner,
+    checked,
+    entropy_of,
+    gradients_of,
+)
 from tf_policy_dists.training.normalization import RunningNormalizer
 from tf_policy_dists.training.policy import SEED, Tensors
 from tf_policy_dists.training.records import as_block
@@ -190,7 +196,7 @@ class Ppo(Learner):
                 policy_loss, critic_loss, entropy = self._losses(batch, epsilon)
                 loss = policy_loss + self._hyper.value_coefficient * critic_loss - beta * entropy
                 loss += self._regularization()
-            gradients = tape.gradient(loss, self._trained, unconnected_gradients="zero")
+            gradients = gradients_of(loss, self._trained, tape)
             *gradients, losses = self._cluster.mean(
                 [
                     *map(tf.convert_to_tensor, gradients),

@@ -177,25 +177,26 @@ class _Run:
             self._awaited = set(self._folder.behavior_folders())
         sitting = len(list(self._folder.path.glob("*/events.*"))) if resume else 0
         episodes = np.random.default_rng([seed, self._cluster.rank, sitting])
-        is_claimed = not self._cluster.is_chief
         try:
             news = self._ask(self._environment.reset, int(episodes.integers(2**30)))
             while True:
+                newcomers = [
+                    self._start(name, steps, resume)
+                    for name, steps in news.items()
+                    if name not in trainings and steps.deciding and len(steps.deciding.ids)
+                ]
+                if newcomers and not trainings and self._cluster.is_chief:
+                    # Only now is it certain that the run can start, and replace another.
+                    self._folder.claim(settings_as_yaml(self._settings), resume, force)
+                for newcomer in newcomers:
+                    newcomer.open(show_progress)
+                    trainings[newcomer.name] = newcomer
                 actions = {}
                 for name, steps in news.items():
-                    if name not in trainings:
-                        if steps.deciding is None or not len(steps.deciding.ids):
-                            continue
-                        training = self._start(name, steps, resume)
-                        if not is_claimed:
-                            # Only now is it certain that the run can start, and replace another.
-                            self._folder.claim(settings_as_yaml(self._settings), resume, force)
-                            is_claimed = True
-                        training.open(show_progress)
-                        trainings[name] = training
-                    trainings[name].receive(steps, stop.is_made)
-                    if (action := trainings[name].collector.act()) is not None:
-                        actions[name] = action
+                    if training := trainings.get(name):
+                        training.receive(steps, stop.is_made)
+                        if (action := training.collector.act()) is not None:
+                            actions[name] = action
                 if self._is_over(stop):
                     break
                 news = self._ask(self._environment.step, actions)
@@ -217,7 +218,7 @@ class _Run:
         for name, training in self._trainings.items():
             model, path = training.learner.policy.model, None
             if self._cluster.is_chief:
-                has_others = len(self._folder.behavior_folders()) > 1
+                has_others = len(self._trainings) + len(self._awaited) > 1
                 path = export_saved_model(model, base / folder_name(name) if has_others else base)
                 if write_extras := self._environment.behaviors[name].write_extras:
                     write_extras(model, Path(path))
@@ -269,9 +270,8 @@ class _Run:
                 f"With the behaviours {list(behaviors)}, `model` or `head` must be a dict by name."
             )
         # Elsewhere than in Gymnasium, the one entry may be for a behaviour that is yet to appear.
-        is_only = isinstance(self._environment, GymnasiumEnvironment) or (
-            len(behaviors) == 1 and settings.default_settings is None
-        )
+        is_gymnasium = isinstance(self._environment, GymnasiumEnvironment)
+        is_only = is_gymnasium or (len(behaviors) == 1 and settings.default_settings is None)
         mask, folder = steps.deciding.action_mask, self._folder.behavior_folder(name)
         own_settings = settings.for_behavior(name, is_only)
         learner = make_learner(behaviors[name], own_settings, mask, own, self._cluster)
@@ -280,6 +280,7 @@ class _Run:
                 f"The run {self._folder.path} was not trained on {name!r}. Resume it with the "
                 "environment that it started with."
             )
-        self._awaited.discard(folder)
+        # In Gymnasium any other folder is a copy, and waiting for its behaviour would never end.
+        self._awaited = set() if is_gymnasium else self._awaited - {folder}
         seed = settings.env_settings.seed
         return BehaviorTraining(name, learner, folder, self._cluster, seed, resume)

@@ -11,7 +11,8 @@ from tf_policy_dists.serving.storage import PathLike, local_path, write_atomical
 SETTINGS_FILE = "configuration.yaml"
 MAX_NAME_BYTES = 200
 
-_UNSAFE = re.compile(r'[\x00-\x1f\x7f/\\<>:"|?*%]|^\.|[. ]$')
+# TensorFlow can't load an export from a path with square brackets.
+_UNSAFE = re.compile(r'[\x00-\x1f\x7f/\\<>:"|?*%\[\]]|^\.|[. ]$')
 
 
 def folder_name(name: str) -> str:
@@ -23,11 +24,11 @@ class RunFolder:
     """results/RUN_ID, which holds the settings and one folder for each behaviour."""
 
     def __init__(self, results_dir: PathLike, run_id: str) -> None:
-        is_plain = isinstance(run_id, str) and not re.search(r"[/\\\x00-\x1f]", run_id)
+        is_plain = isinstance(run_id, str) and not re.search(r"[/\\\[\]\x00-\x1f]", run_id)
         if not is_plain or not run_id.strip(". ") or len(run_id.encode()) > MAX_NAME_BYTES:
             raise ValueError(
-                f"`run_id` must be the name of one folder: no slashes, and at most "
-                f"{MAX_NAME_BYTES} bytes. Received: {run_id!r}."
+                "`run_id` must be the name of one folder: no slashes or square brackets, and at "
+                f"most {MAX_NAME_BYTES} bytes. Received: {run_id!r}."
             )
         self.path = local_path(results_dir) / run_id
         self._settings_path = self.path / SETTINGS_FILE
@@ -41,6 +42,12 @@ class RunFolder:
     def check(self, resume: bool, force: bool) -> None:
         """Raises unless the run may start. Changes nothing."""
         is_run = self._settings_path.is_file()
+        # ML-Agents keeps its runs in the same place, with a settings file of the same name.
+        if (self.path / "run_logs").is_dir():
+            raise FileExistsError(
+                f"{self.path} is a run of ML-Agents, which this trainer neither resumes nor "
+                "replaces. Choose another run id."
+            )
         if resume:
             self.saved_settings()
         if not is_run and self.path.exists() and any(self.path.iterdir()):
@@ -54,11 +61,15 @@ class RunFolder:
             )
 
     def claim(self, settings_yaml: str, resume: bool, force: bool) -> None:
-        """Makes the folder this run's own."""
+        """Makes the folder this run's own. `force` deletes only checkpoints and events."""
         self.check(resume, force)
-        if force and self.path.exists():
-            for entry in self.behavior_folders():
-                shutil.rmtree(entry)
+        if force:
+            for folder in self.behavior_folders():
+                for events in folder.glob("events.out.tfevents.*"):
+                    events.unlink()
+                shutil.rmtree(folder / "checkpoints")
+                if not any(folder.iterdir()) and not folder.is_symlink():
+                    folder.rmdir()
         write_atomically(self._settings_path, settings_yaml.encode())
 
     def behavior_folder(self, name: str) -> Path:

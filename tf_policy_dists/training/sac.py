@@ -18,7 +18,13 @@ import tensorflow as tf
 from tf_policy_dists.distributions.categorical import MultiCategorical
 from tf_policy_dists.distributions.numerics import IMPOSSIBLE
 from tf_policy_dists.training.experience import Transitions
-from tf_policy_dists.training.learner import GRADIENT_NORM, Learner, checked, entropy_of
+from tf_policy_dists.training.learner import (
+    GRADIENT_NORM,
+    Learner,
+    checked,
+    entropy_of,
+    gradients_of,
+)
 from tf_policy_dists.training.policy import Tensors, nested_spaces
 from tf_policy_dists.training.records import RecordLayout, as_block
 from tf_policy_dists.training.replay import ReplayBuffer
@@ -161,10 +167,14 @@ class Sac(Learner):
                     f"SAC needs independent parts of an action, not {spaces}. Use PPO."
                 )
             for leaf, space in zip(leaves, spaces, strict=True):
-                is_continuous = leaf.has_pathwise_draw and leaf.has_density
+                if not leaf.has_density:
+                    raise ValueError(
+                        f"SAC needs a head with a density, and {type(leaf).__name__} has none. "
+                        "Use a Gaussian or categorical head."
+                    )
                 if isinstance(leaf, MultiCategorical) and not leaf.has_pathwise_draw:
                     parts.append(tuple(leaf.branches))
-                elif is_continuous and isinstance(space, gymnasium.spaces.Box):
+                elif leaf.has_pathwise_draw and isinstance(space, gymnasium.spaces.Box):
                     parts.append(_Scale(space))
                 else:
                     raise ValueError(
@@ -198,7 +208,7 @@ class Sac(Learner):
             policy_loss = self._regularization() - tf.reduce_mean(values)
             surplus = tf.stop_gradient(tf.reduce_mean(entropies - wanted, 0))
             loss = policy_loss + tf.reduce_sum(self._log_coefficients * surplus)
-        gradients += tape.gradient(loss, self._actor_variables, unconnected_gradients="zero")
+        gradients += gradients_of(loss, self._actor_variables, tape)
 
         self._optimizer.learning_rate.assign(tf.cast(scalars[0], tf.float32))
         self._optimizer.apply(gradients, self._critic_variables + self._actor_variables)
