@@ -12,6 +12,9 @@ import tensorflow as tf
 
 import tf_policy_dists as tpd
 
+# A program for another Python, which the search for docstring examples must not import.
+collect_ignore = ["tests/mlagents/player.py"]
+
 # MirroredStrategy needs two devices, which can only be set up before TensorFlow first runs.
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2

@@ -1,11 +1,11 @@
 """Training speed against Stable-Baselines3 and SBX, and memory over a long run.
 
-    python -m benchmarks.trainer_speed --peer-python PYTHON
+    python -m benchmarks.trainer_speed
     python -m benchmarks.trainer_speed --memory
 
-PYTHON is an interpreter that has stable-baselines3 and sbx-rl. Each library trains in a process of
-its own, on one environment, with the same networks and settings. The clock starts after the
-imports, so it covers building and compiling. Ours also covers a checkpoint, but no export.
+Each library trains in a process of its own, on one environment, with the same networks and
+settings. The clock starts after the imports, so it covers building and compiling. Ours also covers
+a checkpoint, but no export.
 """
 
 import argparse
@@ -20,6 +20,8 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+
+from benchmarks.peers import add_peer_option, peer_python
 
 HERE = Path(__file__).parent
 OURS = "tf_policy_dists"
@@ -83,10 +85,11 @@ def measure(python, library, algorithm, steps):
 
 def compare_speed(arguments):
     report = {"runs": [], "ratio_to_faster_peer": {}}
+    python = peer_python(arguments.peer_python)
     for algorithm in arguments.algorithms:
         steps = getattr(arguments, f"{algorithm}_steps")
         ours = measure(sys.executable, OURS, algorithm, steps)
-        peers = [measure(arguments.peer_python, peer, algorithm, steps) for peer in PEERS]
+        peers = [measure(python, peer, algorithm, steps) for peer in PEERS]
         report["runs"] += [ours, *peers]
         ratio = min(peer["seconds"] for peer in peers) / ours["seconds"]
         report["ratio_to_faster_peer"][algorithm] = round(ratio, 2)
@@ -102,10 +105,9 @@ def compare_memory(arguments):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    task = parser.add_mutually_exclusive_group(required=True)
-    task.add_argument("--peer-python", help="an interpreter with stable-baselines3 and sbx-rl")
-    task.add_argument("--memory", action="store_true", help="compare runs of 1 and 10 lengths")
-    task.add_argument("--child", nargs=3, help=argparse.SUPPRESS)
+    add_peer_option(parser)
+    parser.add_argument("--memory", action="store_true", help="compare runs of 1 and 10 lengths")
+    parser.add_argument("--child", nargs=3, help=argparse.SUPPRESS)
     parser.add_argument("--algorithms", nargs="+", choices=ENVIRONMENTS, default=list(ENVIRONMENTS))
     parser.add_argument("--ppo-steps", type=int, default=49 * 2048, help="a multiple of 2048")
     parser.add_argument("--sac-steps", type=int, default=5000)

@@ -81,7 +81,7 @@ def test_kl():
 def nested_point_mass():
     gear = tpd.MultiCategorical([[9.0, 1.0, 2.0], [0.0, 5.0, 1.0]], action_mask=[0, 1, 1])
     steer = tpd.Gaussian([[2.0, 0.0], [np.nan, 0.0]], 0.0, tanh_squash=True)
-    return tpd.Composite({"gear": gear, "arm": (steer,)}).to_deterministic()
+    return tpd.Deterministic.from_distribution(tpd.Composite({"gear": gear, "arm": (steer,)}))
 
 
 def test_point_mass_on_a_nested_greedy_action():

@@ -1,5 +1,6 @@
 """The real `UnityEnvironment`, in a second environment, against `player.py`."""
 
+import glob
 import io
 import json
 import os
@@ -132,7 +133,8 @@ def test_a_failure_saves_a_checkpoint_and_says_why(game, monkeypatch, fault, rea
 
 
 def test_a_killed_trainer_leaves_nothing_even_if_the_game_hangs(game):
-    launch = {"file_name": str(game.build), "base_port": game.port, "time_scale": 1.0}
+    build = glob.escape(str(game.build))
+    launch = {"file_name": build, "base_port": game.port, "time_scale": 1.0}
     script = (
         "import json, sys\n"
         "from tf_policy_dists.mlagents.remote_env import RemoteEnv\n"
