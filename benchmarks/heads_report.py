@@ -78,7 +78,7 @@ def draw_chart(results):
         axis.set_yticks(range(len(rows)), [row["workload"] for row in rows])
         axis.set(title=f"{task}, batch 4096", xlabel="time relative to ours (shorter is faster)")
     axes[0].invert_yaxis()
-    axes[1].legend(loc="lower right")
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper right", ncols=5)
     figure.savefig(CHART, dpi=100)
 
 
