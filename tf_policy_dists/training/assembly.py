@@ -17,12 +17,8 @@ from tf_policy_dists.training.checkpoints.architecture import (
     shaping_settings,
     shaping_signal_settings,
 )
-from tf_policy_dists.training.checkpoints.files import (
-    Checkpoint,
-    Header,
-    final_checkpoint,
-    find_checkpoint,
-)
+from tf_policy_dists.training.checkpoints.files import Checkpoint, final_checkpoint, find_checkpoint
+from tf_policy_dists.training.checkpoints.header import Header
 from tf_policy_dists.training.cluster import Cluster
 from tf_policy_dists.training.envs.environment import Behavior
 from tf_policy_dists.training.networks.builder import NetworkBuilder

@@ -15,13 +15,8 @@ from tf_policy_dists.training.algorithms.algorithm import Algorithm
 from tf_policy_dists.training.auxiliary import AuxiliaryLearning
 from tf_policy_dists.training.checkpoints import state
 from tf_policy_dists.training.checkpoints.architecture import Difference, signal_difference
-from tf_policy_dists.training.checkpoints.files import (
-    CHECKPOINTS,
-    Checkpoint,
-    Header,
-    SelfPlayState,
-    write_checkpoint,
-)
+from tf_policy_dists.training.checkpoints.files import CHECKPOINTS, Checkpoint, write_checkpoint
+from tf_policy_dists.training.checkpoints.header import Header, SelfPlayState
 from tf_policy_dists.training.data.actor import Actor
 from tf_policy_dists.training.data.collector import Collector, Episode, blank_trajectory
 from tf_policy_dists.training.envs.environment import Steps

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 
 from tf_policy_dists.training.behavior_run import BehaviorRun
 from tf_policy_dists.training.callbacks.curriculum import Curriculum
-from tf_policy_dists.training.checkpoints.files import CHECKPOINTS, Header, newest_checkpoint
+from tf_policy_dists.training.checkpoints.files import CHECKPOINTS, newest_checkpoint
+from tf_policy_dists.training.checkpoints.header import Header
 from tf_policy_dists.training.envs.environment import Statistic, Steps
 from tf_policy_dists.training.plan import BehaviorPlan, RunPlan
 from tf_policy_dists.training.players import Learner

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tf_policy_dists.training.behavior_run import BehaviorRun
-from tf_policy_dists.training.checkpoints.files import SelfPlayState
+from tf_policy_dists.training.checkpoints.header import SelfPlayState
 from tf_policy_dists.training.envs.environment import Agents, Aggregation, Statistic, Steps
 from tf_policy_dists.training.players import Opponent, games_of
 from tf_policy_dists.training.policy_window import PolicyWindow, rate_game

@@ -16,7 +16,8 @@ from tf_policy_dists.training.checkpoints.architecture import (
     differences,
     layer_differences,
 )
-from tf_policy_dists.training.checkpoints.files import Checkpoint, Header
+from tf_policy_dists.training.checkpoints.files import Checkpoint
+from tf_policy_dists.training.checkpoints.header import Header
 from tf_policy_dists.training.data.trajectory import Trajectory
 from tf_policy_dists.training.networks.variable_names import Variables
 
