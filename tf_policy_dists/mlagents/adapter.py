@@ -50,6 +50,8 @@ class BaseEnvAdapter(Environment):
         notify: Shows a warning to the user.
     """
 
+    is_unity = True
+
     def __init__(self, env: Any, notify: Callable[[str], None] = logger.warning) -> None:
         self._env, self._channels = env, SideChannels(env)
         self._specs: dict[str, Any] = {}

@@ -71,6 +71,8 @@ class UnityProcess(Environment):
         '3DBall'
     """
 
+    is_unity = True
+
     def __init__(
         self,
         build: PathLike | None,

@@ -1,11 +1,15 @@
+import sys
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from gymnasium import wrappers
 from gymnasium.vector import SyncVectorEnv
 from gymnasium.wrappers.vector import DictInfoToList
 
+import tf_policy_dists as tpd
 from tests.training.envs.toy_envs import Counter, Fixed
-from tf_policy_dists.training.envs.opening import open_environment
+from tf_policy_dists.training.envs.opening import is_unity, open_environment
 
 
 def test_only_copies_made_here_are_closed():
@@ -36,6 +40,13 @@ def test_a_new_copy_is_independent_or_is_not_made():
 def test_arguments_for_an_object_are_refused():
     with pytest.raises(ValueError, match="already made"):
         open_environment(Counter(), env_kwargs={"length": 1}).__enter__()
+
+
+def test_unity_is_recognised_without_being_opened():
+    base_env = SimpleNamespace(get_steps=None, set_actions=None)
+    assert is_unity(base_env)
+    assert is_unity(tpd.mlagents.UnityProcess("missing.x86_64", sys.executable))
+    assert not any(map(is_unity, ["CartPole-v1", Counter, Counter(), SyncVectorEnv([Counter])]))
 
 
 def normalized():

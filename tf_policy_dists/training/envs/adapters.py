@@ -10,3 +10,8 @@ if TYPE_CHECKING:
 Adapter = Callable[[Any], "Environment | None"]
 
 ADAPTERS: list[Adapter] = []
+
+
+def is_base_env(env: Any) -> bool:
+    """Whether `env` is shaped like ML-Agents' `BaseEnv`. mlagents-envs can't be a dependency."""
+    return hasattr(env, "get_steps") and hasattr(env, "set_actions")

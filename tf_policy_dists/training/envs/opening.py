@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import gymnasium
 from gymnasium.vector import VectorEnv
 
-from tf_policy_dists.training.envs.adapters import ADAPTERS
+from tf_policy_dists.training.envs.adapters import ADAPTERS, is_base_env
 from tf_policy_dists.training.envs.copies import LocalCopies
 from tf_policy_dists.training.envs.environment import Environment
 from tf_policy_dists.training.envs.gymnasium_environment import GymnasiumEnvironment
@@ -120,6 +120,13 @@ def open_environment(
     with contextlib.closing(copies):
         _warn_if_normalized(any(copies.ask("has_wrapper_attr", _STATISTICS)))
         yield _adapt_copies(copies, functools.partial(_new_copy, make, originals))
+
+
+def is_unity(env: Any) -> bool:
+    """Whether `env`, in any form that `train` takes, is an ML-Agents environment. Opens nothing."""
+    if isinstance(env, Environment):
+        return getattr(env, "is_unity", False)
+    return is_base_env(env) and not (isinstance(env, gymnasium.Env | VectorEnv) or is_game(env))
 
 
 def _check_env_kwargs(env_kwargs: Any, is_made: bool) -> None:
