@@ -9,8 +9,9 @@ __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 
 def _adapt_base_env(env: Any) -> Any:
-    # mlagents-envs can't be a dependency, so a BaseEnv is recognised by its methods.
-    if not (hasattr(env, "get_steps") and hasattr(env, "set_actions")):
+    from tf_policy_dists.training.envs.adapters import is_base_env
+
+    if not is_base_env(env):
         return None
     from tf_policy_dists.mlagents.adapter import BaseEnvAdapter
 
