@@ -106,6 +106,7 @@ def _steps(contents: _Contents) -> Recording:
     """A step is a record that isn't `done`, with the record that follows it."""
     records = contents.records
     done = np.array([record.agent.done for record in records])
+    is_truncated = np.array([record.agent.is_truncated for record in records])
     rows = np.flatnonzero(~done[:-1])
     if not len(rows):
         raise refusal(contents.path, "hold no whole step. Make a longer recording.")
@@ -126,6 +127,7 @@ def _steps(contents: _Contents) -> Recording:
         actions,
         mask,
         ends_episode=done[rows + 1],
+        terminated=(done & ~is_truncated)[rows + 1],
         starts_sequence=np.append(True, np.diff(rows) > 1),
     )
 

@@ -18,6 +18,7 @@ _MESSAGES = {
     "Record": {"agent": (1, "Agent"), "action": (2, "Action")},
     "Agent": {
         "done": (8, "bool"),
+        "is_truncated": (9, "bool"),
         "is_action_masked": (11, "bool[]"),
         "observations": (13, "Observation[]"),
     },

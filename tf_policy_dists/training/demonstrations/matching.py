@@ -32,12 +32,13 @@ class ExpertSteps(NamedTuple):
     Attributes:
         inputs: The policy's observations and masks, by input name. There is no recurrent state.
         actions: Nested, shaped and typed like the heads' samples, and within the action space.
-        ends_episode, starts_sequence: As in a `Recording`.
+        ends_episode, terminated, starts_sequence: As in a `Recording`.
     """
 
     inputs: dict[str, np.ndarray]
     actions: Any
     ends_episode: np.ndarray
+    terminated: np.ndarray
     starts_sequence: np.ndarray
 
 
@@ -55,6 +56,7 @@ def steps_for(recording: Recording, policy: PolicyNetwork, action_space: Space) 
         inputs | _masks(recording, policy),
         tf.nest.pack_sequence_as(specs, shaped),
         recording.ends_episode,
+        recording.terminated,
         recording.starts_sequence,
     )
 

@@ -93,5 +93,6 @@ def _steps(source: Path, spaces: tuple[Any, Any], episode: Any) -> Recording:
         actions=first_rows(episode.actions, count),
         action_mask=mask,
         ends_episode=first_rows(np.logical_or(episode.terminations, episode.truncations), count),
+        terminated=first_rows(np.asarray(episode.terminations, bool), count),
         starts_sequence=np.arange(count) == 0,
     )

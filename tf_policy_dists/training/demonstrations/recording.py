@@ -26,6 +26,7 @@ class Recording:
         actions: What the expert did on seeing it, nested like the space.
         action_mask: True or 1 where an action was allowed, or None if no mask was recorded.
         ends_episode: True at the last step of an episode.
+        terminated: True at the last step of an episode that no time limit cut short.
         starts_sequence: True where a step doesn't follow from the row before: at the start of an
             episode, and at the start of a file.
     """
@@ -37,6 +38,7 @@ class Recording:
     actions: Any
     action_mask: Any
     ends_episode: np.ndarray
+    terminated: np.ndarray
     starts_sequence: np.ndarray
 
     @property
@@ -71,10 +73,10 @@ def join(source: Path, recordings: Sequence[Recording]) -> Recording:
                 f"have the observation and action spaces {other_spaces}, but {first.source.name} "
                 f"has {spaces}. Give each behaviour's files a folder of their own.",
             )
-    names = ("observations", "actions", "action_mask", "ends_episode", "starts_sequence")
+    flags = ("ends_episode", "terminated", "starts_sequence")
     arrays: dict[str, Any] = {
         name: optree.tree_map(_concatenated, *(getattr(each, name) for each in recordings))
-        for name in names
+        for name in ("observations", "actions", "action_mask", *flags)
     }
     return Recording(source, *spaces, **arrays)
 
