@@ -36,6 +36,9 @@ class _TensorOps(masks.ArrayOps):
     def equal(self, array: tf.Tensor, value: int) -> tf.Tensor:
         return tf.equal(tf.cast(array, tf.int32), value)
 
+    def any_in_row(self, flags: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_any(flags, -1, keepdims=True)
+
     def merge_last_axes(self, array: tf.Tensor, count: int) -> tf.Tensor:
         if count == 1:
             return array
