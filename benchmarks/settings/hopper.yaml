@@ -1,3 +1,4 @@
+defaults: mlagents
 env_settings:
   num_envs: 4
 default_settings:

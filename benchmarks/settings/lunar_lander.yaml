@@ -1,3 +1,4 @@
+defaults: mlagents
 env_settings:
   num_envs: 16
 default_settings:

@@ -1,3 +1,4 @@
+defaults: mlagents
 default_settings:
   trainer_type: sac
   max_steps: 20_000

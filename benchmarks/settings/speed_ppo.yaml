@@ -1,4 +1,5 @@
 # Stable-Baselines3's default PPO settings.
+defaults: mlagents
 env_settings:
   num_envs: 1
 default_settings:

@@ -1,4 +1,5 @@
 # Stable-Baselines3's default SAC settings, except that learning starts with the first full batch.
+defaults: mlagents
 env_settings:
   num_envs: 1
 default_settings:

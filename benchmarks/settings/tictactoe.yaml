@@ -1,3 +1,4 @@
+defaults: mlagents
 env_settings:
   num_envs: 128
 default_settings:

@@ -295,15 +295,6 @@ checkpoint_settings: {inference: no, force: no}
     assert re.findall(r"'(\w+)' has no effect", caplog.text) == ["framework"]
 
 
-def test_a_file_is_told_which_of_ml_agents_defaults_it_gets(caplog):
-    load_settings({"default_settings": {"hyperparameters": {"batch_size": 32}}})
-    (message,) = caplog.messages
-    assert "buffer_size 10240" in message
-    assert "normalize false" in message
-    assert "batch_size" not in message
-    assert "default-config" in message
-
-
 def test_no_file_and_a_runs_own_record_get_no_notice(tmp_path, caplog):
     record = settings_as_yaml(load_settings(REAL_FILE))
     caplog.clear()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import reprlib
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -24,6 +25,7 @@ from tf_policy_dists.training.settings.section import (
     Section,
     StepCount,
     at_most,
+    listed_spelling,
 )
 from tf_policy_dists.training.settings.self_play import NO_EVALUATION, SelfPlaySetting
 
@@ -58,6 +60,29 @@ class BehaviorSettings(RewardKeys):
 
     evaluation: Evaluation | None = None
     jit_compile: bool = True
+
+    @classmethod
+    def hyperparameters_class(cls) -> type[Hyperparameters]:
+        """The class of this trainer type's `hyperparameters`."""
+        return cls.model_fields["hyperparameters"].annotation  # type: ignore[return-value]
+
+    def implied_values(self) -> dict[str, Any]:
+        """The values that follow from other keys, in the layout of a file.
+
+        ML-Agents works these out for `default_settings` before a behaviour inherits from it.
+        """
+        signals: dict[str, Any] = {name: {} for name in self.reward_signals.in_use}
+        for name, signal in self.reward_signals.in_use.items():
+            if getattr(signal, "encoding_size", None):
+                width = {"hidden_units": signal.network_settings.hidden_units}
+                signals[name] = {"encoding_size": None, "network_settings": width}
+        values = {
+            "reward_signals": signals,
+            "hyperparameters": self.hyperparameters.implied_values(),
+        }
+        if self.self_play:
+            values["self_play"] = {"team_change": self.self_play.team_change_steps}
+        return values
 
     @pydantic.model_validator(mode="after")
     def _check_sizes(self) -> Self:
@@ -116,19 +141,24 @@ def register_trainer_type(name: str, hyperparameters: type[Hyperparameters]) -> 
     TRAINER_TYPES[name] = pydantic.create_model(
         f"{name.title()}Settings",
         __base__=BehaviorSettings,
-        trainer_type=(str, name),
+        trainer_type=(Literal[name], name),
         hyperparameters=(hyperparameters, Field(default_factory=dict, validate_default=True)),
     )
 
 
-def _validate_by_trainer_type(given: Any) -> Any:
-    if isinstance(given, BehaviorSettings):
-        return given
+def settings_class(given: Any) -> type[BehaviorSettings]:
+    """The class for the `trainer_type` that a behaviour's block of keys names."""
     trainer_type = given.get("trainer_type", "ppo") if isinstance(given, Mapping) else "ppo"
+    trainer_type = listed_spelling(trainer_type, TRAINER_TYPES)
     if isinstance(trainer_type, str) and trainer_type in TRAINER_TYPES:
-        return TRAINER_TYPES[trainer_type].model_validate(given)
+        return TRAINER_TYPES[trainer_type]
     known = " or ".join(map(repr, TRAINER_TYPES))
-    raise ValueError(f"trainer_type must be {known}, not {trainer_type!r}")
+    raise ValueError(f"trainer_type must be {known}, not {reprlib.repr(trainer_type)}")
+
+
+def _validate_by_trainer_type(given: Any) -> Any:
+    is_validated = isinstance(given, BehaviorSettings)
+    return given if is_validated else settings_class(given).model_validate(given)
 
 
 AnyBehaviorSettings = Annotated[

@@ -1,62 +1,119 @@
-"""The settings used without a file, and the notice that a file replaces them with ML-Agents'."""
+"""The values of the keys that settings leave out, which depend on the kind of environment.
+
+The classes of settings declare ML-Agents' defaults, which are made for Unity scenes with many
+agents and long runs. The tables here replace some of them for other environments.
+"""
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Iterator, Mapping
-from typing import Any
+import inspect
+from typing import Any, Literal
 
-from tf_policy_dists.training.settings.behavior import SacSettings
-from tf_policy_dists.training.settings.schema import Settings
-from tf_policy_dists.training.settings.section import Section
+from tf_policy_dists.training.settings.behavior import BehaviorSettings, SacSettings
+from tf_policy_dists.training.settings.hyperparameters import (
+    Hyperparameters,
+    PpoHyperparameters,
+    SacHyperparameters,
+)
+from tf_policy_dists.training.settings.networks import Memory
+from tf_policy_dists.training.settings.self_play import SelfPlaySettings
 
-logger = logging.getLogger(__name__)
+Defaults = Literal["mlagents", "gymnasium"]
 
-# ML-Agents' defaults are made for Unity scenes with many agents and long runs.
-SMALL_TASK_DEFAULTS: dict[str, Any] = {
-    "env_settings": {"num_envs": 8},
-    "default_settings": {
+_SEQUENCES_PER_BATCH = 4
+# The values for a class also apply to its subclasses, except for keys that they declare anew.
+_GYMNASIUM: dict[type, dict[str, Any]] = {
+    BehaviorSettings: {
         "max_steps": 100_000,
         "time_horizon": 1024,
         "summary_freq": 5000,
         "checkpoint_interval": 20_000,
         "network_settings": {"normalize": True, "hidden_units": 64, "activation": "tanh"},
-        "hyperparameters": {
-            "batch_size": 64,
-            "buffer_size": 1024,
-            "learning_rate": 1e-3,
-            "num_epoch": 10,
-            "beta": 0.001,
-            "clip_value_loss": False,
-            "max_gradient_norm": 0.5,
-            "normalize_rewards": True,
-        },
     },
+    SacSettings: {
+        "time_horizon": BehaviorSettings.model_fields["time_horizon"].default,  # Unused by SAC.
+        "network_settings": {"normalize": True, "hidden_units": 64, "activation": "relu"},
+    },
+    Hyperparameters: {"batch_size": 64, "buffer_size": 1024, "learning_rate": 1e-3},
+    PpoHyperparameters: {
+        "num_epoch": 10,
+        "beta": 0.001,
+        "clip_value_loss": False,
+        "max_gradient_norm": 0.5,
+        "normalize_rewards": True,
+    },
+    SacHyperparameters: {"learning_rate": 1e-3},
 }
+SMALL_TASK_DEFAULTS = {"defaults": "gymnasium"}
 
 
-def warn_of_ml_agents_defaults(settings: Settings, source: str) -> None:
-    """Lists the keys that `settings` leave out, and that a run without a file sets differently."""
-    left_out = list(_left_out(settings.env_settings, SMALL_TASK_DEFAULTS["env_settings"]))
-    behaviors: list[Section | None] = list(settings.behaviors.values())
-    for behavior in behaviors or [settings.default_settings]:
-        if behavior is not None:
-            left_out += _left_out(behavior, SMALL_TASK_DEFAULTS["default_settings"])
-    if left_out:
-        logger.warning(
-            "Keys that are not in %s take ML-Agents' defaults, which suit Unity scenes: %s. To "
-            "start from the defaults for small Gymnasium tasks, edit the file that this writes: "
-            "tf-policy-dists default-config > settings.yaml",
-            *(source, ", ".join(dict.fromkeys(left_out))),
-        )
+def run_defaults(defaults: Defaults) -> dict[str, Any]:
+    """The values to put under the top level of a file."""
+    return {
+        "defaults": defaults,
+        "env_settings": {"num_envs": 8} if defaults == "gymnasium" else {},
+    }
 
 
-def _left_out(section: Section, small_task_values: Mapping[str, Any]) -> Iterator[str]:
-    for key, small_task_value in small_task_values.items():
-        if key == "time_horizon" and isinstance(section, SacSettings):
-            continue
-        value = getattr(section, key, small_task_value)  # SAC lacks some of PPO's keys.
-        if isinstance(value, Section):
-            yield from _left_out(value, small_task_value)
-        elif key not in section.model_fields_set and value != small_task_value:
-            yield f"{key} {str(value).lower()}"
+def behavior_defaults(
+    defaults: Defaults, trainer: type[BehaviorSettings], stated: Any
+) -> dict[str, Any]:
+    """The values to put under the keys `stated` for a behaviour, chosen to fit those keys."""
+    if defaults == "mlagents":
+        return {}
+    values, hyperparameters = _values_for(trainer), trainer.hyperparameters_class()
+    sizes = {key: field.default for key, field in hyperparameters.model_fields.items()}
+    changed = _values_for(hyperparameters)
+    sizes |= changed
+
+    batch_size = _count(stated, "hyperparameters", "batch_size")
+    buffer_size = _count(stated, "hyperparameters", "buffer_size")
+    has_memory = _at(stated, "network_settings", "memory") is not None
+    if has_memory:
+        length = _count(stated, "network_settings", "memory", "sequence_length")
+        longest = Memory().sequence_length
+        length = length or min(longest, batch_size or buffer_size or longest)
+        memory = {"memory": {"sequence_length": length}}
+        values["network_settings"] = values["network_settings"] | memory
+    # An algorithm from outside the package may leave its sizes without defaults.
+    if isinstance(sizes["batch_size"], int) and isinstance(sizes["buffer_size"], int):
+        wanted = max(sizes["batch_size"], _SEQUENCES_PER_BATCH * length if has_memory else 1)
+        changed["batch_size"] = batch_size or min(wanted, buffer_size or wanted)
+        changed["buffer_size"] = max(sizes["buffer_size"], changed["batch_size"])
+    if isinstance(_at(stated, "self_play"), dict):
+        max_steps = _count(stated, "max_steps") or values["max_steps"]
+        values["self_play"] = _self_play(stated["self_play"], max_steps)
+    return values | {"hyperparameters": changed}
+
+
+def _self_play(stated: dict[str, Any], max_steps: int) -> dict[str, int]:
+    """Intervals short enough that the opponents change, and that each team has turns to learn."""
+    usual = SelfPlaySettings()
+    save_steps = _count(stated, "save_steps") or min(usual.save_steps, max_steps // 20 or 1)
+    values = {"save_steps": save_steps, "swap_steps": min(usual.swap_steps, max_steps // 20 or 1)}
+    if usual.model_copy(update=values).team_change_steps >= max_steps:
+        values["team_change"] = max_steps // 4 or 1
+    return values
+
+
+def _values_for(section: type) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for base in reversed(section.__mro__):
+        declared = inspect.get_annotations(base)
+        values = {key: value for key, value in values.items() if key not in declared}
+        values |= _GYMNASIUM.get(base, {})
+    return values
+
+
+def _at(block: Any, *keys: str) -> Any:
+    for key in keys:
+        block = block.get(key) if isinstance(block, dict) else None
+    return block
+
+
+def _count(block: Any, *keys: str) -> int | None:
+    """The count at `keys`. None if it is absent, or malformed, which validation reports."""
+    try:
+        return max(int(float(_at(block, *keys))), 1)
+    except (TypeError, ValueError, OverflowError):
+        return None

@@ -6,40 +6,121 @@ import os
 import reprlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import pydantic
 
+from tf_policy_dists.specs.numbers import python_number
 from tf_policy_dists.storage import local_path
-from tf_policy_dists.training.settings.behavior import TRAINER_TYPES, BehaviorSettings
-from tf_policy_dists.training.settings.defaults import (
-    SMALL_TASK_DEFAULTS,
-    warn_of_ml_agents_defaults,
-)
+from tf_policy_dists.training.settings.behavior import BehaviorSettings, settings_class
+from tf_policy_dists.training.settings.defaults import Defaults, behavior_defaults, run_defaults
 from tf_policy_dists.training.settings.flat_layout import from_flat, is_flat
-from tf_policy_dists.training.settings.schema import Settings
-from tf_policy_dists.training.settings.yaml_text import as_yaml, read_yaml
+from tf_policy_dists.training.settings.schema import CheckpointSettings, Settings, without_team
+from tf_policy_dists.training.settings.section import Section, with_booleans
+from tf_policy_dists.training.settings.yaml_text import (
+    MAX_DEPTH,
+    MAX_VALUES,
+    as_yaml,
+    parse_yaml,
+    read_yaml,
+)
 
 Config = str | os.PathLike[str] | Mapping[str, Any]
+_Section = TypeVar("_Section", bound=Section)
 
 # For these blocks null means "off", so a behaviour can use it to undo `default_settings`.
 _OPTIONAL_BLOCKS = ("memory", "evaluation", "self_play", "behavioral_cloning")
+# A file changes these sections key by key. It replaces others, such as `agents`, whole.
+_RUN_SECTIONS = ("env_settings", "engine_settings", "checkpoint_settings")
+_MAX_INHERITED_VALUES = 5 * MAX_VALUES
 
 
 def load_settings(
     config: Config | None,
     behavior_overrides: Mapping[str, Any] | None = None,
+    *,
+    defaults: Defaults | None = None,
+    resumed: str | None = None,
     **section_overrides: Mapping[str, Any],
 ) -> Settings:
-    """Validates a YAML file or a dict of the same layout. None gives the small-task defaults.
+    """Validates a YAML file or a dict of the same layout, and fills in what it leaves out.
 
     Args:
-        config: The path of the file, or the dict.
+        config: The path of the file, or the dict. None is the same as an empty dict.
         behavior_overrides: Values that replace every behaviour's. A value of None is skipped.
-        **section_overrides: The same for top-level sections such as `env_settings`, by name.
+        defaults: Whose defaults apply, unless `config` has the key `defaults`.
+        resumed: The text of a run's configuration.yaml. Its values take the place of all defaults.
+        **section_overrides: Values for top-level sections such as `env_settings`, by name.
     """
-    if config is None:
-        config = SMALL_TASK_DEFAULTS
+    defaults = defaults or ("gymnasium" if config is None else "mlagents")
+    source, given = _read({} if config is None else config)
+    stated_defaults = {"defaults": given.pop("defaults", None) or defaults}
+    defaults = _validated(Settings, stated_defaults, source).defaults
+    inherits = not is_flat(given)
+    if not inherits:
+        given = from_flat(given, source)
+
+    base = run_defaults(defaults) if resumed is None else _read_record(resumed)
+    resolved = base | given
+    for key in {*_RUN_SECTIONS, *section_overrides}:
+        section = _merged(base, {key: given.get(key)})[key]
+        resolved[key] = _merged(section, _stated(section_overrides.get(key, {})))
+    everywhere = _stated(behavior_overrides or {})
+
+    def behavior(stated: Any, recorded: Any, *place: str) -> BehaviorSettings:
+        stated = _with_inherited(_merged(stated, everywhere), recorded)
+        try:
+            trainer = settings_class(stated)
+        except ValueError as error:
+            raise ValueError(f"Can't use {source}:\n  {'.'.join(place)}: {error}") from None
+        if recorded is None:
+            stated = _merged(behavior_defaults(defaults, trainer, stated), stated)
+        return _validated(trainer, stated, source, *place)
+
+    shared, recorded_shared = given.get("default_settings"), base.get("default_settings")
+    entries = _entries(given, base, source)
+    if _size(shared, source) * len(entries) > _MAX_INHERITED_VALUES:
+        raise ValueError(
+            f"Can't use {source}: its {len(entries):,} behaviours would inherit more than "
+            f"{_MAX_INHERITED_VALUES:,} values from 'default_settings'."
+        )
+    if shared is not None or recorded_shared or not entries:
+        stated = {} if shared is None else shared
+        resolved["default_settings"] = behavior(stated, recorded_shared, "default_settings")
+    # A record already holds what its behaviours inherited.
+    has_implied = shared is not None and resumed is None
+    implied = resolved["default_settings"].implied_values() if has_implied else {}
+    resolved["behaviors"] = {}
+    for name, (own, recorded) in entries.items():
+        if inherits and isinstance(own, Mapping):
+            in_changed_blocks = {key: block for key, block in implied.items() if own.get(key)}
+            own = _with_inherited(own, _merged(shared, in_changed_blocks))
+        resolved["behaviors"][name] = behavior(own, recorded, "behaviors", str(name))
+    return _validated(Settings, resolved, source)
+
+
+def checkpoint_settings_in(config: Config | None) -> CheckpointSettings:
+    """Reads only the block that says where a run is, since a resume completes the other keys."""
+    source, given = _read({} if config is None else config)
+    block = given.get("checkpoint_settings")
+    if isinstance(block, dict):  # `load_settings` gives the notice about ignored keys.
+        block = {key: block[key] for key in block if key not in CheckpointSettings.ignored}
+    return _validated(CheckpointSettings, block, source, "checkpoint_settings")
+
+
+def settings_as_yaml(settings: Settings) -> str:
+    """Returns every setting, defaults included, as YAML that `load_settings` reads back."""
+    data = settings.model_dump(mode="json")
+    # A behaviour that lacks one of the default reward signals must not inherit it when read back.
+    signals = settings.default_settings.reward_signals.in_use if settings.default_settings else {}
+    for behavior in data["behaviors"].values():
+        behavior["reward_signals"] = dict.fromkeys(signals, False) | behavior["reward_signals"]
+    return as_yaml(data)
+
+
+def _read(config: Config) -> tuple[str, dict[str, Any]]:
+    """The name of `config` for messages, and a copy of its content in Python's own types."""
     if isinstance(config, Mapping):
         source, given = "the settings", config
     elif isinstance(config, str | os.PathLike):
@@ -49,33 +130,8 @@ def load_settings(
             "`config` must be the path of a YAML file, or a dict of the same layout. "
             f"Received: {config!r}. Give a model of your own as `model=`."
         )
-
-    if is_flat(given):
-        given = from_flat(given, source)
-    resolved = dict(given)
-    for section, overrides in section_overrides.items():
-        resolved[section] = _merged(given.get(section), _stated(overrides))
-    everywhere = _stated(behavior_overrides or {})
-    defaults, behaviors = given.get("default_settings"), given.get("behaviors") or {}
-    if defaults is not None or not behaviors:
-        resolved["default_settings"] = _merged(defaults, everywhere)
-    if isinstance(behaviors, Mapping):
-        resolved["behaviors"] = {
-            name: _merged(_with_defaults({} if own is None else own, defaults), everywhere)
-            for name, own in behaviors.items()
-        }
-    try:
-        settings = Settings.model_validate(resolved)
-    except pydantic.ValidationError as error:
-        faults = "".join(f"\n  {_describe(fault)}" for fault in error.errors()[:10])
-        raise ValueError(f"Can't use {source}:{faults}") from None
-    warn_of_ml_agents_defaults(settings, source)
-    return settings
-
-
-def settings_as_yaml(settings: Settings) -> str:
-    """Returns every setting, defaults included, as YAML that `load_settings` reads back."""
-    return as_yaml(settings.model_dump(mode="json"))
+    _size(given, source)
+    return source, _plain(given)
 
 
 def _read_file(path: Path) -> Mapping[str, Any]:
@@ -90,29 +146,83 @@ def _read_file(path: Path) -> Mapping[str, Any]:
     return given
 
 
+def _read_record(text: str) -> dict[str, Any]:
+    record = parse_yaml(text, "the run's configuration.yaml", keys_are_text=True)
+    if not isinstance(record, dict) or not isinstance(record.get("behaviors") or {}, dict):
+        raise ValueError("The run's configuration.yaml is damaged. Restore it from a backup.")
+    return record
+
+
+def _size(data: Any, source: str) -> int:
+    """Counts the values in `data`, and refuses a dict that is endless, such as one in itself."""
+    waiting, count = [(data, 0)], 0
+    while waiting:
+        value, depth = waiting.pop()
+        count += 1 + (len(value) // 100 if isinstance(value, str) else 0)
+        if depth > MAX_DEPTH or count > _MAX_INHERITED_VALUES:
+            raise ValueError(
+                f"Can't use {source}: the limits are {MAX_DEPTH} levels of nesting and "
+                f"{_MAX_INHERITED_VALUES:,} values."
+            )
+        if isinstance(value, Mapping):
+            value = [*value, *value.values()]
+        if isinstance(value, list | tuple):
+            waiting.extend((part, depth + 1) for part in value)
+    return count
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {python_number(key): _plain(part) for key, part in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_plain, value))
+    return value.tolist() if isinstance(value, np.ndarray) else python_number(value)
+
+
 def _stated(overrides: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in overrides.items() if value is not None}
+    return {key: _plain(value) for key, value in overrides.items() if value is not None}
 
 
-def _with_defaults(own: Any, defaults: Any) -> Any:
+def _entries(given: dict[str, Any], record: dict[str, Any], source: str) -> dict[Any, Any]:
+    """For each behaviour's name, its keys in `given`, and its values in `record` or None."""
+    stated, recorded = given.get("behaviors") or {}, record.get("behaviors") or {}
+    if not isinstance(stated, Mapping):
+        _validated(Settings, {"behaviors": stated}, source)  # Raises.
+    # A lone entry serves the only behaviour whatever its name, so a new file may rename it.
+    is_whole = given.get("default_settings") is not None or not record.get("default_settings")
+    if is_whole and len(stated) == len(recorded) == 1:
+        recorded = dict(zip(stated, recorded.values(), strict=True))
+
+    def entry(entries: Mapping[Any, Any], name: Any, fallback: Any) -> Any:
+        found = entries.get(name if name in entries else without_team(str(name)))
+        return fallback if found is None else found
+
+    return {
+        name: (entry(stated, name, {}), entry(recorded, name, record.get("default_settings")))
+        for name in {**stated, **recorded}
+    }
+
+
+def _with_inherited(own: Any, inherited: Any) -> Any:
     """A behaviour of another trainer type inherits only the hyperparameters that its type has."""
-    match own, defaults:
-        case {"trainer_type": kind}, {"hyperparameters": {**inherited}} if kind != defaults.get(
-            "trainer_type", "ppo"
-        ):
-            settings = TRAINER_TYPES.get(str(kind), BehaviorSettings)
-            own_class: Any = settings.model_fields["hyperparameters"].annotation
-            kept = {key: value for key, value in inherited.items() if key in own_class.model_fields}
-            defaults = {**defaults, "hyperparameters": kept}
-    return _merged(defaults, own)
+    match own, inherited:
+        case {"trainer_type": _}, {"hyperparameters": {**values}}:
+            try:
+                keys = settings_class(own).hyperparameters_class().model_fields
+            except ValueError:
+                return own  # Validation reports the unknown type.
+            kept = {key: value for key, value in values.items() if key in keys}
+            inherited = {**inherited, "hyperparameters": kept}
+    return _merged(inherited, own)
 
 
 def _merged(base: Any, changes: Any) -> Any:
     """Applies `changes` to `base`, block by block. Validation reports whatever is malformed."""
-    if base is None or not isinstance(changes, Mapping):
+    if not isinstance(changes, Mapping):
         return changes
     if not isinstance(base, Mapping):
-        return base
+        # A block replaces a word for "off". Anything else that isn't a block is a fault to report.
+        return changes if base is None or with_booleans(base) is False else base
     merged = dict(base)
     for key, change in changes.items():
         is_empty_block = change is None and isinstance(base.get(key), Mapping)
@@ -121,8 +231,16 @@ def _merged(base: Any, changes: Any) -> Any:
     return merged
 
 
-def _describe(fault: Any) -> str:
-    where = ".".join(map(str, fault["loc"])) or "top level"
+def _validated(section: type[_Section], given: Any, source: str, *place: str) -> _Section:
+    try:
+        return section.model_validate(given)
+    except pydantic.ValidationError as error:
+        faults = "".join(f"\n  {_describe(fault, place)}" for fault in error.errors()[:10])
+        raise ValueError(f"Can't use {source}:{faults}") from None
+
+
+def _describe(fault: Any, place: tuple[str, ...]) -> str:
+    where = ".".join(map(str, (*place, *fault["loc"]))) or "top level"
     if fault["type"] == "value_error":
         return f"{where}: {fault['ctx']['error']}"
     is_block = fault["type"] in ("model_type", "dict_type")

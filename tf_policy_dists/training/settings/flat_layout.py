@@ -17,7 +17,12 @@ import pydantic
 from tf_policy_dists.training.settings.behavior import TRAINER_TYPES, BehaviorSettings
 from tf_policy_dists.training.settings.networks import Memory, NetworkSettings
 from tf_policy_dists.training.settings.schema import Settings
-from tf_policy_dists.training.settings.section import Positive, Section, with_booleans
+from tf_policy_dists.training.settings.section import (
+    Positive,
+    Section,
+    listed_spelling,
+    with_booleans,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +40,7 @@ def is_flat(given: Mapping[str, Any]) -> bool:
 
 
 def from_flat(given: Mapping[str, Any], source: str) -> dict[str, Any]:
-    """Returns the same settings in today's layout. Raises for a key that has no place there."""
+    """Returns the same settings in today's layout, each behaviour with all that it inherits."""
     notices: list[str] = []
     behaviors = {}
     for name in given:
@@ -47,14 +52,6 @@ def from_flat(given: Mapping[str, Any], source: str) -> dict[str, Any]:
                 f"Can't use {source}, a flat file of ML-Agents 0.15:\n  {name}: {error}"
             ) from None
     defaults = behaviors.pop("default", None)
-    # Today blocks are merged key by key, so a behaviour would get back what it had replaced.
-    if defaults and not all(
-        _has_every_key(own.get(block), defaults.get(block))
-        for own in behaviors.values()
-        for block in _BLOCKS
-    ):
-        defaults = None
-        notices.append("'default' applies only to the behaviours that the file lists.")
     logger.info("Reading %s as a flat file of ML-Agents 0.15.", source)
     for notice in dict.fromkeys(notices):
         logger.warning("In %s, %s", source, notice)
@@ -75,7 +72,7 @@ def _entry(given: Mapping[str, Any], name: str) -> Mapping[str, Any]:
 
 
 def _converted(entry: dict[str, Any], notices: list[str]) -> dict[str, Any]:
-    trainer = entry.pop("trainer", "ppo")
+    trainer = listed_spelling(entry.pop("trainer", "ppo"), TRAINER_TYPES)
     if not isinstance(trainer, str) or trainer not in TRAINER_TYPES:
         remedy = ". To imitate, add 'behavioral_cloning'" if str(trainer).endswith("_bc") else ""
         raise ValueError(f"trainer must be {' or '.join(TRAINER_TYPES)}, not {trainer!r}{remedy}")
@@ -144,17 +141,9 @@ def _updated_block(key: str, value: Any, notices: list[str]) -> Any:
     return block
 
 
-def _has_every_key(own: Any, default: Any) -> bool:
-    if not isinstance(default, Mapping):
-        return True
-    return isinstance(own, Mapping) and all(
-        key in own and _has_every_key(own[key], part) for key, part in default.items()
-    )
-
-
 def _keys(section: type[Section]) -> set[str]:
     return {*section.model_fields, *section.refused, *section.ignored}
 
 
 def _hyperparameter_keys(trainer: str) -> set[str]:
-    return _keys(TRAINER_TYPES[trainer].model_fields["hyperparameters"].annotation)  # type: ignore[arg-type]
+    return _keys(TRAINER_TYPES[trainer].hyperparameters_class())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
@@ -30,6 +30,10 @@ class Hyperparameters(Section):
     learning_rate: NonNegative = 3e-4
     learning_rate_schedule: Schedule = "linear"
 
+    def implied_values(self) -> dict[str, Any]:
+        """The value in effect for each key whose default is another key's value."""
+        return {}
+
 
 class PpoHyperparameters(Hyperparameters):
     place = "'hyperparameters' with trainer_type ppo or poca"
@@ -48,6 +52,10 @@ class PpoHyperparameters(Hyperparameters):
     max_gradient_norm: Positive | None = None
     normalize_rewards: bool = False
     target_kl: Positive | None = None
+
+    def implied_values(self) -> dict[str, Any]:
+        keys = ("beta_schedule", "epsilon_schedule")
+        return {key: getattr(self, key) or self.learning_rate_schedule for key in keys}
 
 
 class PocaHyperparameters(PpoHyperparameters):
@@ -71,4 +79,9 @@ class SacHyperparameters(Hyperparameters):
     # None stands for `steps_per_update`.
     reward_signal_steps_per_update: Annotated[Number, Field(ge=1e-4)] | None = None
     init_entcoef: Positive = 1.0
-    save_replay_buffer: bool = False
+    # Which checkpoints hold the buffer: only the newest, each, or none.
+    save_replay_buffer: bool | Literal["newest"] = "newest"
+
+    def implied_values(self) -> dict[str, Any]:
+        steps = self.reward_signal_steps_per_update or self.steps_per_update
+        return {"reward_signal_steps_per_update": steps}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
@@ -24,10 +25,12 @@ _HEAD_FLAGS = (
 )
 
 
-def _check_flags(options: dict[str, Any]) -> dict[str, Any]:
+def _checked_words(options: dict[str, Any]) -> dict[str, Any]:
     for key in _HEAD_FLAGS:
         if isinstance(options.get(key), str):
             raise ValueError(f"{key} must be true or false, not {options[key]!r}")
+    if isinstance(family := options.get("family"), str):
+        return options | {"family": re.sub("[- ]", "_", family.lower())}
     return options
 
 
@@ -35,7 +38,7 @@ def _check_flags(options: dict[str, Any]) -> dict[str, Any]:
 HeadOptions = Annotated[
     dict[str, Any],
     BeforeValidator(lambda given: with_numbers(with_booleans(given or {}))),
-    AfterValidator(_check_flags),
+    AfterValidator(_checked_words),
 ]
 
 

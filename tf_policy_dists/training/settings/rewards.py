@@ -18,6 +18,7 @@ from tf_policy_dists.training.settings.section import (
     Number,
     Section,
     at_most,
+    none_if_off,
     with_booleans,
 )
 
@@ -99,7 +100,10 @@ class RndReward(LearnedReward):
 
 
 class RewardSignals(Section):
-    """The signals that a file names, even with an empty block. With none, the extrinsic one."""
+    """The signals that a file names, even with an empty block. With none, the extrinsic one.
+
+    `false` in place of a block turns off a signal that would be inherited.
+    """
 
     place = "'reward_signals'"
 
@@ -119,7 +123,14 @@ class RewardSignals(Section):
         if not isinstance(given, Mapping | None):
             return given
         named = given or {"extrinsic": {}}
-        return {key: {} if block is None else block for key, block in named.items()}
+        blocks = {key: {} if block is None else block for key, block in named.items()}
+        return {key: none_if_off(block) for key, block in blocks.items()}
+
+    @pydantic.model_validator(mode="after")
+    def _check_one_is_on(self) -> Self:
+        if not self.in_use:
+            raise ValueError("every signal is off, so there is nothing to learn from. Turn one on")
+        return self
 
     @pydantic.model_serializer(mode="wrap")
     def _without_unused_signals(self, serialize: Any) -> dict[str, Any]:
@@ -142,7 +153,4 @@ class RewardKeys(Section):
     """The keys that this module adds to a behaviour's settings."""
 
     reward_signals: RewardSignals = RewardSignals()
-    behavioral_cloning: Annotated[
-        BehavioralCloning | None,
-        BeforeValidator(lambda x: None if with_booleans(x) is False else x),
-    ] = None
+    behavioral_cloning: Annotated[BehavioralCloning | None, BeforeValidator(none_if_off)] = None

@@ -12,10 +12,9 @@ from tf_policy_dists.training.settings.behavior import (
     BehaviorSettings,
     PpoSettings,
 )
+from tf_policy_dists.training.settings.defaults import Defaults
 from tf_policy_dists.training.settings.environment import EnvironmentKeys
-from tf_policy_dists.training.settings.section import (
-    Section,
-)
+from tf_policy_dists.training.settings.section import Section
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +40,8 @@ class Settings(EnvironmentKeys):
 
     ignored = ("torch_settings", "debug")
 
+    # Runs that were recorded without this key had ML-Agents' defaults.
+    defaults: Defaults = "mlagents"
     default_settings: AnyBehaviorSettings | None = None
     behaviors: dict[str, AnyBehaviorSettings] = Field(default_factory=dict)
     agents: AgentEntries = Field(default_factory=dict)

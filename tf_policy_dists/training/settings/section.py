@@ -5,8 +5,8 @@ from __future__ import annotations
 import difflib
 import logging
 import re
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from collections.abc import Collection, Mapping
+from typing import Annotated, Any, ClassVar, Literal, get_args, get_origin
 
 import pydantic
 from pydantic import BeforeValidator, Field
@@ -25,6 +25,11 @@ def with_booleans(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(with_booleans, value))
     return _BOOLEANS.get(value.lower(), value) if isinstance(value, str) else value
+
+
+def none_if_off(given: Any) -> Any:
+    """For an optional block, `false` means the same as no block."""
+    return None if with_booleans(given) is False else given
 
 
 def _as_number(value: Any) -> Any:
@@ -52,6 +57,24 @@ def with_numbers(value: Any) -> Any:
     if isinstance(value, str) and re.match(r"[-+\u2212]?\.?\d", value):
         return int(value) if re.fullmatch(r"[-+]?\d+", value) else _as_number(value)
     return value
+
+
+def listed_spelling(value: Any, choices: Collection[str]) -> Any:
+    """The one of `choices` that `value` spells, whatever its case and separators. Else `value`."""
+
+    def letters(word: str) -> str:
+        return re.sub(r"[-_ ]", "", word.casefold())
+
+    if not isinstance(value, str) or value in choices:
+        return value
+    return {letters(choice): choice for choice in choices}.get(letters(value), value)
+
+
+def _choices(annotation: Any) -> list[str]:
+    """The words that a key of this type may hold, if they are a fixed list."""
+    if get_origin(annotation) is Literal:
+        return [choice for choice in get_args(annotation) if isinstance(choice, str)]
+    return [choice for part in get_args(annotation) for choice in _choices(part)]
 
 
 def at_most(limit: int) -> Any:
@@ -106,8 +129,13 @@ class Section(pydantic.BaseModel):
         if not isinstance(given, Mapping):
             return given
         known = [*cls.model_fields, *cls.refused, *cls.ignored]
+        fields = cls.model_fields
         for key, value in given.items():
             if key not in known:
+                if isinstance(
+                    value, Mapping
+                ):  # A block can't be meant for a key that takes a word.
+                    known = [name for name in fields if not _choices(fields[name].annotation)]
                 raise ValueError(f"unknown key {key!r}. {_suggestion(str(key), known)}")
             if key in cls.refused and cls._turns_feature_on(with_booleans(value)):
                 raise ValueError(
@@ -116,7 +144,11 @@ class Section(pydantic.BaseModel):
                 )
             if key in cls.ignored and with_booleans(value):
                 logger.warning("The setting %r has no effect here, and is ignored.", key)
-        return given
+        return {
+            key: listed_spelling(value, _choices(fields[key].annotation))
+            for key, value in given.items()
+            if key in fields
+        }
 
     @staticmethod
     def _turns_feature_on(value: Any) -> bool:

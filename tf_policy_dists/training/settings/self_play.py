@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import BeforeValidator
 
@@ -11,7 +11,7 @@ from tf_policy_dists.training.settings.section import (
     Number,
     Section,
     StepCount,
-    with_booleans,
+    none_if_off,
 )
 
 NO_EVALUATION = (
@@ -36,8 +36,4 @@ class SelfPlaySettings(Section):
         return self.team_change or 5 * self.save_steps
 
 
-def _none_if_off(given: Any) -> Any:
-    return None if with_booleans(given) is False else given
-
-
-SelfPlaySetting = Annotated[SelfPlaySettings | None, BeforeValidator(_none_if_off)]
+SelfPlaySetting = Annotated[SelfPlaySettings | None, BeforeValidator(none_if_off)]
