@@ -78,7 +78,10 @@ def test_the_rows_of_a_rankings_mask_are_not_taken_for_its_places():
 def test_gymnasiums_bit_mask_forces_or_frees_each_bit():
     bits = {"type": "MultiBinary", "n": 3}
     assert read(bits, {"": 6}, np.int8([0, 1, 2])) == [[[1, 0, 0, 1, 1, 1]]]
-    assert read(bits, {"": 3}, np.int8([0, 1, 2])) == [[[0, 1, 2]]]
+    # An earlier release's export doesn't say how its head reads a float input. Only a 1 differs.
+    assert read(bits, {"": 3}, np.int8([0, 2, 2])) == [[[0, 2, 2]]]
+    with pytest.raises(ValueError, match="forbids a bit to be 0"):
+        read(bits, {"": 3}, np.int8([0, 1, 2]))
     assert read(bits, {"": 3}, None) == [[[2, 2, 2]]]
     assert read(bits, {"": 6}, np.array([True, False, True])) == [[[1, 1, 1, 0, 1, 1]]]
 

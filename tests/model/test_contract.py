@@ -26,8 +26,9 @@ def describe(model, **options):
 
 
 def roles(description):
+    types = ("shape", "dtype", "head_dtype")
     return {
-        name: {key: value for key, value in entry.items() if key not in ("shape", "dtype")}
+        name: {key: value for key, value in entry.items() if key not in types}
         for name, entry in description["inputs"].items()
     }
 
@@ -165,4 +166,5 @@ def test_a_subclassed_model_needs_weights_and_a_signature():
     with pytest.raises(TypeError, match=r"keras\.Input or tf\.TensorSpec"):
         describe(model, input_signature=(None, 2))
     entry = describe(model, input_signature=signature)["inputs"]["legal"]
-    assert entry == {"dtype": "int32", "shape": [None, 3], "role": "mask", "part": ""}
+    role = {"role": "mask", "part": "", "head_dtype": "int8"}
+    assert entry == {"dtype": "int32", "shape": [None, 3], **role}

@@ -120,10 +120,10 @@ def test_act_follows_the_weights_and_the_mask():
     model(BATCH)
     policy = tpd.PolicyModel(model)
     model.head.bias.assign([0, 50, 40])
-    assert policy.act(np.zeros(4)).tolist() == [1]
+    assert policy.act(np.zeros(4), [True] * 3).tolist() == [1]
     assert policy.act(np.zeros(4), action_mask=[1, 0, 1]).tolist() == [2]
     model.head.bias.assign([50, 0, 0])
-    assert policy.act(np.zeros((2, 4))).tolist() == [[0], [0]]
+    assert policy.act(np.zeros((2, 4)), [True] * 3).tolist() == [[0], [0]]
 
 
 @pytest.mark.slow

@@ -23,6 +23,7 @@ ACTIONS = spaces.Dict(
 OBSERVATIONS = spaces.Dict(z=spaces.Box(-1, 1, (2,)), pair=spaces.Tuple([spaces.Discrete(3)] * 2))
 OBSERVATION = {"z": np.float32([0.5, -0.25]), "pair": (2, 0)}
 BATCH = keras.tree.map_structure(lambda part: np.stack([part] * 60), OBSERVATION)
+UNMASKED = {"gear": None, "move": None}
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +51,7 @@ def policy(request, model, tmp_path_factory):
 
 @pytest.mark.slow
 def test_act_returns_members(policy):
-    actions = [policy.act(OBSERVATION) for _ in range(60)]
+    actions = [policy.act(OBSERVATION, UNMASKED) for _ in range(60)]
     assert all(ACTIONS.contains(action) for action in actions)
     assert {action["move"][0] for action in actions} == {0, 1}
 
@@ -62,7 +63,7 @@ def test_gymnasium_masks_steer_act(policy):
     assert [set(part) for part in actions["gear"]] == [{-1}, {2}]
     assert {index for index, _ in actions["move"]} == {0, 1}
     assert {tuple(bits) for index, bits in actions["move"] if index == 1} == {(1, 0)}
-    only_first = policy.act(BATCH, {"move": [1, 0]})["move"]
+    only_first = policy.act(BATCH, {"gear": None, "move": [1, 0]})["move"]
     assert {index for index, _ in only_first} == {0}
 
 
@@ -71,9 +72,11 @@ def test_the_greedy_action_is_the_live_models(policy, model):
     masks = {"gear_mask": np.ones([60, 3]), "bits": np.ones([60, 4]), "choice": np.ones([60, 2])}
     params = model({"observation": BATCH, **masks})["params"]
     draw = model.layers[-1].distribution(params).deterministic_draw()
-    action = policy.act(OBSERVATION, deterministic=True)
+    action = policy.act(OBSERVATION, UNMASKED, deterministic=True)
     assert_same_structure(action, member(ACTIONS, draw.sample, 0))
-    assert_close(policy.run(OBSERVATION, deterministic=True)["total_log_probs"], draw.log_prob[:1])
+    assert_close(
+        policy.run(OBSERVATION, UNMASKED, deterministic=True)["total_log_probs"], draw.log_prob[:1]
+    )
 
 
 @pytest.mark.slow

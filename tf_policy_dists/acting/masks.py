@@ -21,9 +21,14 @@ from tf_policy_dists.specs.names import parent_paths, tensor_name
 
 
 class MaskReader:
-    """Reads `action_mask` into the mask inputs. A part that it leaves out is wholly allowed."""
+    """Reads `action_mask` into the mask inputs. A part that is None is wholly allowed.
 
-    def __init__(self, description: Description) -> None:
+    Args:
+        is_required: Whether a mask input that is given nothing is an error. If not, it allows all.
+    """
+
+    def __init__(self, description: Description, is_required: bool = False) -> None:
+        self._is_required = is_required
         self._is_dict_space = description["action_space"]["type"] == "Dict"
         entries = {
             k: entry for k, entry in description["inputs"].items() if entry["role"] == "mask"
@@ -34,6 +39,9 @@ class MaskReader:
             name: _mask_slot(name, entry, self._layout_at.get(entry["part"]))
             for name, entry in entries.items()
         }
+        # Only a model of sequences has axes after the batch's in `valid`.
+        valid = [description["outputs"][name] for name in description.get("valid", ())]
+        self._has_steps = any(len(entry["shape"]) > 1 for entry in valid)
         parts = {entries[name]["part"]: slot for name, slot in self.slots.items()}
         # A mask is found where its head takes it, and also where its input's name says.
         self._slot_at = {
@@ -52,19 +60,27 @@ class MaskReader:
         """
         if isinstance(action_mask, np.ndarray) and len(self.slots) == 1:
             slot = self._slot_at[self._only_part]
-            return {slot.name: slot.read_mask(action_mask, like)}
-        values = dict(named)
+            return {slot.name: slot.read_mask(action_mask, like, self._has_steps)}
+        values = {name: mask for name, mask in named.items() if mask is not None}
         if action_mask is not None:
             # With one mask input, a mask that isn't nested like the space can only be for that.
             is_nested = isinstance(action_mask, Mapping) or (
                 not self._is_dict_space and masks.has_parts(action_mask)
             )
             self._collect(action_mask, "" if is_nested else self._only_part, values)
-        return {name: slot.read_mask(values.get(name), like) for name, slot in self.slots.items()}
+        if self._is_required and (forgotten := [x for x in self.slots if x not in values]):
+            raise masks.forgotten_mask(forgotten)
+        return {
+            name: slot.read_mask(values.get(name), like, self._has_steps)
+            for name, slot in self.slots.items()
+        }
 
     def _collect(self, mask: Any, path: str, values: dict[str, Any]) -> None:
         """Puts each part of `mask`, which is for the part of the space at `path`, in `values`."""
-        if _is_blank(mask):
+        if _is_blank(mask) and not (isinstance(mask, Mapping) and path in self._parents):
+            for part, slot in self._slot_at.items():
+                if (mask is None or mask) and path in (part, *parent_paths([part])):
+                    values.setdefault(slot.name, None)
             return
         if path in self._parents and (parts := self._split(mask, path)) is not None:
             for key, part in parts:
@@ -128,21 +144,32 @@ class MaskSlot(InputSlot):
     """One mask input of a model. `layout` is that of the part of the action space it is for."""
 
     allow_all = 1
+    _own_axes = 1  # The last axes, which run over actions.
 
     def __init__(self, name: str, entry: dict[str, Any], layout: MaskLayout | None) -> None:
         super().__init__(name, entry)
         self._layout = layout
 
-    def read_mask(self, mask: Any, like: np.ndarray) -> np.ndarray:
-        """Returns a row of `mask` for each row of the observation `like`. None allows all."""
+    def read_mask(self, mask: Any, like: np.ndarray, has_steps: bool) -> np.ndarray:
+        """Returns a row of `mask` for each row of the observation `like`. None allows all.
+
+        `has_steps` says whether each row is a sequence.
+        """
         if mask is None:
             sizes = [
                 like.shape[i] if size is None else size for i, size in enumerate(self.shape, 1)
             ]
             return np.full((len(like), *sizes), self.allow_all, self.dtype)
         mask = self._arranged(mask)
-        if self.dtype.kind == "b" and (mask := np.asarray(mask)).dtype.kind in "if":
+        if self.dtype.kind == "b" and (mask := np.asarray(mask)).dtype.kind in "iuf":
             mask = masks.NUMPY.allowed(mask)  # A cast would allow negative values.
+        if has_steps and len(like) > 1 and len(self.shape) > self._own_axes:
+            shape = masks.shape_of(mask)
+            if len(shape) == len(self.shape) and shape[0] == len(like):
+                raise ValueError(
+                    f"`action_mask` of shape {shape} could hold a mask for each of the {len(like)} "
+                    f"sequences, or one for each step. Give it both axes: {('batch', *self.shape)}."
+                )
         return self.read_rows(mask, len(like))
 
     def _arranged(self, mask: Any) -> Any:
@@ -151,7 +178,7 @@ class MaskSlot(InputSlot):
         return mask
 
 
-class _PerBitSlot(MaskSlot):
+class PerBitSlot(MaskSlot):
     """A mask input with one entry for each bit of a MultiBinary.
 
     Casting a mask to the input's dtype could change its meaning, so the mask is translated.
@@ -160,14 +187,15 @@ class _PerBitSlot(MaskSlot):
     def __init__(self, name: str, entry: dict[str, Any], layout: BitLayout, axes: int) -> None:
         super().__init__(name, entry, layout)
         self._bits, self._input_bits = layout.shape, self.shape[-axes:]
+        self._own_axes = axes
         # An export takes an int8 input as int32, so "head_dtype" records what the head receives.
-        # If that is absent for a float input, the model interprets the values by its own rule.
-        usual = {"i": "int8", "b": "bool"}.get(self.dtype.kind)
+        # Exports of earlier releases lack it, and then a float input's meaning is unknown.
+        usual = {"int32": "int8", "int64": "int64", "bool": "bool"}.get(self.dtype.name)
         self._head_dtype = entry.get("head_dtype", usual)
         self.allow_all = masks.BIT_FREE if self._head_dtype in ("int8", None) else 1
 
     def _arranged(self, mask: Any) -> Any:
-        if self._head_dtype is None:
+        if self._head_dtype is None and getattr(mask, "dtype", None) != np.int8:
             return mask
         takes_codes = self._head_dtype == "int8"
         if isinstance(mask, list | tuple) and masks.shape_of(mask)[-1:] == self._input_bits[-1:]:
@@ -190,7 +218,7 @@ class _PerBitSlot(MaskSlot):
 def _mask_slot(name: str, entry: dict[str, Any], layout: MaskLayout | None) -> MaskSlot:
     shape = tuple(entry["shape"][1:])
     if isinstance(layout, BitLayout) and (axes := masks.bit_axes(shape, layout.shape)):
-        return _PerBitSlot(name, entry, layout, axes)
+        return PerBitSlot(name, entry, layout, axes)
     return MaskSlot(name, entry, layout)
 
 

@@ -37,7 +37,7 @@ class Policy:
         self.state: Arrays = {}
         self._runtime = runtime
         self._observations = ObservationReader(description)
-        self._masks = MaskReader(description)
+        self._masks = MaskReader(description, is_required=True)
         self._next_state = {
             InputSlot(name, entry): entry["next"]
             for name, entry in description["inputs"].items()
@@ -63,7 +63,8 @@ class Policy:
             observation: An array or number, or dicts and tuples of them, with or without a batch
                 axis. A dict may also hold the mask, under the name of that input.
             action_mask: 1 or True where an action is allowed: flat, or nested like the action
-                space. `None` allows everything, also as one part. A batch may share one mask.
+                space. A model with mask inputs needs a mask for each; a part that is `None`
+                allows everything. A batch may share one mask.
             deterministic: Whether to act greedily; one bool, or one for each row.
             seed: An integer that makes a row's draw replayable; one for each row of a batch.
                 A .tflite or .onnx file doesn't take it.
@@ -72,9 +73,9 @@ class Policy:
             A member of the action space, or a batch of them as a vector environment takes it.
 
         Raises:
-            ValueError: If a shape or key is wrong, a discrete observation is outside its space, or
-                a row has no valid action because of a NaN or a wholly masked branch. The recurrent
-                state then stays as it was.
+            ValueError: If a shape or key is wrong, the mask is missing, a value is outside its
+                space or its input's dtype, or a row has no valid action because of a NaN or a
+                wholly masked branch. The recurrent state then stays as it was.
             RuntimeError: If the policy needs TensorFlow, and the process has since been forked.
         """
         inputs, is_batch = self._read(observation, action_mask)

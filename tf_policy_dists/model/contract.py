@@ -39,6 +39,7 @@ class Contract:
         state: The output that feeds each recurrent input, or None to find them by name.
 
     Attributes:
+        signature: As given.
         input_specs: The inputs by flat name, in the model's own dtypes.
         bounds: The lowest and highest values of each input that stands for a space of indices.
         finite_inputs: The names of the inputs in which the model can't take an infinity.
@@ -46,13 +47,14 @@ class Contract:
             `deterministic`. `run` overrides those arguments, so `input_specs` leaves these out.
         output_specs: The outputs by flat name, with those of the heads that the model drops.
         roles: Which tensors are observations, masks, recurrent state and the value.
+        head_dtypes: For each mask input, the dtype in which its head receives it.
         heads: The heads, in call order.
         action_space: The space of the whole action, as JSON data.
     """
 
     def __init__(self, model: keras.Model, signature: Any, state: Mapping[str, str] | None) -> None:
         _check_stateless(model)
-        self.model = model
+        self.model, self.signature = model, signature
         self._nested_names = naming.name_inputs(signature)
         names, specs = map(keras.tree.flatten, (self._nested_names, signature))
         self._declared = {
@@ -122,10 +124,13 @@ class Contract:
         inputs = describe_specs(wire_specs(self.input_specs))
         for name, entry in inputs.items():
             entry |= self.roles.describe(name)
-            if name in self.bounds and name not in self.roles.masks:
+            if name in self.roles.masks:
+                entry["head_dtype"] = self.head_dtypes[name]
+            elif name in self.bounds:
                 entry["bounds"] = self.bounds[name]
         return {
             "inputs": inputs,
+            "outputs": describe_specs(wire_specs(self.output_specs)),
             "action_space": self.action_space,
             "action": self.heads.join(head.names("sample") for head in self.heads),
             "valid": [tensor_name((head.prefix, "valid")) for head in self.heads],
@@ -173,6 +178,9 @@ class Contract:
             self.roles = find_roles(
                 self.input_specs, self.output_specs, self._nested_names, masks, state
             )
+            self.head_dtypes = {
+                name: _dtype_at_head(name, inputs, steered.head_calls) for name in self.roles.masks
+            }
 
         if not self.model.built:
             with inlined_functions():
@@ -264,6 +272,13 @@ def _control_inputs(calls: list[HeadCall], inputs: Tensors, outputs: Tensors) ->
     reserved = {name for name in inputs if name.split("/")[0] in CONTROL_NAMES}
     computed = filter(tf.is_symbolic_tensor, outputs.values())
     return (reserved | passed_to_heads) - graphs.inputs_reached(computed, inputs)
+
+
+def _dtype_at_head(name: str, inputs: Tensors, calls: list[HeadCall]) -> str:
+    """The dtype of the mask input `name` after the model's casts. In int8, a 1 forces a bit on."""
+    received = (mask for call in calls for _, mask in leaves(call.action_mask))
+    passed_on = (x for x in received if graphs.origin(x, graphs.LAYOUT_OPS) is inputs[name])
+    return next(passed_on, inputs[name]).dtype.name
 
 
 def _spec_of(name: str, output: Any) -> tf.TensorSpec:

@@ -9,6 +9,8 @@ Tensors = dict[str, tf.Tensor]
 Specs = dict[str, tf.TensorSpec]
 
 CASTS = ("Cast", "Identity")
+# Ops that change the layout of a tensor and keep its values.
+LAYOUT_OPS = (*CASTS, "Reshape", "Squeeze", "ExpandDims", "StridedSlice")
 
 
 def trace(function: Callable[[Tensors], Any], specs: Specs) -> Any:

@@ -15,9 +15,6 @@ from tf_policy_dists.model.sublayers import layers_within
 from tf_policy_dists.specs.names import leaves, names_like, tensor_name
 from tf_policy_dists.specs.nesting import Nesting
 
-# Ops that change the layout of an action and keep its values.
-_LAYOUT_OPS = (*graphs.CASTS, "Reshape", "Squeeze", "ExpandDims", "StridedSlice")
-
 
 @dataclasses.dataclass(frozen=True)
 class ModelHead:
@@ -140,8 +137,8 @@ def _describe_head(
         row_rank=output["valid"].shape.rank,
         has_density=call.distribution.has_density,
         is_action_changed=any(
-            graphs.origin(returned[tensor_name((prefix, "sample", *path))], _LAYOUT_OPS)
-            is not graphs.origin(part, _LAYOUT_OPS)
+            graphs.origin(returned[tensor_name((prefix, "sample", *path))], graphs.LAYOUT_OPS)
+            is not graphs.origin(part, graphs.LAYOUT_OPS)
             for path, part in leaves(output["sample"])
         ),
     )

@@ -123,7 +123,8 @@ def _tell_apart(
 def _place_of(own: Any, returned: list[tuple[TreePath, Any]]) -> TreePath | None:
     """Returns where the nest `own` sits among the model's outputs, if any of it is there."""
     own_paths = {(id(tensor), path) for path, tensor in leaves(own)}
-    for path, tensor in returned:
+    # `params` comes last: with `project=False`, several heads may share that tensor.
+    for path, tensor in sorted(returned, key=lambda leaf: leaf[0][-1:] == ("params",)):
         for depth in range(len(path) + 1):
             if (id(tensor), path[depth:]) in own_paths:
                 return path[:depth]

@@ -200,7 +200,10 @@ class PolicyModel(CloningModel):
         """Does nothing: the constructor has built the model from the stored signature."""
 
     def _contract(self, inputs: Any = None) -> Contract:
-        """Inspects the model, the first time. `inputs` show a subclassed model's signature."""
+        """Inspects the model, the first time, and checks the masks among `inputs`.
+
+        The first `inputs` also show a subclassed model's signature.
+        """
         known = self._known
         if known.contract is None:
             from tf_policy_dists.model.contract import Contract
@@ -213,6 +216,10 @@ class PolicyModel(CloningModel):
             known.contract = Contract(self.model, signature, known.state)
             known.signature = signature
             self.built = True
+        if inputs is not None and known.contract.roles.masks:
+            from tf_policy_dists.model.mask_checks import check_masks
+
+            check_masks(known.contract, inputs)
         return known.contract
 
     def _actor(self) -> Policy:

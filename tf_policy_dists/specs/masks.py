@@ -206,6 +206,15 @@ def split_one_of(mask: Any, count: int) -> list[Any]:
     return [*mask, None][: count + 1]
 
 
+def forgotten_mask(inputs: Sequence[str]) -> ValueError:
+    """Returns the error for a call that gives nothing to the mask `inputs` of a model."""
+    return ValueError(
+        f"The model takes an action mask, but none was given for its inputs {list(inputs)}, so it "
+        "could play illegal actions. Pass the environment's `action_mask`, or a mask of all Trues "
+        "to allow every action."
+    )
+
+
 def has_parts(mask: Any) -> bool:
     """Whether `mask` is a dict or a sequence of masks, and not an array or a list of numbers."""
     if isinstance(mask, list | tuple):

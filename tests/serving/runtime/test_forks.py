@@ -27,7 +27,7 @@ def report(policy):
             print(json.dumps(draws.tolist()), flush=True)
 
 policy = tpd.load_policy(sys.argv[1])
-policy.act(np.zeros(5))
+policy.act(np.zeros(5), np.ones(5))
 for worker in range(4):
     if os.fork() == 0:
         signal.alarm(300)
@@ -67,7 +67,7 @@ def test_tensorflow_is_refused_in_a_worker_instead_of_hanging(monkeypatch, tmp_p
     saved, live = tpd.load_policy(models.FORMAT_1 / "saved_model"), live_policy(model)
     monkeypatch.setattr(forks, "_tensorflow_process", [os.getppid()])
     for call in (
-        lambda: saved.act([0] * 5),
+        lambda: saved.act([0] * 5, [1] * 5),
         lambda: saved.log_prob([0] * 5, [0, 0]),
         lambda: live.act([0] * 5),
         lambda: tpd.load_policy(models.FORMAT_1 / "saved_model"),

@@ -63,7 +63,8 @@ def test_two_processes_draw_differently_and_import_no_tensorflow(agent_export, s
 import json, sys
 import numpy as np, tf_policy_dists as tpd
 
-action = tpd.load_policy(sys.argv[1]).act({"image": np.zeros((6, 6, 3)), "vector": [0, 0, 0]})
+observation = {"image": np.zeros((6, 6, 3)), "vector": [0, 0, 0]}
+action = tpd.load_policy(sys.argv[1]).act(observation, np.ones(5))
 assert not {"tensorflow", "keras"} & set(sys.modules)
 print(json.dumps(action["aim"].tolist()))
 """

@@ -52,12 +52,15 @@ def test_a_masked_or_out_of_space_action_is_impossible_and_spoils_no_other_row(p
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ((LOGITS, [0]), r"`action` must have shape \(2,\).*Received shape \(1,\)"),
-        (([LOGITS] * 2, [0, 1]), r"must have shape \(2, 2\): one action for each observation"),
-        ((LOGITS, [0.5, 0]), "whole numbers"),
-        ((LOGITS, None), "must hold numbers"),
+        ((LOGITS, [0], MASK), r"`action` must have shape \(2,\).*Received shape \(1,\)"),
+        (
+            ([LOGITS] * 2, [0, 1], MASK),
+            r"must have shape \(2, 2\): one action for each observation",
+        ),
+        ((LOGITS, [0.5, 0], MASK), "whole numbers"),
+        ((LOGITS, None, MASK), "must hold numbers"),
         ((LOGITS, [0, 0], [1, 1, 1, 0, 0]), "No valid action"),
-        ((LOGITS * np.nan, [0, 0]), "holds NaN"),
+        ((LOGITS * np.nan, [0, 0], MASK), "holds NaN"),
     ],
 )
 def test_what_has_no_log_prob_is_refused(policy, arguments, message):
@@ -91,9 +94,9 @@ def test_an_episode_of_several_heads_and_recurrent_state_scores_as_it_was_drawn(
         score = policy.log_prob(step["observation"], action, step["action_mask"])
         assert_close(score, expected[:, 0], 1e-3)
     with pytest.raises(ValueError, match=r"`action\['aim'\]` holds NaN in the rows \[1\]"):
-        policy.log_prob(step["observation"], action | {"aim": [[1, 1], [1, np.nan]]})
+        policy.log_prob(step["observation"], action | {"aim": [[1, 1], [1, np.nan]]}, np.ones(5))
     with pytest.raises(ValueError, match="nested like the action space"):
-        policy.log_prob(step["observation"], {"aim": action["aim"]})
+        policy.log_prob(step["observation"], {"aim": action["aim"]}, np.ones(5))
     assert_close(policy.state["state"], outputs["next_state"])
 
 

@@ -15,6 +15,7 @@ OBSERVATIONS = gym.spaces.Dict(
     vector=gym.spaces.Box(-1, 1, (3,), np.float64),
 )
 ACTIONS = gym.spaces.Dict(move=gym.spaces.MultiDiscrete([3, 2]), aim=gym.spaces.Box(0, 10, (2,)))
+ALL = np.ones(5, bool)
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +46,7 @@ def test_actions_are_members_of_the_space(policy):
     assert ACTIONS.contains(action)
     assert action["move"].tolist() == [2, 0]
     policy.reset()
-    assert gym.vector.utils.batch_space(ACTIONS, 3).contains(policy.act(observation_of(3)))
+    assert gym.vector.utils.batch_space(ACTIONS, 3).contains(policy.act(observation_of(3), ALL))
 
 
 def test_state_is_carried_between_steps_and_reset_by_row(policy, agent):
@@ -64,15 +65,15 @@ def test_state_is_carried_between_steps_and_reset_by_row(policy, agent):
 
 
 def test_greedy_and_sampled_rows_share_a_batch(policy):
-    greedy = policy.act(observation_of(2), deterministic=True)["aim"]
+    greedy = policy.act(observation_of(2), ALL, deterministic=True)["aim"]
     policy.reset()
-    mixed = policy.act(observation_of(2), deterministic=[True, False])["aim"]
+    mixed = policy.act(observation_of(2), ALL, deterministic=[True, False])["aim"]
     np.testing.assert_allclose(mixed[0], greedy[0], atol=1e-5)
     assert (mixed[1] != greedy[1]).all()
 
 
 def test_an_invalid_row_raises_and_leaves_the_state(policy):
-    policy.act(observation_of(2))
+    policy.act(observation_of(2), ALL)
     state = policy.state["state"].copy()
     mask = [[1, 1, 1, 1, 1], [1, 1, 1, 0, 0]]
     with pytest.raises(ValueError, match=r"rows \[1\] \('move/valid' is false\)"):
@@ -80,14 +81,14 @@ def test_an_invalid_row_raises_and_leaves_the_state(policy):
     spoiled = observation_of(2)
     spoiled["vector"][0, 1] = np.nan
     with pytest.raises(ValueError, match=r"'observation/vector' holds NaN in the rows \[0\]"):
-        policy.act(spoiled)
+        policy.act(spoiled, ALL)
     np.testing.assert_array_equal(policy.state["state"], state)
     assert policy.run(observation_of(2), mask)["move/valid"].tolist() == [True, False]
 
 
 def test_two_loads_draw_different_actions(policy, agent_export, request):
     path = agent_export(request.node.callspec.params["policy"])
-    first, second = (tpd.load_policy(path).act(observation_of())["aim"] for _ in range(2))
+    first, second = (tpd.load_policy(path).act(observation_of(), ALL)["aim"] for _ in range(2))
     assert (first != second).all()
 
 
@@ -117,25 +118,25 @@ def test_an_observation_may_hold_the_mask_and_the_state(lite):
 )
 def test_a_wrong_observation_says_what_was_expected(lite, change, message):
     with pytest.raises((ValueError, TypeError), match=message):
-        lite.act(change(observation_of()))
+        lite.act(change(observation_of()), ALL)
 
 
 def test_a_new_batch_size_needs_a_reset_while_state_is_carried(lite):
-    lite.act(observation_of(2))
+    lite.act(observation_of(2), ALL)
     with pytest.raises(ValueError, match=r"state for 2 rows.*reset\(\)"):
-        lite.act(observation_of())
+        lite.act(observation_of(), ALL)
 
 
 def test_a_seed_is_refused_without_advice_to_use_noise_input(lite):
     with pytest.raises(ValueError, match=r"`seed` needs a SavedModel.*even if .* noise_input=True"):
-        lite.act(observation_of(), seed=1)
+        lite.act(observation_of(), ALL, seed=1)
 
 
 def test_an_infinite_observation_is_named(policy):
     spoiled = observation_of(2)
     spoiled["vector"][1, 0] = np.inf
     with pytest.raises(ValueError, match=r"'observation/vector' holds infinity in the rows \[1\]"):
-        policy.act(spoiled)
+        policy.act(spoiled, ALL)
 
 
 @pytest.mark.slow

@@ -17,10 +17,10 @@ SAVED_MODEL = models.FORMAT_1 / "saved_model" / "1"
 
 def test_a_machine_with_a_gpu_feeds_the_same_graph(monkeypatch):
     logits = np.zeros((20, 5))
-    expected = tpd.load_policy(SAVED_MODEL).act(logits, seed=range(20))
+    expected = tpd.load_policy(SAVED_MODEL).act(logits, [True] * 5, seed=range(20))
     monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: ["a GPU"])
     np.testing.assert_array_equal(
-        tpd.load_policy(SAVED_MODEL).act(logits, seed=range(20)), expected
+        tpd.load_policy(SAVED_MODEL).act(logits, [True] * 5, seed=range(20)), expected
     )
 
 
@@ -39,7 +39,7 @@ def test_threads_share_one_policy(name):
 
     def acts_rightly(index):
         logits = np.tile(np.eye(5)[index % 3], (1 + index % 4, 1))
-        actions = policy.act(logits, deterministic=True)[:, 0]
+        actions = policy.act(logits, [True] * 5, deterministic=True)[:, 0]
         return actions.tolist() == [index % 3] * len(logits)
 
     with ThreadPoolExecutor(8) as pool:
@@ -67,6 +67,6 @@ import tensorflow as tf, tf_policy_dists as tpd
 tf.config.experimental.enable_op_determinism()
 policy = tpd.load_policy(sys.argv[1])
 for deterministic in (False, False, True):
-    print(len(set(policy.act([[0] * 5] * 100, deterministic=deterministic)[:, 0])))
+    print(len(set(policy.act([[0] * 5] * 100, [True] * 5, deterministic=deterministic)[:, 0])))
 """
     assert run_python("-c", program, SAVED_MODEL).split() == ["3", "3", "1"]
