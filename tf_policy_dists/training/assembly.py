@@ -19,10 +19,11 @@ from tf_policy_dists.training.checkpoints.architecture import (
     shaping_signal_settings,
 )
 from tf_policy_dists.training.checkpoints.files import Checkpoint, final_checkpoint, find_checkpoint
-from tf_policy_dists.training.checkpoints.header import Header
+from tf_policy_dists.training.checkpoints.header import Header, ModelNormalizers
 from tf_policy_dists.training.cluster import Cluster
 from tf_policy_dists.training.envs.environment import Behavior
 from tf_policy_dists.training.networks.builder import NetworkBuilder
+from tf_policy_dists.training.networks.design import NetworkDesign
 from tf_policy_dists.training.networks.policy_network import PolicyNetwork
 from tf_policy_dists.training.networks.user_model import adopt_model, is_trained
 from tf_policy_dists.training.rewards.reward_signal import SignalSetup
@@ -41,18 +42,21 @@ def make_header(
     cluster: Cluster,
 ) -> Header:
     """Decides how the networks are built: as in the `source` checkpoint, if there is one."""
-    choices = [behavior.channels_last, not is_trained(custom), True]
-    if source is not None:
-        saved = source.header
-        choices = [saved.channels_last, saved.may_wrap_model, saved.reads_sensor_types]
-    channels_last, may_wrap_model, reads_sensor_types = map(bool, cluster.from_chief(choices))
+    is_unity = behavior.channels_last  # No other kind of environment states its images' layout.
+    if source is None:
+        design = NetworkDesign(for_unity=is_unity)
+        normalizers = ModelNormalizers.NONE if is_trained(custom) else ModelNormalizers.NEW
+    else:
+        design, normalizers = source.header.design, source.header.model_normalizers
+    # Only the chief reads checkpoints.
+    version, for_unity, choice = cluster.from_chief([design.version, design.for_unity, normalizers])
     return Header(
         trainer_type=settings.trainer_type,
         network_settings=shaping_settings(settings.network_settings),
         reward_signals=shaping_signal_settings(settings.reward_signals),
-        channels_last=channels_last,
-        may_wrap_model=may_wrap_model,
-        reads_sensor_types=reads_sensor_types,
+        design=NetworkDesign(int(version), bool(for_unity)),
+        model_normalizers=ModelNormalizers(int(choice)),
+        is_unity=is_unity,
         is_evaluated=settings.evaluation is not None,
     )
 
@@ -72,8 +76,8 @@ def make_algorithm(
             f"Only PPO runs on several workers. For {settings.trainer_type.upper()}, unset "
             "TF_CONFIG."
         )
-    sensor_types = behavior.sensor_types if header.reads_sensor_types else {}
-    builder = NetworkBuilder(settings.network_settings, header.channels_last, sensor_types)
+    sensor_types = behavior.sensor_types if header.design.reads_sensor_types else {}
+    builder = NetworkBuilder(settings.network_settings, header.design, sensor_types)
     signal_settings = settings.reward_signals.in_use
     space = behavior.observation_space
     if custom is None or isinstance(custom, PolicyHead):
@@ -82,7 +86,9 @@ def make_algorithm(
         model = builder.policy(space, mask, head, len(signal_settings) if shares_critic else 0)
         policy = PolicyNetwork(model, space, mask)
     else:
-        policy = adopt_model(custom, space, mask, builder, header.may_wrap_model)
+        policy = adopt_model(
+            custom, space, mask, builder, header.model_normalizers is ModelNormalizers.NEW
+        )
     if policy.contract.roles.states and not algorithm.supports_memory:
         raise ValueError(
             f"{settings.trainer_type.upper()} can't train a recurrent policy. Remove `memory` from "

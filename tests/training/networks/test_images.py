@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 import tf_policy_dists as tpd
 from tests.training.toy_tasks import STORED_RUNS
-from tf_policy_dists.training.networks.images import encode_image, image_layout
+from tf_policy_dists.training.networks.images import as_channels_last, encode_image, image_layout
 
 
 def pixels(*shape, high=255, dtype=np.uint8):
@@ -42,7 +42,7 @@ def test_every_usual_layout_becomes_channels_last_from_0_to_1(space, axes):
     expected = np.einsum(f"b{axes}->bhw{channel_axes}", batch) / space.high.max()
     layout = image_layout(space)
     assert layout.sides == expected.shape[1:3]
-    features = encode_image(batch, layout, "fully_connected", "image")
+    features = encode_image(as_channels_last(batch, layout) * layout.scale, "fully_connected", "x")
     np.testing.assert_allclose(features, expected.reshape(2, -1), atol=1e-6)
 
 
@@ -57,12 +57,13 @@ def test_a_vector_or_table_is_no_image(space):
 
 def test_stacked_frames_are_convolved_as_channels():
     x = keras.Input((4, 84, 84, 3), dtype="uint8")
-    model = keras.Model(x, encode_image(x, image_layout(pixels(4, 84, 84, 3)), "simple", "image"))
+    image = as_channels_last(x, image_layout(pixels(4, 84, 84, 3)))
+    model = keras.Model(x, encode_image(image, "simple", "image"))
     assert (model.weights[0].shape, model.output_shape) == ((8, 8, 12, 16), (None, 9 * 9 * 32))
 
 
 def test_an_image_too_small_for_its_encoder_gets_a_notice(caplog):
-    features = encode_image(keras.Input((3, 8, 8)), image_layout(pixels(3, 8, 8)), "simple", "eye")
+    features = encode_image(keras.Input((8, 8, 3)), "simple", "eye")
     assert features.shape == (None, 192)
     assert "eye, read as (height, width, channels) = (8, 8, 3), is too small" in caplog.text
 

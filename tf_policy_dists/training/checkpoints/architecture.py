@@ -19,6 +19,8 @@ _IRRELEVANT = re.compile(
     r"|(build|compile)_config|dtype|trainable|seed|validate_args|rate|.*dropout"
     r"|.*(initializer|regularizer|constraint)|temperature|epsilon|noise_sigma"
 )
+# Classes in the networks of earlier formats, and those that compute the same in their place.
+_REPLACED_CLASSES = {"InputLayer": "SpaceInput", "Silu": "Activation"}
 
 
 class Difference(NamedTuple):
@@ -60,7 +62,10 @@ def layer_differences(saved_config: Any, model: keras.Model) -> Iterator[Differe
 
 
 def differences(saved: Any, present: Any, subject: str) -> Iterator[Difference]:
-    """Compares two pieces of JSON data. A key that one lacks came with another release."""
+    """Yields the differences between two configs.
+
+    Keys that only one side has are skipped, since releases add keys.
+    """
     saved, present = _function_name(saved), _function_name(present)
     if isinstance(saved, dict) and isinstance(present, dict):
         if _class_of(saved) != _class_of(present):
@@ -81,12 +86,11 @@ def differences(saved: Any, present: Any, subject: str) -> Iterator[Difference]:
 
 
 def _function_name(config: Any) -> Any:
-    """Our `silu` computes the same as Keras's, which format 1 has in its place."""
+    """Our `silu` computes the same as Keras's, which earlier formats have in its place."""
     name = config.get("config") if isinstance(config, dict) else None
     return "silu" if name in ("silu", "tf_policy_dists>silu") else config
 
 
 def _class_of(config: dict[str, Any]) -> Any:
-    """A `SpaceInput` computes the same as the `InputLayer` that format 1 has in its place."""
     name = config.get("class_name")
-    return "InputLayer" if name == "SpaceInput" else name
+    return _REPLACED_CLASSES.get(str(name), name)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import enum
 from typing import Any
 
 import pydantic
 
-FORMAT_VERSION = 2
+from tf_policy_dists.training.networks.design import NetworkDesign
+
+FORMAT_VERSION = 3
 
 
 class SelfPlayState(pydantic.BaseModel):
@@ -33,18 +36,27 @@ class SelfPlayState(pydantic.BaseModel):
     opponent_steps: int
 
 
+class ModelNormalizers(enum.IntEnum):
+    """What stands between the observations and a user's own model."""
+
+    NONE = 0
+    # If `normalize` is set, new normalisers, which learn during the run.
+    NEW = 1
+    # Those that the model was trained behind before the run, frozen.
+    KEPT = 2
+
+
 class Header(pydantic.BaseModel):
-    """What a checkpoint knows beside its variables. The defaults describe format 1.
+    """What a checkpoint knows beside its variables.
 
     Attributes:
         steps: The agent steps so far.
         returns: The returns of the latest training episodes.
         network_settings: The settings that shaped the networks.
         reward_signals: The signals in use, each with the settings that shaped its networks.
-        channels_last: How images were read. See `image_layout`.
-        may_wrap_model: Whether a user's own model could be put behind normalisers.
-        reads_sensor_types: Whether the environment's goals and variable-length sensors got their
-            own kinds of layer. Earlier runs read them as ordinary observations.
+        design: The rules by which the networks were built.
+        model_normalizers: What a user's own model, if there was one, was trained behind.
+        is_unity: Whether the run trained in a Unity environment.
         is_evaluated: Whether the run keeps a best policy.
         lessons: The lesson that each parameter with a curriculum is in.
         mean_return: The evaluation's result, in the checkpoint of a best policy.
@@ -59,10 +71,27 @@ class Header(pydantic.BaseModel):
     returns: list[float] = []
     network_settings: dict[str, Any] = {}
     reward_signals: dict[str, dict[str, Any]] = {"extrinsic": {}}
-    channels_last: bool = True
-    may_wrap_model: bool = True
-    reads_sensor_types: bool = False
+    design: NetworkDesign
+    model_normalizers: ModelNormalizers
+    is_unity: bool
     is_evaluated: bool = False
     lessons: dict[str, int] = {}
     mean_return: float | None = None
     self_play: SelfPlayState | None = None
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _upgrade(cls, stored: dict[str, Any]) -> dict[str, Any]:
+        """Format 2 told how its networks were built by three flags, and format 1 had one way."""
+        if stored.get("format_version", FORMAT_VERSION) > 2:
+            return stored
+        # Only Unity's runs, and those that came from format 1, had `channels_last`.
+        channels_last = stored.get("channels_last", True)
+        version = 1 if channels_last and not stored.get("reads_sensor_types") else 2
+        is_unity = channels_last and version == 2
+        may_wrap = stored.get("may_wrap_model", True)
+        return stored | {
+            "design": NetworkDesign(version, is_unity),
+            "model_normalizers": ModelNormalizers.NEW if may_wrap else ModelNormalizers.NONE,
+            "is_unity": is_unity,
+        }

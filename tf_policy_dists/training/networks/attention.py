@@ -14,7 +14,7 @@ import keras
 import tensorflow as tf
 from keras import ops
 
-from tf_policy_dists.layers.activations import activation_named
+from tf_policy_dists.layers.activations import activation_named, silu
 
 WIDTH = 128
 HEADS = 4
@@ -102,7 +102,7 @@ def _embedded(sensor: Any, context: Any) -> Any:
     if context is not None:
         # Equal to one dense layer on [context, entity], without a copy of the context per entity.
         embedding += ops.reshape(_dense(use_bias=False)(context), (-1, 1, WIDTH))
-    return ops.swish(embedding)
+    return keras.layers.Activation(silu)(embedding)
 
 
 def _joined(parts: list[Any]) -> Any:

@@ -11,12 +11,20 @@ import numpy as np
 
 from tf_policy_dists.layers.activations import activation_named
 from tf_policy_dists.layers.normalization import RunningNormalizer
+from tf_policy_dists.layers.peak_scaling import PeakScaling
 from tf_policy_dists.spaces.observations import inputs_for_space
 from tf_policy_dists.specs.names import TreePath, leaves, tensor_name
 from tf_policy_dists.training.envs.environment import SensorType
 from tf_policy_dists.training.networks.attention import attend
+from tf_policy_dists.training.networks.design import NetworkDesign
 from tf_policy_dists.training.networks.hypernetwork import goal_conditioned_dense
-from tf_policy_dists.training.networks.images import encode_image, image_layout
+from tf_policy_dists.training.networks.images import (
+    ImageLayout,
+    as_channels_last,
+    encode_image,
+    encode_image_as_ml_agents,
+    image_layout,
+)
 from tf_policy_dists.training.networks.policy_network import PolicyNetwork, nested_spaces
 from tf_policy_dists.training.settings.networks import NetworkSettings
 
@@ -34,7 +42,7 @@ class NetworkBuilder:
 
     Args:
         settings: The behaviour's `network_settings`.
-        channels_last: As for `image_layout`.
+        design: The rules to build by. By default, the latest.
         sensor_types: What the environment says of its observations. See `Behavior`.
 
     Attributes:
@@ -44,11 +52,12 @@ class NetworkBuilder:
     def __init__(
         self,
         settings: NetworkSettings,
-        channels_last: bool = False,
+        design: NetworkDesign | None = None,
         sensor_types: Mapping[TreePath, SensorType] | None = None,
     ) -> None:
-        self.settings, self.channels_last = settings, channels_last
-        self.normalizers: dict[str, RunningNormalizer] = {}
+        self.settings, self.design = settings, design or NetworkDesign()
+        self.channels_last = not self.design.infers_image_layout
+        self.normalizers: dict[str, RunningNormalizer | PeakScaling] = {}
         self._sensor_types = {_key(path): kind for path, kind in (sensor_types or {}).items()}
         self._sensor_types |= dict.fromkeys(settings.goal_observations, SensorType.GOAL)
         self._sensor_types |= dict.fromkeys(
@@ -57,7 +66,7 @@ class NetworkBuilder:
 
     def with_settings(self, settings: NetworkSettings) -> NetworkBuilder:
         """A builder with other settings and new normalisers, for the same observations."""
-        builder = NetworkBuilder(settings, self.channels_last)
+        builder = NetworkBuilder(settings, self.design)
         builder._sensor_types = self._sensor_types | builder._sensor_types
         return builder
 
@@ -115,8 +124,11 @@ class NetworkBuilder:
     def hidden_layers(self, x: Any, goals: Sequence[Any] = ()) -> Any:
         """Applies new hidden layers to the symbolic `x` [B, F]. Any `goals` condition the last."""
         settings = self.settings
-        for layer in range(1, settings.num_layers + 1):
-            if goals and layer == settings.num_layers:
+        count = (
+            max(settings.num_layers, 1) if self.design.follows_ml_agents else settings.num_layers
+        )
+        for layer in range(1, count + 1):
+            if goals and layer == count:
                 x = goal_conditioned_dense(
                     x, _joined(list(goals)), settings.hidden_units, settings.activation
                 )
@@ -141,13 +153,32 @@ class NetworkBuilder:
         if self._sensor_types.get(_key(path)) is SensorType.VARIABLE_LENGTH:
             return False  # Its padding must stay zero.
         is_box = isinstance(space, gymnasium.spaces.Box)
-        return is_box and image_layout(space, self.channels_last) is None
+        return is_box and self._image_layout(space) is None
 
     def normalized(self, name: str, x: Any) -> Any:
         """Passes the symbolic tensor `x` through the normaliser of the input `name`."""
         if name not in self.normalizers:
             self.normalizers[name] = RunningNormalizer()
         return self.normalizers[name](x)
+
+    def image_scale(self, name: str, space: gymnasium.Space) -> Any:
+        """What the networks multiply the input `name` by, if it is an image; otherwise 1."""
+        if isinstance(scaling := self.normalizers.get(name), PeakScaling):
+            return scaling.factor()
+        layout = self._image_layout(space)
+        return layout.scale if layout else 1.0
+
+    def one_hot(self, indices: Any, sizes: Any) -> Any:
+        """Floats [B, sum of sizes], for `indices` [B, ...], each from 0 to below its size."""
+        sizes = np.ravel(sizes)
+        if self.design.pads_one_hots or np.ptp(sizes) == 0:
+            return _flat(keras.ops.one_hot(indices, int(sizes.max())))
+        # Entries of one size are encoded together, so that many entries need few operations.
+        indices, parts = _flat(indices), []
+        for size in np.unique(sizes).tolist():
+            entries = keras.ops.take(indices, np.flatnonzero(sizes == size).astype("int32"), axis=1)
+            parts.append(_flat(keras.ops.one_hot(entries, size)))
+        return keras.ops.concatenate(parts, axis=1)
 
     def update_normalizers(
         self, inputs: Mapping[str, np.ndarray], sum_over_workers: Callable[[Any], np.ndarray]
@@ -181,7 +212,8 @@ class NetworkBuilder:
                 entities.append(_as_entities(observation))
                 continue
             part = self._encode(name, *observation)
-            if is_hyper and image_layout(observation.space, self.channels_last):
+            is_image = self._image_layout(observation.space) is not None
+            if is_hyper and is_image and not self.design.follows_ml_agents:
                 # The hypernetwork grows with its input, so an image's features are narrowed first.
                 part = dense(settings.hidden_units, settings.activation)(part)
             parts.append(part)
@@ -200,20 +232,38 @@ class NetworkBuilder:
                     f"the observation are {keys}."
                 )
 
+    def _image_layout(self, space: gymnasium.Space) -> ImageLayout | None:
+        return image_layout(space, self.channels_last)
+
     def _encode(self, name: str, x: Any, space: Any, path: TreePath) -> Any:
-        if layout := image_layout(space, self.channels_last):
-            return encode_image(x, layout, self.settings.vis_encode_type, name)
+        if layout := self._image_layout(space):
+            return self._encode_image(name, x, layout)
         if isinstance(space, gymnasium.spaces.Discrete | gymnasium.spaces.MultiDiscrete):
-            size = space.n if isinstance(space, gymnasium.spaces.Discrete) else space.nvec.max()
             index = keras.ops.cast(x, "int32")
             if np.any(space.start):
                 index = index - np.reshape(space.start, x.shape[1:]).astype("int32")
-            x = keras.ops.one_hot(index, int(size))
-        else:
-            x = keras.ops.cast(x, "float32")
-            if self.settings.normalize and self.is_vector(space, path):
-                x = self.normalized(name, x)
-        return x if len(x.shape) == 2 else keras.layers.Flatten()(x)
+            is_discrete = isinstance(space, gymnasium.spaces.Discrete)
+            return self.one_hot(index, space.n if is_discrete else space.nvec)
+        x = keras.ops.cast(x, "float32")
+        if self.settings.normalize and self.is_vector(space, path):
+            x = self.normalized(name, x)
+        return _flat(x)
+
+    def _encode_image(self, name: str, x: Any, layout: ImageLayout) -> Any:
+        image, encoder = as_channels_last(x, layout), self.settings.vis_encode_type
+        if layout.scale != 1 and self.design.scales_images_by_peak:
+            if name not in self.normalizers:
+                self.normalizers[name] = PeakScaling(1 / layout.scale)
+            image = self.normalizers[name](image)
+        elif layout.scale != 1:
+            image = keras.layers.Rescaling(layout.scale)(image)
+        if self.design.follows_ml_agents:
+            return encode_image_as_ml_agents(image, encoder, name, self.settings.hidden_units)
+        return encode_image(image, encoder, name)
+
+
+def _flat(x: Any) -> Any:
+    return x if len(x.shape) == 2 else keras.layers.Flatten()(x)
 
 
 def _key(path: TreePath) -> str:

@@ -38,4 +38,5 @@ def goal_conditioned_dense(x: Any, goal: Any, units: int, activation: str) -> An
     kernel = keras.layers.Dense(width * units, kernel_initializer=initializer)(goal)
     bias = keras.layers.Dense(units, kernel_initializer="zeros")(goal)
     product = ops.matmul(ops.reshape(x, (-1, 1, width)), ops.reshape(kernel, (-1, width, units)))
-    return keras.layers.Activation(activation)(ops.reshape(product, (-1, units)) + bias)
+    activate = keras.layers.Activation(activation_named(activation))
+    return activate(ops.reshape(product, (-1, units)) + bias)

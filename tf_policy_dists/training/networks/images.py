@@ -5,11 +5,14 @@ from __future__ import annotations
 import dataclasses
 import logging
 import math
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium
 import keras
 import numpy as np
+
+from tf_policy_dists.layers.activations import silu
 
 logger = logging.getLogger(__name__)
 
@@ -19,6 +22,9 @@ _CONVOLUTIONS = {
     "nature_cnn": ([(32, 8, 4), (64, 4, 2), (64, 3, 1)], 36),
     "match3": ([(35, 3, 1), (144, 3, 1)], 5),
 }
+_SMALLEST_SIDE_OF_UNPADDED_RESNET = 15
+# PyTorch's default, where Keras has 0.2.
+_ML_AGENTS_LEAK = 0.01
 # With two or four axes, a Box may also be a table or a stack of vectors. It is an image only if
 # its sides are at least this long. Bounds of 0 to 1 are the weaker hint, so they need more.
 _SMALLEST_SIDE_OF_BYTES = 5
@@ -33,7 +39,7 @@ class ImageLayout:
         shape: The observation's shape.
         height_axis: The axis of the height. The width is the next axis, and all other axes
             (colours and stacked frames) become channels.
-        scale: The factor that brings pixels to the range 0 to 1.
+        scale: The factor that brings the space's bounds to the range 0 to 1.
     """
 
     shape: tuple[int, ...]
@@ -61,8 +67,7 @@ def image_layout(space: gymnasium.Space, channels_last: bool = False) -> ImageLa
     Args:
         space: One part of an observation space.
         channels_last: Guess nothing: a Box with three axes is (height, width, channels), no other
-            space is an image, and only uint8 is scaled. This is for environments that know their
-            layout, and for runs with checkpoints of format 1, whose networks were built so.
+            space is an image, and only uint8 is scaled. See `NetworkDesign`.
     """
     if not isinstance(space, gymnasium.spaces.Box) or not 2 <= len(space.shape) <= 4:
         return None
@@ -87,26 +92,9 @@ def _height_axis(shape: tuple[int, ...]) -> int:
     return max(range(len(shape) - 1), key=lambda axis: shape[axis] * shape[axis + 1])
 
 
-def encode_image(x: Any, layout: ImageLayout, encoder: str, name: str) -> Any:
-    """Scales and convolves a symbolic batch of images, and returns flat features [B, F].
-
-    Args:
-        x: A Keras tensor of any dtype, whose rows have as many values as `layout.shape`.
-        layout: What `image_layout` returned for the observation's space.
-        encoder: The setting `vis_encode_type`.
-        name: The observation's name, for a notice.
-    """
-    image = _as_channels_last(keras.ops.cast(x, "float32"), layout)
-    if layout.scale != 1:
-        image = keras.layers.Rescaling(layout.scale)(image)
-    if encoder == "resnet":
-        image = _residual_network(image)
-    elif encoder != "fully_connected":
-        image = _convolved(image, encoder, name)
-    return keras.layers.Flatten()(image)
-
-
-def _as_channels_last(x: Any, layout: ImageLayout) -> Any:
+def as_channels_last(x: Any, layout: ImageLayout) -> Any:
+    """A symbolic batch of images as float32 [B, height, width, channels]."""
+    x = keras.ops.cast(x, "float32")
     before = math.prod(layout.shape[: layout.height_axis])
     if before > 1:
         # Three axes are enough to move, and every export format can transpose three.
@@ -115,26 +103,64 @@ def _as_channels_last(x: Any, layout: ImageLayout) -> Any:
     return keras.layers.Reshape((*layout.sides, layout.channels))(x)
 
 
-def _convolved(image: Any, encoder: str, name: str) -> Any:
+def encode_image(image: Any, encoder: str, name: str) -> Any:
+    """Convolves a symbolic batch of images, and returns flat features [B, F].
+
+    Args:
+        image: Scaled floats [B, height, width, channels].
+        encoder: The setting `vis_encode_type`.
+        name: The observation's name, for a notice.
+    """
+    if encoder == "resnet":
+        image = _residual_network(image, keras.layers.Conv2D, pool_padding="same")
+    elif encoder in _CONVOLUTIONS:
+        for layer in _convolutions_that_fit(image, encoder, name):
+            image = keras.layers.Conv2D(*layer, activation="leaky_relu")(image)
+    return keras.layers.Flatten()(image)
+
+
+def encode_image_as_ml_agents(image: Any, encoder: str, name: str, units: int) -> Any:
+    """Like `encode_image`, with ML-Agents' layers. They end in a dense one, so F is `units`."""
+    if encoder == "resnet":
+        # ML-Agents doesn't pad its pooling, and so refuses the images that need the padding.
+        fits = min(image.shape[1:3]) >= _SMALLEST_SIDE_OF_UNPADDED_RESNET
+        image = _residual_network(image, _ml_agents_convolution, "valid" if fits else "same")
+    elif encoder in _CONVOLUTIONS:
+        for layer in _convolutions_that_fit(image, encoder, name):
+            image = keras.layers.LeakyReLU(_ML_AGENTS_LEAK)(_ml_agents_convolution(*layer)(image))
+    x = keras.layers.Dense(units, kernel_initializer="he_normal")(keras.layers.Flatten()(image))
+    return (
+        keras.layers.ReLU()(x)
+        if encoder == "resnet"
+        else keras.layers.LeakyReLU(_ML_AGENTS_LEAK)(x)
+    )
+
+
+def _ml_agents_convolution(*args: Any, **kwargs: Any) -> keras.layers.Conv2D:
+    """A convolution whose kernel starts as in PyTorch: uniform within 1 / sqrt(inputs)."""
+    initializer = keras.initializers.VarianceScaling(1 / 3, distribution="uniform")
+    return keras.layers.Conv2D(*args, **kwargs, kernel_initializer=initializer)
+
+
+def _convolutions_that_fit(image: Any, encoder: str, name: str) -> list[tuple[int, int, int]]:
     layers, smallest_side = _CONVOLUTIONS[encoder]
-    if min(image.shape[1:3]) < smallest_side:
-        logger.warning(
-            "%s, read as (height, width, channels) = %s, is too small for the %r encoder, and is "
-            "flattened instead. For small images, set vis_encode_type to match3 or resnet.",
-            *(name, image.shape[1:], encoder),
-        )
-        return image
-    for filters, size, stride in layers:
-        image = keras.layers.Conv2D(filters, size, stride, activation="leaky_relu")(image)
-    return image
+    if min(image.shape[1:3]) >= smallest_side:
+        return layers
+    logger.warning(
+        "%s, read as (height, width, channels) = %s, is too small for the %r encoder, and is "
+        "flattened instead. To convolve it, set vis_encode_type to match3 or resnet.",
+        *(name, image.shape[1:], encoder),
+    )
+    return []
 
 
-def _residual_network(x: Any) -> Any:
+def _residual_network(x: Any, convolution: Callable[..., keras.Layer], pool_padding: str) -> Any:
     """The IMPALA encoder (Espeholt et al. 2018)."""
     for filters in (16, 32, 32):
-        x = keras.layers.Conv2D(filters, 3, padding="same")(x)
-        x = keras.layers.MaxPooling2D(3, 2, padding="same")(x)
+        x = convolution(filters, 3, padding="same")(x)
+        x = keras.layers.MaxPooling2D(3, 2, padding=pool_padding)(x)
         for _ in range(2):
-            inner = keras.layers.Conv2D(filters, 3, padding="same", activation="swish")
-            x = x + keras.layers.Conv2D(filters, 3, padding="same")(inner(keras.ops.swish(x)))
-    return keras.ops.swish(x)
+            inner = keras.layers.Activation(silu)(x)
+            inner = convolution(filters, 3, padding="same", activation=silu)(inner)
+            x = x + convolution(filters, 3, padding="same")(inner)
+    return keras.layers.Activation(silu)(x)

@@ -1,0 +1,45 @@
+"""The rules by which networks are built from settings and spaces, in each release."""
+
+from __future__ import annotations
+
+import dataclasses
+
+LATEST_VERSION = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class NetworkDesign:
+    """Which rules build a run's networks. A run keeps them, and so does one that starts from it.
+
+    Attributes:
+        version: The checkpoint format with which the rules came.
+        for_unity: Whether the networks were first built for a Unity environment.
+    """
+
+    version: int = LATEST_VERSION
+    for_unity: bool = False
+
+    @property
+    def infers_image_layout(self) -> bool:
+        """If False, the images are the Boxes with three axes, and their channels are last."""
+        return self.version >= 2 and not self.for_unity
+
+    @property
+    def reads_sensor_types(self) -> bool:
+        """If False, an environment's goals and entities are ordinary observations."""
+        return self.version >= 2
+
+    @property
+    def scales_images_by_peak(self) -> bool:
+        """If False, an image of bytes is divided by its space's upper bound."""
+        return self.version >= 3
+
+    @property
+    def pads_one_hots(self) -> bool:
+        """If True, every entry of a MultiDiscrete is one-hot to the largest entry's size."""
+        return self.version < 3
+
+    @property
+    def follows_ml_agents(self) -> bool:
+        """Whether the image encoders are ML-Agents', and there is at least one hidden layer."""
+        return self.version >= 3 and self.for_unity
