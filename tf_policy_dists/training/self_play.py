@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import itertools
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from tf_policy_dists.training.behavior_run import BehaviorRun
 from tf_policy_dists.training.checkpoints.header import SelfPlayState
-from tf_policy_dists.training.envs.environment import Agents, Aggregation, Statistic, Steps
+from tf_policy_dists.training.envs.environment import (
+    Agents,
+    Aggregation,
+    GameResult,
+    Statistic,
+    Steps,
+)
 from tf_policy_dists.training.players import Opponent, games_of
 from tf_policy_dists.training.policy_window import PolicyWindow, rate_game
 
@@ -63,7 +69,9 @@ class SelfPlay:
         self._members[name] = _Member(team, run, window)
         self._give_role(name)
 
-    def end_step(self, all_steps: Mapping[str, Steps]) -> None:
+    def end_step(
+        self, all_steps: Mapping[str, Steps], finished_games: Sequence[GameResult] | None = None
+    ) -> None:
         """Call it after every behaviour has acted on `all_steps`."""
         if not self._members:
             return

@@ -15,6 +15,7 @@ from __future__ import annotations
 import abc
 import enum
 import logging
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -95,7 +96,11 @@ class Agents(NamedTuple):
         group_rewards: Floats [n], which each agent's group has earned since that agent's last
             action. The agent learns from the sum of both rewards, and under POCA from the other
             members' `rewards` too, but its return counts only its own. None means all 0.
-        games: n integers: the copy of the game that each agent is in. None if that is unknown.
+        games: n integers: the game that each agent is in, as in `GameResult`. None if unknown.
+        group_totals: Floats [n]: the sum so far of the rewards of all members of each agent's
+            group, even of those that have left or have yet to act. An environment that gives them
+            never reuses a group's number, so a newcomer may take over from the last member to
+            leave. If None, a member's reward reaches its group when the member reports it.
     """
 
     ids: Sequence[int]
@@ -107,6 +112,7 @@ class Agents(NamedTuple):
     groups: Sequence[int] | None = None
     group_rewards: np.ndarray | None = None
     games: Sequence[int] | None = None
+    group_totals: np.ndarray | None = None
 
 
 class Steps(NamedTuple):
@@ -120,6 +126,27 @@ class Steps(NamedTuple):
 
     deciding: Agents | None
     ended: Agents | None = None
+
+
+class GameResult(NamedTuple):
+    """How a game ended. The returns cover every agent that was in it, whether or not it acted.
+
+    Attributes:
+        game: How many games had started before this one, in any copy, since the last `reset`.
+        returns: The mean return of each behaviour's agents.
+        team_returns: The mean return of each team's agents.
+        is_cut_short: Whether two or more teams were still playing when a time limit ended it.
+    """
+
+    game: int
+    returns: Mapping[str, float]
+    team_returns: Mapping[int, float]
+    is_cut_short: bool
+
+
+def compare_returns(own: float, other: float) -> int:
+    """1 if `own` wins against `other`, -1 if it loses, and 0 if only rounding parts them."""
+    return 0 if math.isclose(own, other, abs_tol=1e-9) else 1 if own > other else -1
 
 
 class Aggregation(enum.Enum):
@@ -155,6 +182,10 @@ class Environment(abc.ABC):
             come and go.
         render_fps: The frame rate of a video made with `render`.
         statistics: What the environment reported during the latest `reset` or `step`.
+        finished_games: The games that ended during the latest `reset` or `step`. None if the
+            environment doesn't know which agents play together, or reports no `Agents.games`.
+        made_with: What defines the problem, such as the arguments of its constructor, as texts by
+            name. A resumed run must have the same.
     """
 
     name: str
@@ -163,6 +194,8 @@ class Environment(abc.ABC):
     num_agents: int | None = None
     render_fps: float = 30
     statistics: Sequence[Statistic] = ()
+    finished_games: Sequence[GameResult] | None = None
+    made_with: Mapping[str, str] = {}
 
     @abc.abstractmethod
     def reset(self, seed: int) -> Mapping[str, Steps]:
