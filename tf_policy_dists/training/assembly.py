@@ -19,13 +19,13 @@ from tf_policy_dists.training.checkpoints.architecture import (
     shaping_signal_settings,
 )
 from tf_policy_dists.training.checkpoints.files import Checkpoint, final_checkpoint, find_checkpoint
-from tf_policy_dists.training.checkpoints.header import Header, ModelNormalizers
+from tf_policy_dists.training.checkpoints.header import Header
 from tf_policy_dists.training.cluster import Cluster
 from tf_policy_dists.training.envs.environment import Behavior
 from tf_policy_dists.training.networks.builder import NetworkBuilder
-from tf_policy_dists.training.networks.design import NetworkDesign
+from tf_policy_dists.training.networks.design import ModelNormalizers, NetworkDesign
 from tf_policy_dists.training.networks.policy_network import PolicyNetwork
-from tf_policy_dists.training.networks.user_model import adopt_model, is_trained
+from tf_policy_dists.training.networks.user_model import adopt_model, choose_normalizers
 from tf_policy_dists.training.rewards.reward_signal import SignalSetup
 from tf_policy_dists.training.rewards.table import REWARD_SIGNALS
 from tf_policy_dists.training.run_folder import RunFolder
@@ -45,7 +45,7 @@ def make_header(
     is_unity = behavior.channels_last  # No other kind of environment states its images' layout.
     if source is None:
         design = NetworkDesign(for_unity=is_unity)
-        normalizers = ModelNormalizers.NONE if is_trained(custom) else ModelNormalizers.NEW
+        normalizers = choose_normalizers(custom)
     else:
         design, normalizers = source.header.design, source.header.model_normalizers
     # Only the chief reads checkpoints.
@@ -86,9 +86,7 @@ def make_algorithm(
         model = builder.policy(space, mask, head, len(signal_settings) if shares_critic else 0)
         policy = PolicyNetwork(model, space, mask)
     else:
-        policy = adopt_model(
-            custom, space, mask, builder, header.model_normalizers is ModelNormalizers.NEW
-        )
+        policy = adopt_model(custom, space, mask, builder, header.model_normalizers)
     if policy.contract.roles.states and not algorithm.supports_memory:
         raise ValueError(
             f"{settings.trainer_type.upper()} can't train a recurrent policy. Remove `memory` from "

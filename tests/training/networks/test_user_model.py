@@ -65,9 +65,10 @@ def test_a_new_model_is_wrapped_with_a_notice_and_keeps_the_range_of_a_discrete_
     room = keras.layers.Flatten()(keras.layers.Embedding(5, 2)(inputs["room"]))
     features = keras.layers.Concatenate()([room, inputs["sign"]])
     model = keras.Model(inputs, tpd.GaussianHead(1, log_sigma_initializer="ones")(features))
-    assert not user_model.is_trained(model)
     builder = NetworkBuilder(NetworkSettings(normalize=True))
-    policy = user_model.adopt_model(model, space, None, builder, may_wrap=True)
+    policy = user_model.adopt_model(
+        model, space, None, builder, user_model.choose_normalizers(model)
+    )
     assert list(builder.normalizers) == ["sign"]
     assert "set network_settings.normalize to false" in notices.text
     assert policy.contract.bounds == {"room": {"low": 2, "high": 4}}

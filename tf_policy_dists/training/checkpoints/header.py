@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import enum
 from typing import Any
 
 import pydantic
 
-from tf_policy_dists.training.networks.design import NetworkDesign
+from tf_policy_dists.training.networks.design import ModelNormalizers, NetworkDesign
 
 FORMAT_VERSION = 3
 
@@ -34,16 +33,6 @@ class SelfPlayState(pydantic.BaseModel):
     team_changes: int
     team_changed_at: int
     opponent_steps: int
-
-
-class ModelNormalizers(enum.IntEnum):
-    """What stands between the observations and a user's own model."""
-
-    NONE = 0
-    # If `normalize` is set, new normalisers, which learn during the run.
-    NEW = 1
-    # Those that the model was trained behind before the run, frozen.
-    KEPT = 2
 
 
 class Header(pydantic.BaseModel):

@@ -155,11 +155,11 @@ class NetworkBuilder:
         is_box = isinstance(space, gymnasium.spaces.Box)
         return is_box and self._image_layout(space) is None
 
-    def normalized(self, name: str, x: Any) -> Any:
-        """Passes the symbolic tensor `x` through the normaliser of the input `name`."""
+    def normalizer(self, name: str) -> RunningNormalizer:
+        """The normaliser of the vector input `name`, which is made on first use."""
         if name not in self.normalizers:
             self.normalizers[name] = RunningNormalizer()
-        return self.normalizers[name](x)
+        return self.normalizers[name]
 
     def image_scale(self, name: str, space: gymnasium.Space) -> Any:
         """What the networks multiply the input `name` by, if it is an image; otherwise 1."""
@@ -246,7 +246,7 @@ class NetworkBuilder:
             return self.one_hot(index, space.n if is_discrete else space.nvec)
         x = keras.ops.cast(x, "float32")
         if self.settings.normalize and self.is_vector(space, path):
-            x = self.normalized(name, x)
+            x = self.normalizer(name)(x)
         return _flat(x)
 
     def _encode_image(self, name: str, x: Any, layout: ImageLayout) -> Any:

@@ -3,8 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 
 LATEST_VERSION = 3
+
+
+class ModelNormalizers(enum.IntEnum):
+    """What stands between the observations and a user's own model."""
+
+    NONE = 0
+    # If `normalize` is set, new normalisers, which learn during the run.
+    NEW = 1
+    # Those that the model was trained behind before the run, frozen.
+    KEPT = 2
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists.acting.masks import MaskReader
+from tf_policy_dists.model.normalizers import Normalizers, record_training
 from tf_policy_dists.model.policy_model import contract_of
 from tf_policy_dists.specs.names import TreePath, leaves, parent_paths, tensor_name
 
@@ -34,6 +35,7 @@ class PolicyNetwork:
         model: A Keras model that ends in heads, or a `PolicyModel`.
         observation_space: One agent's observation.
         mask: One batch of the environment's action masks, or None if it gives none.
+        added_normalizers: Those that the trainer has put in front of a user's model, by input name.
 
     Attributes:
         contract: Runs the model, and knows the role of each tensor.
@@ -43,8 +45,15 @@ class PolicyNetwork:
         input_specs: The shape and dtype in which each input is stored.
     """
 
-    def __init__(self, model: keras.Model, observation_space: gymnasium.Space, mask: Any) -> None:
+    def __init__(
+        self,
+        model: keras.Model,
+        observation_space: gymnasium.Space,
+        mask: Any,
+        added_normalizers: Normalizers | None = None,
+    ) -> None:
         self.model, self.contract = model, contract_of(model)
+        self._added_normalizers = added_normalizers or {}
         roles = self.contract.roles
         parts = dict(leaves(nested_spaces(observation_space)))
         paths = _match_observations(roles.observations, list(parts))
@@ -75,6 +84,10 @@ class PolicyNetwork:
         for name, array in self.read_masks(mask, rows).items():
             dtype = self.input_specs[name].dtype
             self.input_specs[name] = tf.TensorSpec([None, *array.shape[1:]], dtype)
+
+    def record_training(self) -> None:
+        """Records in the model's heads that it is trained, and behind which normalisers."""
+        record_training(self.model, self._added_normalizers)
 
     def read_masks(self, mask: Any, rows: int) -> dict[str, np.ndarray]:
         """Each mask input for a batch of `rows` agents. A `mask` of None allows every action."""

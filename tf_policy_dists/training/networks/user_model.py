@@ -10,29 +10,54 @@ import keras
 import numpy as np
 
 from tf_policy_dists.layers.continuous.row_bounds import RowBoundsHead
+from tf_policy_dists.layers.head import PolicyHead
 from tf_policy_dists.layers.normalization import RunningNormalizer
-from tf_policy_dists.layers.space_input import Bounds, SpaceInput
+from tf_policy_dists.model.normalizers import (
+    Normalizers,
+    behind_normalizers,
+    missing_normalizers,
+    training_record,
+)
 from tf_policy_dists.model.policy_model import PolicyModel
 from tf_policy_dists.model.signature import declared_signature
 from tf_policy_dists.model.sublayers import layers_within
 from tf_policy_dists.spaces.observations import inputs_for_space
 from tf_policy_dists.training.networks.builder import NetworkBuilder
+from tf_policy_dists.training.networks.design import ModelNormalizers
 from tf_policy_dists.training.networks.policy_network import PolicyNetwork
 
 logger = logging.getLogger(__name__)
 
 
+def choose_normalizers(model: Any) -> ModelNormalizers:
+    """What a new run puts in front of `model`, so that trained weights get the inputs they had."""
+    if not isinstance(model, keras.Model):
+        return ModelNormalizers.NEW
+    record = training_record(model)
+    if record is None:
+        return ModelNormalizers.NONE if _was_trained_elsewhere(model) else ModelNormalizers.NEW
+    if not record.normalizers:
+        return ModelNormalizers.NONE
+    # A run that ended before its first update has left normalisers without statistics.
+    has_statistics = any(layer.count.numpy() for layer in record.normalizers.values())
+    return ModelNormalizers.KEPT if has_statistics else ModelNormalizers.NEW
+
+
 def adopt_model(
-    model: keras.Model, space: gymnasium.Space, mask: Any, builder: NetworkBuilder, may_wrap: bool
+    model: keras.Model,
+    space: gymnasium.Space,
+    mask: Any,
+    builder: NetworkBuilder,
+    choice: ModelNormalizers = ModelNormalizers.NEW,
 ) -> PolicyNetwork:
-    """Connects `model` to the environment, behind normalisers if the settings ask for them.
+    """Connects `model` to the environment, behind the normalisers that it should have.
 
     Args:
         model: What the user gave as `model`.
         space: One agent's observation.
         mask: One batch of action masks, or None.
-        builder: Owns the normalisers.
-        may_wrap: False if the model expects raw observations, because it was trained on them.
+        builder: Owns any new normalisers.
+        choice: From `choose_normalizers`, or from the checkpoint that the run starts from.
     """
     policy = PolicyNetwork(_with_declared_inputs(model, space, mask), space, mask)
     try:
@@ -45,9 +70,15 @@ def adopt_model(
         for name, part in policy.spaces.items()
         if builder.is_vector(part, policy.observation_paths[name]) and specs[name].dtype.is_floating
     ]
-    if not builder.settings.normalize or layers_within(model, RunningNormalizer):
+    if layers_within(model, RunningNormalizer):
         return policy
-    if not may_wrap:
+    if choice is ModelNormalizers.KEPT:
+        # A resumed run may be given a new model. The statistics then come from its checkpoint.
+        kept = missing_normalizers(policy.contract) or {x: RunningNormalizer() for x in vectors}
+        return _wrapped(policy, kept, space, mask)
+    if not builder.settings.normalize:
+        return policy
+    if choice is ModelNormalizers.NONE:
         if vectors:
             logger.warning(
                 "`model` has been trained on raw observations, so `normalize` is not applied to it."
@@ -60,40 +91,49 @@ def adopt_model(
         )
     if vectors:
         logger.warning(
-            "`model` is trained behind a normaliser of %s, so deploy the result's model. If its "
-            "weights expect raw observations, set network_settings.normalize to false.",
+            "`model` is trained behind a normaliser of %s. To call the policy on raw observations, "
+            "use the result's model, or set network_settings.normalize to false.",
             vectors,
         )
-    return PolicyNetwork(_behind_normalizers(policy, vectors, builder), space, mask)
+    return _wrapped(policy, {name: builder.normalizer(name) for name in vectors}, space, mask)
 
 
-def is_trained(model: Any) -> bool:
-    """Whether `model` shows signs of training that survive saving and loading.
+def _wrapped(
+    policy: PolicyNetwork, normalizers: Normalizers, space: gymnasium.Space, mask: Any
+) -> PolicyNetwork:
+    model = behind_normalizers(policy.contract, normalizers)
+    if isinstance(policy.model, PolicyModel):
+        model = PolicyModel(model, state=policy.contract.roles.states)
+    return PolicyNetwork(model, space, mask, normalizers)
 
-    The signs are an optimizer that has taken a step, and a bias that has left its initial zeros.
+
+def _was_trained_elsewhere(model: keras.Model) -> bool:
+    """Whether a layer has left its initial weights, though `model` has no record of training.
+
+    A loop of the user's own leaves no record, and nor does a trained encoder under a new head.
     """
-    if not isinstance(model, keras.Model):
+    layers = layers_within(model, keras.Layer)
+    return any(_kernel_has_changed(layer) and _bias_has_changed(layer) for layer in layers)
+
+
+def _kernel_has_changed(layer: keras.Layer) -> bool:
+    """An initializer repeats its draw, until its layer is saved and loaded."""
+    kernel, draw = getattr(layer, "kernel", None), getattr(layer, "kernel_initializer", None)
+    if not isinstance(kernel, keras.Variable) or draw is None:
         return False
-    for layer in (model, *layers_within(model, keras.Layer)):
-        optimizer = getattr(layer, "optimizer", None)
-        if isinstance(optimizer, keras.Optimizer) and optimizer.iterations.numpy() > 0:
-            return True
-        if _bias_starts_at_zero(layer) and np.any(layer.bias.numpy()):
-            return True
-    return False
+    return not np.array_equal(kernel.numpy(), draw(kernel.shape, dtype=kernel.dtype))
 
 
-def _bias_starts_at_zero(layer: keras.Layer) -> bool:
-    return (
-        isinstance(getattr(layer, "bias", None), keras.Variable)
-        and isinstance(getattr(layer, "bias_initializer", None), keras.initializers.Zeros)
-        # An LSTM starts its forget gate at 1, and a Gaussian head may keep log sigma in its bias.
-        and not getattr(layer, "unit_forget_bias", False)
-        and isinstance(
-            getattr(layer, "log_sigma_initializer", layer.bias_initializer),
-            keras.initializers.Zeros,
-        )
+def _bias_has_changed(layer: keras.Layer) -> bool:
+    """Tells a trained layer from a new one that was loaded. Without a bias, the kernel decides."""
+    if getattr(layer, "bias", None) is None:
+        return isinstance(layer, keras.layers.Dense | PolicyHead)
+    # An LSTM starts its forget gate at 1, and a Gaussian head may keep log sigma in its bias.
+    initializers = (getattr(layer, f"{name}_initializer", None) for name in ("bias", "log_sigma"))
+    starts_at_zero = not getattr(layer, "unit_forget_bias", False) and all(
+        isinstance(each, keras.initializers.Zeros | None) for each in initializers
     )
+    return starts_at_zero and bool(np.any(layer.bias.numpy()))
 
 
 def _with_declared_inputs(model: Any, space: gymnasium.Space, mask: Any) -> keras.Model:
@@ -114,45 +154,3 @@ def _with_declared_inputs(model: Any, space: gymnasium.Space, mask: Any) -> kera
         )
         inputs = {"observation": inputs, "action_mask": masks}
     return PolicyModel(model, input_signature=inputs)
-
-
-def _behind_normalizers(
-    policy: PolicyNetwork, vectors: list[str], builder: NetworkBuilder
-) -> keras.Model:
-    contract = policy.contract
-    signature = declared_signature(contract.model) or contract.nest(contract.input_specs)
-    names = contract.nest({x: x for x in (*contract.input_specs, *contract.control_inputs)})
-    raw = keras.tree.map_structure(
-        lambda name, spec: _input_like(spec, contract.bounds.get(name)), names, signature
-    )
-    scaled = keras.tree.map_structure(
-        lambda name, x: builder.normalized(name, x) if name in vectors else x, names, raw
-    )
-    outputs = contract.model(scaled)
-    if isinstance(outputs, list | tuple):
-        outputs = _with_output_names(outputs, contract)
-    wrapped = keras.Model(raw, outputs)
-    if isinstance(policy.model, PolicyModel):
-        return PolicyModel(wrapped, state=contract.roles.states)
-    return wrapped
-
-
-def _input_like(spec: Any, bounds: Bounds | None) -> keras.KerasTensor:
-    name = spec.name and spec.name.replace("/", "_")
-    if bounds:  # An export checks a Discrete observation against them.
-        layer = SpaceInput(None, bounds, shape=spec.shape[1:], dtype=spec.dtype.name, name=name)
-        return layer.output
-    return keras.Input(spec.shape[1:], dtype=spec.dtype.name, name=name)
-
-
-def _with_output_names(outputs: Any, contract: Any) -> Any:
-    """An output in a list is named after its layer, and nesting the model would lose that name."""
-    needed = {*contract.roles.states.values(), contract.roles.value}
-    layer_names = getattr(contract.model, "output_names", None)
-    if not layer_names:
-        return outputs
-    named = [
-        keras.layers.Identity(name=name, dtype=x.dtype)(x) if name in needed else x
-        for name, x in zip(layer_names, keras.tree.flatten(outputs), strict=True)
-    ]
-    return keras.tree.pack_sequence_as(outputs, named)
