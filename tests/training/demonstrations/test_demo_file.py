@@ -77,6 +77,44 @@ def test_every_kind_of_image_comes_out_channels_last(path, make_sensor, expected
     np.testing.assert_allclose(images, expected[None] / 255, atol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("make_sensor", "is_told"),
+    [
+        (lambda: sensor(np.zeros((3, 4, 5)), [1, 2, 2]), True),
+        (lambda: sensor(np.zeros((1, 4, 5)), [1, 2, 2]), False),
+        (lambda: sensor(np.zeros((4, 5, 3)), [2, 2, 1]), False),
+        (lambda: camera((3, 4, 5), PIXELS[0]), False),
+    ],
+)
+def test_the_user_is_told_of_images_that_unity_may_have_scrambled(
+    path, caplog, make_sensor, is_told
+):
+    write_demo(path, [record(make_sensor(), discrete=[0])] * 2, branches=[2], by_unity=True)
+    tpd.load_demonstrations(path)
+    assert ("may be scrambled" in caplog.text) == is_told
+
+
+@pytest.mark.parametrize(
+    ("header", "sensor_name", "actions"),
+    [
+        ({"version": 0, "name": b""}, b"Eye", [1, 2]),
+        ({}, b"", [1, 2]),
+        ({}, b"Eye", [2, 3]),
+        ({"by_unity": True}, b"", [2, 3]),
+    ],
+    ids=["empty header", "script", "left open by Unity", "closed by Unity"],
+)
+def test_a_file_without_a_count_is_read_to_its_end(path, header, sensor_name, actions):
+    records = [record(sensor([n], name=sensor_name), discrete=[n + 1]) for n in range(3)]
+    write_demo(path, records, branches=[4], count=0, **header)
+    observations, found = tpd.load_demonstrations(path)
+    assert (observations[:, 0].tolist(), found[:, 0].tolist()) == ([0, 1], actions)
+
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(ValueError, match=r"cut short|damaged"):
+        tpd.load_demonstrations(path)
+
+
 def test_a_folder_is_read_in_order_of_name_and_no_step_joins_two_files(tmp_path):
     write_demo(tmp_path / "b.demo", counting([3, 4]), branches=[5])
     write_demo(tmp_path / "a.demo", counting([0, 1, 2]), branches=[5], by_unity=True)
@@ -120,7 +158,8 @@ def test_a_changed_byte_never_gives_an_obscure_error(path):
     ("records", "header", "message"),
     [
         (counting([0, 1]), {"version": 2}, "of version 2"),
-        (counting([0, 1]), {"count": 0}, "before it closed the file"),
+        ([], {}, "nothing was recorded"),
+        ([], {"by_unity": True}, "nothing was recorded"),
         (counting([0, 1, 0]), {"count": 2}, "damaged, after the last of 2 records"),
         (counting([0]), {}, "no whole step"),
         (counting([0, 2, 0]), {}, "the value 2 in `action` at step 1"),

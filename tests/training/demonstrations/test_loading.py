@@ -1,6 +1,7 @@
 import json
 import sys
 
+import gymnasium
 import keras
 import numpy as np
 import pytest
@@ -73,6 +74,80 @@ def test_actions_past_a_policys_bounds_are_clipped_with_a_notice(tmp_path, caplo
     assert "1 of the 2 actions" in caplog.text
     with pytest.raises(ValueError, match=r"a\.demo don't fit `policy`"):
         tpd.load_demonstrations(path, sequential(2, tpd.GaussianHead(1)))
+
+
+class Tiles(Guess):
+    observation_space = spaces.Dict(
+        sign=Guess.observation_space, view=spaces.Box(0, 255, (32, 32, 3), np.uint8)
+    )
+
+    def observe(self):
+        return {
+            "sign": super().observe(),
+            "view": self.np_random.integers(11, size=(32, 32, 3), dtype=np.uint8),
+        }
+
+
+def test_the_user_is_told_of_frames_that_minari_stored_as_jpeg(tmp_path, caplog):
+    tpd.load_demonstrations(write_minari(tmp_path, Guess(), guessing, 1))
+    assert not caplog.text
+    tpd.load_demonstrations(write_minari(tmp_path / "lossy", Tiles(), guessing, 1))
+    assert "['observation/view']" in caplog.text
+    assert "jpeg_encoding=False" in caplog.text
+
+
+def test_frames_that_minari_stored_whole_get_no_notice(tmp_path, caplog):
+    pytest.importorskip("minari", "0.6")
+    folder = write_minari(tmp_path, Tiles(), guessing, 1, jpeg_encoding=False)
+    observations, _ = tpd.load_demonstrations(folder)
+    np.testing.assert_array_equal(observations["view"][0], Tiles().reset(seed=0)[0]["view"])
+    assert not caplog.text
+
+
+class Mission(Guess):
+    """Laid out like MiniGrid's observation."""
+
+    observation_space = spaces.Dict(
+        direction=spaces.Discrete(4), image=spaces.Box(-1.0, 1.0, (2,)), mission=spaces.Text(9)
+    )
+
+    def observe(self):
+        return {"direction": 3, "image": np.float32([self.sign, 0]), "mission": "guess"}
+
+
+def test_a_policy_takes_the_parts_that_it_reads_from_demonstrations_with_text(tmp_path):
+    folder = write_minari(tmp_path, Mission(), guessing, episodes=4)
+    recorded, actions = tpd.load_demonstrations(folder)
+    assert recorded["mission"].tolist() == ["guess"] * 4
+
+    images, _ = tpd.load_demonstrations(
+        folder, sequential(2, tpd.head_for_space(Guess.action_space))
+    )
+    assert (images[:, 0] > 0).tolist() == actions.tolist()
+
+    inputs = {
+        "direction": keras.Input((1,), name="direction"),
+        "image": keras.Input((2,), name="image"),
+    }
+    features = keras.layers.Concatenate()(list(inputs.values()))
+    policy = keras.Model(inputs, tpd.head_for_space(Guess.action_space)(features))
+    found, _ = tpd.load_demonstrations(folder, policy)
+    np.testing.assert_equal(found, {"direction": np.full((4, 1), 3), "image": images})
+
+
+@pytest.mark.slow
+def test_an_environment_behind_a_filter_clones_from_unfiltered_demonstrations(train, tmp_path):
+    def make():
+        return gymnasium.wrappers.FilterObservation(Mission(), ["image"])
+
+    cloning = {
+        "demo_path": write_minari(tmp_path, Mission(), lambda env: 1 - guessing(env)),
+        "strength": 100,
+    }
+    hyper = {"learning_rate": 1e-3, "num_epoch": 1}
+    settings = config(hyper=hyper, behavioral_cloning=cloning, max_steps=640, jit_compile=False)
+    # The expert plays against the reward, so only cloning can have taught this.
+    assert tpd.evaluate(train(make, settings).model, make, episodes=10).mean() == -1
 
 
 class Rescaled(Aim):

@@ -36,10 +36,10 @@ def _floats(field, values):
     return _nested(field, struct.pack(f"<{len(values)}f", *values)) if len(values) else b""
 
 
-def sensor(values, properties=()):
+def sensor(values, properties=(), name=b""):
     values = np.asarray(values)
     floats = _nested(4, _floats(1, values.ravel().tolist()))
-    return _integers(1, values.shape) + floats + _integers(6, properties)
+    return _integers(1, values.shape) + floats + _integers(6, properties) + _nested(8, name)
 
 
 def camera(shape, *images, mapping=()):
@@ -56,8 +56,9 @@ def record(*sensors, continuous=(), discrete=(), old=(), done=False, masked=()):
 
 
 def write_demo(path, records, size=0, branches=(), by_unity=False, is_old=False, **header):
-    """`by_unity` ends the file as Unity's recorder does. `header` has `version` and `count`."""
-    meta = _integer(1, header.get("version", 1)) + _nested(2, b"Test")
+    """`by_unity` ends the file as Unity's recorder does. `header`: `version`, `name`, `count`."""
+    name = header.get("name", b"Test")
+    meta = _integer(1, header.get("version", 1)) + (_nested(2, name) if name else b"")
     meta += _integer(3, header.get("count", len(records)))
     if is_old:
         brain = _integers(3, branches or [size]) + _integer(6, bool(size))
@@ -68,7 +69,11 @@ def write_demo(path, records, size=0, branches=(), by_unity=False, is_old=False,
     return Path(path)
 
 
-def write_minari(folder, env, expert, episodes=20):
+def _column(*rows):
+    return list(rows) if isinstance(rows[0], str) else np.array(rows)
+
+
+def write_minari(folder, env, expert, episodes=20, **options):
     """Plays `expert(env)` in `env`, and returns the folder of the Minari data set."""
     minari = pytest.importorskip("minari")
     buffers = []
@@ -81,7 +86,7 @@ def write_minari(folder, env, expert, episodes=20):
             seen.append((observation, info))
             steps.append((action, reward, terminated, truncated))
             is_over = terminated or truncated
-        observations, infos = optree.tree_map(lambda *rows: np.array(rows), *seen)
+        observations, infos = optree.tree_map(_column, *seen)
         actions, rewards, terminations, truncations = optree.tree_map(
             lambda *rows: np.array(rows), *steps
         )
@@ -102,5 +107,6 @@ def write_minari(folder, env, expert, episodes=20):
             buffers,
             observation_space=env.observation_space,
             action_space=env.action_space,
+            **options,
         )
     return Path(folder, "expert-v0")

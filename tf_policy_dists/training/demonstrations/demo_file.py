@@ -14,6 +14,7 @@ Which action answers a record's observation depends on what wrote the file:
 from __future__ import annotations
 
 import io
+import logging
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,8 +25,10 @@ from google.protobuf import message, proto
 from gymnasium import spaces
 
 from tf_policy_dists.training.demonstrations import demo_messages
-from tf_policy_dists.training.demonstrations.demo_sensors import read_sensor
+from tf_policy_dists.training.demonstrations.demo_sensors import may_be_scrambled, read_sensor
 from tf_policy_dists.training.demonstrations.recording import Recording, check_size, join, refusal
+
+logger = logging.getLogger(__name__)
 
 HEADER_BYTES = 33
 _API_VERSIONS = (0, 1)
@@ -53,7 +56,21 @@ def read_demo_files(source: Path, paths: Sequence[Path]) -> Recording:
     check_size(source, sum(path.stat().st_size for path in paths))
     files = [_parse(path) for path in paths]
     check_size(source, sum(contents.decoded_bytes for contents in files))
-    return join(source, [_steps(contents) for contents in files])
+    recording = join(source, [_steps(contents) for contents in files])
+    for contents in files:
+        sensors = contents.records[0].agent.observations
+        if shapes := [
+            tuple(x.shape) for x in sensors if may_be_scrambled(x, contents.is_from_unity)
+        ]:
+            logger.warning(
+                "%s has uncompressed images of shape %s, which may be scrambled: version 3 of the "
+                "Unity package declares the channels first, but writes them last. The file doesn't "
+                "say which version wrote it, so they are read as declared, as ML-Agents reads "
+                "them. Set the sensor's Compression to PNG, and record again.",
+                *(contents.path, shapes),
+            )
+            break
+    return recording
 
 
 def _parse(path: Path) -> _Contents:
@@ -78,20 +95,26 @@ def _parse(path: Path) -> _Contents:
         raise refusal(
             path, f"are of version {header.api_version}, but only {_API_VERSIONS} can be read."
         )
-    if count < 1:
-        raise refusal(
-            path,
-            "count no steps: nothing was recorded, or Unity stopped before it closed the file. "
-            "Make a new recording, and end it by leaving Play mode.",
-        )
     stream.seek(HEADER_BYTES)
     brain = read(demo_messages.Brain, "the description of the actions")
     records = [read(demo_messages.Record, f"record {n + 1} of {count}") for n in range(count)]
+    # As in ML-Agents, a header without a count stands for all the records that follow.
+    while count < 1 and memoryview(data)[stream.tell() :] not in (b"", header_bytes):
+        records.append(read(demo_messages.Record, f"record {len(records) + 1}"))
+    if not records:
+        raise refusal(path, "hold no steps: nothing was recorded. Make a new recording.")
     rest = stream.read()
     if rest not in (b"", header_bytes):
         fault = "cut short" if header_bytes.startswith(rest) else "damaged"
         raise refusal(path, f"are {fault}, after the last of {count} records. {_REMEDY}")
-    return _Contents(path, *_action_sizes(brain), records, is_from_unity=bool(rest))
+    is_from_unity = bool(rest) or _was_left_open(header, records[0])
+    return _Contents(path, *_action_sizes(brain), records, is_from_unity)
+
+
+def _was_left_open(header: Any, record: Any) -> bool:
+    """Unity's recorder names the file and the sensors at once, but counts records on closing."""
+    has_names = header.name and any(sensor.name for sensor in record.agent.observations)
+    return header.record_count < 1 and bool(has_names)
 
 
 def _action_sizes(brain: Any) -> tuple[int, tuple[int, ...]]:

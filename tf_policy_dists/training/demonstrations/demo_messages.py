@@ -8,7 +8,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 # For each message, the number and type of the fields that we read. "[]" marks a repeated field.
 _MESSAGES = {
-    "Header": {"api_version": (1, "int32"), "record_count": (3, "int32")},
+    "Header": {"api_version": (1, "int32"), "name": (2, "bytes"), "record_count": (3, "int32")},
     "Brain": {
         "old_action_sizes": (3, "int32[]"),
         "old_is_continuous": (6, "bool"),
@@ -34,6 +34,7 @@ _MESSAGES = {
         "floats": (4, "Floats"),
         "channel_mapping": (5, "int32[]"),
         "dimension_properties": (6, "int32[]"),
+        "name": (8, "bytes"),
     },
     "Floats": {"values": (1, "float[]")},
 }

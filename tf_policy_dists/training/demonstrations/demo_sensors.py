@@ -42,6 +42,14 @@ def read_sensor(observations: Sequence[Any], is_from_unity: bool) -> np.ndarray:
     return rows
 
 
+def may_be_scrambled(observation: Any, is_from_unity: bool) -> bool:
+    """Whether a sensor is an image of floats that would differ with its channels written last."""
+    shape = observation.shape
+    if observation.is_compressed or len(shape) != 3:
+        return False
+    return _is_channels_first(observation, is_from_unity) and 1 < shape[0] < math.prod(shape)
+
+
 def _is_channels_first(observation: Any, is_from_unity: bool) -> bool:
     """Version 3 of the Unity package moved the channels from the last axis to the first."""
     if observation.is_compressed:

@@ -32,7 +32,8 @@ def load_demonstrations(path: PathLike, policy: keras.Model | None = None) -> tu
             Minari data set.
         policy: A `PolicyModel`, or a model that ends in heads. If given, the steps are checked
             against it, and the inputs are nested as it takes them, with the recorded action masks.
-            Continuous actions are clipped to its bounds.
+            Continuous actions are clipped to its bounds. Parts of a Dict observation that it has no
+            input for, such as text, are left out.
 
     Returns:
         (inputs, actions), as arrays with one row for each step. Without `policy`, the inputs are
@@ -53,12 +54,35 @@ def load_demonstrations(path: PathLike, policy: keras.Model | None = None) -> tu
             f"Demonstrations have nothing for the inputs {fed_otherwise} of `policy`. To clone "
             "into a recurrent model, use the trainer's setting `behavioral_cloning`."
         )
-    try:
-        network = PolicyNetwork(policy, without_mask(recording.observation_space), None)
-    except ValueError as error:
-        raise refusal(recording.source, f"don't fit `policy`. {error}") from None
+    network = _connected(policy, recording)
     steps = steps_for(recording, network, contract.action_space)
     return contract.nest(steps.inputs), steps.actions
+
+
+def _connected(policy: keras.Model, recording: Recording) -> PolicyNetwork:
+    """Connects `policy` to the recorded observation, or to the parts of a Dict that it reads."""
+    whole = without_mask(recording.observation_space)
+    choices = [whole]
+    if isinstance(whole, gymnasium.spaces.Dict):
+        keys = {key for name in contract_of(policy).roles.observations for key in name.split("/")}
+        named = {key: part for key, part in whole.items() if tensor_name([key]) in keys}
+        choices += [gymnasium.spaces.Dict(named)] if named else whole.values()
+    errors = []
+    for space in choices:
+        try:
+            if any(_is_text(part) for _, part in leaves(nested_spaces(space))):
+                raise ValueError(
+                    f"No network reads the text in {space}. Record a Dict, and give `policy` "
+                    "inputs named after the other parts."
+                )
+            return PolicyNetwork(policy, space, None)
+        except ValueError as error:
+            errors.append(error)
+    raise refusal(recording.source, f"don't fit `policy`. {errors[0]}")
+
+
+def _is_text(space: gymnasium.Space) -> bool:
+    return isinstance(space, gymnasium.spaces.Text)
 
 
 def read_recording(path: PathLike) -> Recording:
@@ -90,6 +114,13 @@ def _check_values(recording: Recording, kind: str, nest: Any, space: gymnasium.S
     arrays = dict(leaves(nest))
     for path, part in leaves(nested_spaces(space)):
         name, array = tensor_name((kind, *path)), arrays.get(path, np.zeros(0))
+        if _is_text(part) and kind == "action":
+            raise refusal(
+                recording.source,
+                f"have text for `{name}`, which no head gives. Record the actions as numbers.",
+            )
+        if _is_text(part):
+            continue
         members = ArraySpace(describe_space(part))
         if array.size != recording.size * members.size or array.dtype.kind not in "biuf":
             raise refusal(

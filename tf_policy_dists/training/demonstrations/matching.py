@@ -16,7 +16,7 @@ from tf_policy_dists.specs.action_spaces import (
     check_action_spaces_match,
     subspaces,
 )
-from tf_policy_dists.specs.names import leaves, tensor_name
+from tf_policy_dists.specs.names import TreePath, leaves, tensor_name
 from tf_policy_dists.training.demonstrations.recording import Recording, refusal
 from tf_policy_dists.training.envs.gymnasium_masks import without_mask
 from tf_policy_dists.training.networks.policy_network import PolicyNetwork, nested_spaces
@@ -24,6 +24,7 @@ from tf_policy_dists.training.networks.policy_network import PolicyNetwork, nest
 logger = logging.getLogger(__name__)
 
 _REMEDY = "Use demonstrations that were recorded in this environment, with the same wrappers."
+_Parts = dict[TreePath, gymnasium.Space]
 
 
 class ExpertSteps(NamedTuple):
@@ -81,9 +82,8 @@ def array_spaces(space: Space) -> list[ArraySpace]:
 def _observations(recording: Recording, policy: PolicyNetwork) -> dict[str, np.ndarray]:
     recorded = dict(leaves(nested_spaces(without_mask(recording.observation_space))))
     wanted = {path: policy.spaces[name] for name, path in policy.observation_paths.items()}
-    if recorded.keys() != wanted.keys() or not all(
-        _is_same_observation(recorded[path], wanted[path]) for path in wanted
-    ):
+    sources = _source_paths(recorded, wanted)
+    if not sources:
         raise refusal(
             recording.source,
             f"have {_summary(recorded)}, but the environment has {_summary(wanted)}. {_REMEDY}",
@@ -91,12 +91,30 @@ def _observations(recording: Recording, policy: PolicyNetwork) -> dict[str, np.n
     arrays, inputs = dict(leaves(recording.observations)), {}
     for name, path in policy.observation_paths.items():
         spec = policy.input_specs[name]
-        rows = arrays[path].reshape(recording.size, *spec.shape[1:])
+        rows = arrays[sources[path]].reshape(recording.size, *spec.shape[1:])
         inputs[name] = rows.astype(spec.dtype.as_numpy_dtype, copy=False)
     return inputs
 
 
+def _source_paths(recorded: _Parts, wanted: _Parts) -> dict[TreePath, TreePath]:
+    """Where each wanted part of the observation was recorded. Empty unless all of them were.
+
+    The environment may be behind a wrapper that keeps only some parts of a Dict, or picks one.
+    """
+    in_a_dict = [path for path in recorded if any(isinstance(key, str) for key in path)]
+    if () in wanted and in_a_dict:
+        fitting = [path for path in in_a_dict if _is_same_observation(recorded[path], wanted[()])]
+        return {(): fitting[0]} if len(fitting) == 1 else {}
+    fits = recorded.keys() - in_a_dict <= wanted.keys() and all(
+        path in recorded and _is_same_observation(recorded[path], part)
+        for path, part in wanted.items()
+    )
+    return {path: path for path in wanted} if fits else {}
+
+
 def _is_same_observation(recorded: gymnasium.Space, wanted: gymnasium.Space) -> bool:
+    if isinstance(recorded, gymnasium.spaces.Text):
+        return False
     if isinstance(recorded, gymnasium.spaces.Box) and isinstance(wanted, gymnasium.spaces.Box):
         # Pixels from 0 to 1 are no substitute for bytes, but the bounds of a Box are often loose.
         kinds_match = (recorded.dtype.kind == "f") == (wanted.dtype.kind == "f")
@@ -105,7 +123,7 @@ def _is_same_observation(recorded: gymnasium.Space, wanted: gymnasium.Space) -> 
     return one.shape == other.shape and np.array_equal([one.low, one.high], [other.low, other.high])
 
 
-def _summary(spaces: dict[Any, gymnasium.Space]) -> str:
+def _summary(spaces: _Parts) -> str:
     def described(space: gymnasium.Space) -> str:
         is_box = isinstance(space, gymnasium.spaces.Box)
         return f"{space.dtype} {space.shape}" if is_box else str(space)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import math
 import re
 from pathlib import Path
@@ -12,9 +13,12 @@ import numpy as np
 import optree
 
 from tf_policy_dists.extras import import_extra
-from tf_policy_dists.spaces.description import is_container, parts_of
+from tf_policy_dists.specs.names import TreePath, leaves, tensor_name
 from tf_policy_dists.training.demonstrations.recording import Recording, check_size, join, refusal
 from tf_policy_dists.training.envs.gymnasium_masks import MASK_KEY
+from tf_policy_dists.training.networks.policy_network import nested_spaces
+
+logger = logging.getLogger(__name__)
 
 _METADATA = "metadata.json"
 _DATA_SET_ID = re.compile(r"([-\w]+/)*[-\w]+-v\d+")
@@ -35,11 +39,10 @@ def read_data_set(source: Path, folder: Path) -> Recording:
     try:
         data_set = _opened(minari, folder)
         spaces = data_set.observation_space, data_set.action_space
+        observation, action = map(nested_spaces, spaces)
+        parts = dict(leaves({"observation": observation, "action": action}))
         step_bytes = sum(
-            math.prod(part.shape or ()) * np.dtype(part.dtype).itemsize
-            for space in spaces
-            for _, part in parts_of(space, "space")
-            if not is_container(part)
+            math.prod(part.shape or ()) * np.dtype(part.dtype).itemsize for part in parts.values()
         )
     except _READING_ERRORS as error:
         raise _unreadable(source, error) from error
@@ -53,7 +56,20 @@ def read_data_set(source: Path, folder: Path) -> Recording:
             raise ValueError(f"it has {recording.size} of its {data_set.total_steps} steps")
     except _READING_ERRORS as error:
         raise _unreadable(source, error) from error
+    if data_set.storage.metadata.get("jpeg_encoding", True):
+        _warn_of_jpeg(source, parts)
     return recording
+
+
+def _warn_of_jpeg(source: Path, parts: dict[TreePath, Any]) -> None:
+    is_image = import_extra("minari.dataset.minari_storage", "minari").is_image_space
+    if names := [tensor_name(path) for path, part in parts.items() if is_image(part)]:
+        logger.warning(
+            "Minari stored %s of %s as JPEG, which is lossy: the values differ from those that the "
+            "expert saw, and codes such as the kinds of tiles are ruined. To keep them, record "
+            "again with jpeg_encoding=False, which Minari 0.6 has.",
+            *(names, source),
+        )
 
 
 def _opened(minari: Any, folder: Path) -> Any:
@@ -77,6 +93,8 @@ def _steps(source: Path, spaces: tuple[Any, Any], episode: Any) -> Recording:
     count = len(episode)
 
     def first_rows(arrays: Any, expected: int) -> Any:
+        # Minari gives text as a list of strings.
+        arrays = optree.tree_map(np.asarray, arrays, is_leaf=lambda x: isinstance(x, list))
         if wrong := {len(array) for array in optree.tree_leaves(arrays)} - {expected}:
             raise ValueError(f"episode {episode.id} has {min(wrong)} rows where {expected} belong")
         return optree.tree_map(lambda array: array[:count], arrays)
