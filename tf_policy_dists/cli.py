@@ -94,7 +94,7 @@ def _environment_options(command: Callable[..., Any]) -> Callable[..., Any]:
 @click.option(
     "--config",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="Settings in ML-Agents' YAML.  [default: PPO for small tasks]",
+    help="Settings in ML-Agents' YAML.  [default: PPO; on resuming, the run's own]",
 )
 @click.option("--run-id", help="The run's name.  [default: ENV]")
 @click.option(
@@ -194,22 +194,50 @@ def evaluate(policy: Path, **options: Any) -> None:
 @main.command()
 @click.argument("run", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.argument("output", type=click.Path(path_type=Path))
-def export(run: Path, output: Path) -> None:
+@click.option(
+    "--unity/--no-unity",
+    default=None,
+    help="Whether to write the ONNX file that Unity loads.  [default: if RUN trained in Unity]",
+)
+def export(run: Path, output: Path, unity: bool | None) -> None:
     """Write the policy of RUN to OUTPUT: its best if it was evaluated, and otherwise its newest.
 
     RUN is a folder such as results/swing, or one behaviour or checkpoint inside it. An OUTPUT that
     ends in .onnx, .tflite or .keras is a file of that format. Any other is a folder, which gets
-    the next SavedModel version.
+    the next SavedModel version. For Unity, a .onnx file is the one that the game loads, and a
+    SavedModel has unity.onnx beside it, as after training.
     """
-    from tf_policy_dists.training.callbacks.export import export_run
+    from tf_policy_dists.mlagents import adapter, unity_onnx
+    from tf_policy_dists.training.callbacks.export import export_policy
+    from tf_policy_dists.training.checkpoints.files import find_checkpoint
 
-    click.echo(f"Exported to {export_run(run, output)}")
+    checkpoint = find_checkpoint(run)
+    model = checkpoint.load_policy()
+    unity = checkpoint.header.is_unity if unity is None else unity
+    if unity and output.suffix.lower() == ".onnx":
+        click.echo(f"Exported for Unity to {unity_onnx.export_onnx(model, output)}")
+        return
+    written = export_policy(model, output)
+    if unity and written.is_dir():
+        adapter.write_onnx(model, written)
+    click.echo(f"Exported to {written}")
+
+
+_defaults_option = functools.partial(
+    click.option,
+    "--defaults",
+    type=click.Choice(["mlagents", "gymnasium"], case_sensitive=False),
+)
 
 
 @main.command("check-config")
 @click.argument("files", nargs=-1, required=True, metavar="FILE...")
 @click.option("--quiet", "-q", is_flag=True, help="Don't print the resolved settings.")
-def check_config(files: tuple[str, ...], quiet: bool) -> None:
+@_defaults_option(
+    help="Whose defaults fill a file that has no key `defaults`: a Unity run has mlagents, and "
+    "any other gymnasium.  [default: the first with which the file is usable]"
+)
+def check_config(files: tuple[str, ...], quiet: bool, defaults: str | None) -> None:
     """Check settings files, and print each one with its defaults filled in.
 
     No environment is needed. The exit status is 0 if every FILE is usable, and otherwise 1.
@@ -218,26 +246,31 @@ def check_config(files: tuple[str, ...], quiet: bool) -> None:
 
     unusable = 0
     for file in files:
-        try:
-            settings = load_settings(file)
-        except (ValueError, OSError) as error:
-            unusable += 1
-            click.echo(f"Error: {error}", err=True)
-        else:
-            click.echo(f"{file} is usable.", err=True)
+        errors = []
+        for kind in [defaults] if defaults else ["mlagents", "gymnasium"]:
+            try:
+                settings = load_settings(file, defaults=kind)
+            except (ValueError, OSError) as error:
+                errors.append(error)
+                continue
+            click.echo(f"{file} is usable. Its defaults: {settings.defaults}.", err=True)
             if not quiet:
                 click.echo(f"---\n{settings_as_yaml(settings)}", nl=False)
+            break
+        else:
+            unusable += 1
+            click.echo(f"Error: {errors[0]}", err=True)
     if unusable:
         raise click.ClickException(f"{unusable} of {len(files)} files can't be used.")
 
 
 @main.command("default-config")
-def default_config() -> None:
+@_defaults_option(default="gymnasium", show_default=True, help="A Unity run has mlagents.")
+def default_config(defaults: str) -> None:
     """Print the settings that `train` uses without --config, as a file to start from."""
-    from tf_policy_dists.training.settings.defaults import SMALL_TASK_DEFAULTS
-    from tf_policy_dists.training.settings.yaml_text import as_yaml
+    from tf_policy_dists.training.settings.file import load_settings, settings_as_yaml
 
-    click.echo(as_yaml(SMALL_TASK_DEFAULTS), nl=False)
+    click.echo(settings_as_yaml(load_settings(None, defaults=defaults)), nl=False)
 
 
 main.add_command(convert_checkpoint)

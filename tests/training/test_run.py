@@ -28,6 +28,7 @@ from tests.training.toy_tasks import (
 )
 from tf_policy_dists.training.envs.environment import Agents, Behavior, Steps
 from tf_policy_dists.training.run_folder import RunFolder, folder_name
+from tf_policy_dists.training.run_record import RunRecord
 
 
 @pytest.mark.slow
@@ -236,12 +237,12 @@ def test_a_run_of_ml_agents_is_left_alone(train, option):
 
 def test_force_deletes_only_what_a_run_wrote(tmp_path):
     run = tmp_path / "run"
-    kept = ["configuration.yaml", "A/best.onnx"]
+    kept = ["configuration.yaml", "run.json", "A/best.onnx"]
     written = ["A/checkpoints/1/state.npz", "A/events.out.tfevents.1", "A/progress.csv"]
     for name in (*kept, *written, "A/best/3/state.npz", "B/checkpoints/1"):
         (run / name).parent.mkdir(parents=True, exist_ok=True)
         (run / name).touch()
-    RunFolder(tmp_path, "run").claim("", resume=False, force=True)
+    RunFolder(tmp_path, "run").claim("", RunRecord(), resume=False, force=True)
     assert {path.relative_to(run).as_posix() for path in run.rglob("[!.]*")} == {"A", *kept}
 
 
@@ -291,10 +292,10 @@ def test_of_two_new_runs_with_one_id_the_second_is_refused(tmp_path):
     first, second = RunFolder(tmp_path, "run"), RunFolder(tmp_path, "run")
     for folder in (first, second):
         folder.reserve(resume=False, force=True)
-    first.claim("first", resume=False, force=True)
+    first.claim("first", RunRecord(), resume=False, force=True)
     with pytest.raises(FileExistsError, match="is being trained right now"):
-        second.claim("second", resume=False, force=True)
-    assert first.saved_settings().read_text() == "first"
+        second.claim("second", RunRecord(), resume=False, force=True)
+    assert (first.path / "configuration.yaml").read_text() == "first"
 
 
 def test_any_behaviour_name_becomes_one_folder_of_its_own():

@@ -7,9 +7,11 @@ import gymnasium
 import keras
 import numpy as np
 import tensorflow as tf
+from click.testing import CliRunner
 from gymnasium import spaces
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from tf_policy_dists.cli import main
 from tf_policy_dists.training.envs.environment import Agents, Behavior, Environment, Steps
 
 SIGN = spaces.Box(-1.0, 1.0, (1,))
@@ -28,7 +30,8 @@ def config(trainer_type="ppo", network=None, gamma=0.5, hyper=None, **keys):
         "max_steps": 3000,
         **keys,
     }
-    return {"default_settings": behavior, "env_settings": {"num_envs": 8, "seed": 0}}
+    copies = {"num_envs": 8, "seed": 0}
+    return {"defaults": "mlagents", "default_settings": behavior, "env_settings": copies}
 
 
 class Guess(gymnasium.Env):
@@ -228,8 +231,18 @@ def saved(run, kind="checkpoints"):
     """The header and the arrays of a run's newest checkpoint."""
     (folder,) = Path(run).glob(f"*/{kind}")
     path = max(folder.glob("[0-9]*"), key=lambda entry: int(entry.name))
-    with np.load(path / "state.npz") as state:
-        return json.loads((path / "checkpoint.json").read_text()), dict(state)
+    arrays = {}
+    for file in sorted(path.glob("*.npz")):
+        with np.load(file) as archive:
+            arrays |= archive
+    return json.loads((path / "checkpoint.json").read_text()), arrays
+
+
+def export_run(run, output, *flags):
+    """Runs `tf-policy-dists export`, and returns `output`."""
+    result = CliRunner().invoke(main, ["export", str(run), str(output), *flags])
+    assert result.exit_code == 0, result.output
+    return output
 
 
 def file_contents():

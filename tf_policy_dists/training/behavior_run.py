@@ -15,7 +15,13 @@ from tf_policy_dists.training.algorithms.algorithm import Algorithm
 from tf_policy_dists.training.auxiliary import AuxiliaryLearning
 from tf_policy_dists.training.checkpoints import state
 from tf_policy_dists.training.checkpoints.architecture import Difference, signal_difference
-from tf_policy_dists.training.checkpoints.files import CHECKPOINTS, Checkpoint, write_checkpoint
+from tf_policy_dists.training.checkpoints.files import (
+    CHECKPOINTS,
+    Checkpoint,
+    delete_older_replay_buffers,
+    newest_checkpoint,
+    write_checkpoint,
+)
 from tf_policy_dists.training.checkpoints.header import Header, SelfPlayState
 from tf_policy_dists.training.data.actor import Actor
 from tf_policy_dists.training.data.collector import Collector, Episode, blank_trajectory
@@ -107,11 +113,14 @@ class BehaviorRun:
             raise state.mismatch(checkpoint, difference, remedy)
         saved = state.SavedState(checkpoint, self.variables)
         saved.check_fits(self.header, self.model, lambda _: True, remedy)
-        if self.algorithm.replay_buffer is not None:
+        # A best policy is saved without the replay buffer, which the newest checkpoint has.
+        is_newest = checkpoint.path.parent.name == CHECKPOINTS
+        newest = checkpoint if is_newest else newest_checkpoint(self.folder / CHECKPOINTS)
+        if self.algorithm.replay_buffer is not None and newest is not None:
             blank = functools.partial(blank_trajectory, self.actor)
             extrinsic = self.settings.reward_signals.extrinsic
             strength = extrinsic.strength if extrinsic else 1.0
-            if (steps := saved.replay_steps(blank, strength)) is not None:
+            if (steps := state.replay_steps(newest, blank, strength)) is not None:
                 self.algorithm.replay_buffer.add(steps)
         if self.window is not None and checkpoint.header.self_play is not None:
             try:
@@ -120,7 +129,7 @@ class BehaviorRun:
                 raise checkpoint.damaged(error) from error
         saved.restore(lambda _: True)
         self.steps = checkpoint.header.steps
-        self._saved_progress = self._progress()
+        self._saved_progress = self._progress() if is_newest else None
         self.returns.extend(checkpoint.header.returns)
 
     def initialize_from(self, checkpoint: Checkpoint) -> None:
@@ -199,21 +208,32 @@ class BehaviorRun:
         return metrics
 
     def save_checkpoint(self) -> None:
-        """Writes a checkpoint, unless the newest one is up to date."""
-        if self._saved_progress != self._progress():
-            self.write_to(self.folder / CHECKPOINTS, self.settings.keep_checkpoints, True)
+        """Writes a checkpoint, unless the newest one is up to date.
+
+        Raises:
+            FloatingPointError: If a variable isn't finite, after saving the last good weights.
+        """
+        if self._saved_progress == self._progress():
+            return
+        base = self.folder / CHECKPOINTS
+        try:
+            self._finite_values()
+        finally:
+            self.write_to(base, self.settings.keep_checkpoints, with_replay=True)
             self._saved_progress = self._progress()
+        if getattr(self.settings.hyperparameters, "save_replay_buffer", None) is not True:
+            delete_older_replay_buffers(base)
 
     def write_to(self, base: Path, keep: int, with_replay: bool, **header: Any) -> None:
         """Adds a checkpoint to the folder `base`. `header` holds further entries of its header."""
         arrays, buffer = self._finite_values(), self.algorithm.replay_buffer
-        if with_replay and buffer:
-            arrays |= state.replay_arrays(buffer.oldest_first())
+        replay = state.replay_arrays(buffer.oldest_first()) if with_replay and buffer else {}
         if self.window is not None:
             arrays |= self.window.arrays()
             header["self_play"] = self.window.state()
         header |= {"steps": self.steps, "returns": list(self.returns)}
-        write_checkpoint(base, self.header.model_copy(update=header), arrays, self.model, keep)
+        full_header = self.header.model_copy(update=header)
+        write_checkpoint(base, full_header, arrays, replay, self.model, keep)
 
     def _progress(self) -> tuple[int, SelfPlayState | None]:
         """An opponent's ratings and counters change while its step count stands still."""

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
 
 from tf_policy_dists.training.behavior_run import BehaviorRun
 from tf_policy_dists.training.callbacks.curriculum import Curriculum
-from tf_policy_dists.training.checkpoints.files import CHECKPOINTS, newest_checkpoint
+from tf_policy_dists.training.checkpoints.files import furthest_checkpoint
 from tf_policy_dists.training.checkpoints.header import Header
 from tf_policy_dists.training.envs.environment import Statistic, Steps
 from tf_policy_dists.training.plan import BehaviorPlan, RunPlan
@@ -72,7 +73,7 @@ class Behaviors:
                     new[run_name] = self._preparation.learner(run_name, own, deciding.action_mask)
         if new and not self.runs and self._writes:
             # Only now is it certain that the run can start, and so may replace another.
-            plan.folder.claim(settings_as_yaml(plan.settings), plan.resume, plan.force)
+            plan.folder.claim(settings_as_yaml(plan.settings), plan.record, plan.resume, plan.force)
         for run_name, learner in new.items():
             self.runs[run_name], self._learners_by_run[run_name] = learner.run, learner
             learner.callback.on_start(learner.run)
@@ -112,17 +113,18 @@ class Behaviors:
             learner.callback.on_end(learner.run)
 
     def save_checkpoints(self) -> bool:
-        """Saves every behaviour, after an error. Returns whether this worker saved any."""
+        """Saves every behaviour, even if one fails. Returns whether this worker saved any."""
         runs = list(self.runs.values()) if self._writes else []
-        for run in runs:
-            run.save_checkpoint()
+        with self._plan.stop.saving(), contextlib.ExitStack() as each_in_turn:
+            for run in runs:
+                each_in_turn.callback(run.save_checkpoint)
         return bool(runs)
 
     def _saved_headers(self) -> list[Header]:
-        """The newest header of each behaviour of a resumed run."""
+        """The header that each behaviour of a resumed run goes on from."""
         plan = self._plan
         folders = plan.folder.behavior_folders() if plan.resume and self._cluster.is_chief else ()
-        checkpoints = (newest_checkpoint(folder / CHECKPOINTS) for folder in folders)
+        checkpoints = (furthest_checkpoint(folder) for folder in folders)
         return [checkpoint.header for checkpoint in checkpoints if checkpoint]
 
     def _check_fixed_behaviors(self) -> None:

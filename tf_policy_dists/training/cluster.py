@@ -50,6 +50,12 @@ class Cluster:
         """The chief's `values`, in float64. Every worker must call it."""
         return self.sum(values if self.is_chief else np.zeros(np.shape(values)))
 
+    def text_from_chief(self, text: str) -> str:
+        """The chief's `text`. Every worker must call it."""
+        content = np.frombuffer(text.encode(), np.uint8)
+        size = int(self.from_chief([len(content)])[0])
+        return self.from_chief(np.resize(content, size)).astype(np.uint8).tobytes().decode()
+
     def mean(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
         """Averages tensors of one dtype over workers in a single exchange, inside a graph."""
         if self.size == 1:

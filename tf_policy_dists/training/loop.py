@@ -25,7 +25,7 @@ def run_loop(environment: Environment, behaviors: Behaviors, seed: int, stop: St
             player = self_play.opponents.get(name) or learners.get(name)
             if player and (action := player.act(steps)) is not None:
                 actions[name] = action
-        self_play.end_step(all_steps)
+        self_play.end_step(all_steps, environment.finished_games)
         if stop.is_made:
             behaviors.stop()
         if behaviors.are_done():

@@ -13,6 +13,7 @@ from tf_policy_dists.training.cluster import Cluster
 from tf_policy_dists.training.envs.environment import Environment
 from tf_policy_dists.training.interrupts import StopRequest
 from tf_policy_dists.training.run_folder import RunFolder
+from tf_policy_dists.training.run_record import RunRecord
 from tf_policy_dists.training.settings import schema
 from tf_policy_dists.training.settings.behavior import BehaviorSettings, Evaluation
 
@@ -48,6 +49,7 @@ class RunPlan:
     eval_environment: Environment | None
     custom: Any
     folder: RunFolder
+    record: RunRecord
     resume: bool
     force: bool
     export_folder: Path | None

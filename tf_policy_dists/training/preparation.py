@@ -24,10 +24,9 @@ from tf_policy_dists.training.callbacks.export import Export
 from tf_policy_dists.training.callbacks.progress import Progress
 from tf_policy_dists.training.callbacks.summaries import Summaries
 from tf_policy_dists.training.checkpoints.files import (
-    CHECKPOINTS,
     Checkpoint,
     final_checkpoint,
-    newest_checkpoint,
+    furthest_checkpoint,
 )
 from tf_policy_dists.training.envs.environment import Environment
 from tf_policy_dists.training.plan import BehaviorPlan, RunPlan
@@ -65,11 +64,16 @@ class Preparation:
         folder = plan.folder.behavior_folder(own.policy_name)
         resumed = initial = None
         if cluster.is_chief:
-            resumed = newest_checkpoint(folder / CHECKPOINTS) if plan.resume else None
-            initial = None if resumed else self._initial_checkpoint(own)
-            if resumed and not plan.learns:
-                resumed, initial = None, final_checkpoint(folder)
+            resumed = furthest_checkpoint(folder) if plan.resume and plan.learns else None
+            if resumed is None:
+                played = final_checkpoint(folder) if plan.resume else None
+                initial = played or self._initial_checkpoint(own)
         behavior, custom = plan.environment.behaviors[own.name], self._custom_for(own)
+        if not plan.learns and initial is None and not isinstance(custom, keras.Model):
+            remedy = "Add --resume or --initialize-from, or give `model`."
+            if plan.resume:
+                remedy = f"{folder} has no checkpoint yet."
+            raise ValueError(f"`inference` has no trained weights for {run_name}. {remedy}")
         header = assembly.make_header(behavior, settings, custom, resumed or initial, cluster)
         algorithm = assembly.make_algorithm(behavior, settings, mask, custom, header, cluster)
         run = BehaviorRun(run_name, algorithm, header, folder)
@@ -85,15 +89,11 @@ class Preparation:
         elif initial is not None:
             run.initialize_from(initial)
         run.begin(plan.settings.env_settings.seed)
+        if plan.learns:
+            run.policy.record_training()
         run.collector.keeps_steps = plan.learns
         if plan.learns and cluster.is_chief:
             _warn_if_it_may_not_learn(run)
-        elif not plan.learns and initial is None and not isinstance(custom, keras.Model):
-            logger.warning(
-                "%s plays with untrained weights. To play a trained policy, add --resume or "
-                "--initialize-from.",
-                run_name,
-            )
         return Learner(run, callbacks)
 
     def _initial_checkpoint(self, own: BehaviorPlan) -> Checkpoint | None:
@@ -117,13 +117,16 @@ class Preparation:
     def _custom_for(self, own: BehaviorPlan) -> Any:
         custom, names = self._plan.custom, list(self._plan.environment.behaviors)
         if isinstance(custom, Mapping):
-            name = own.policy_name
-            chosen = custom.get(name, custom.get(without_team(name)))
-            if chosen is None:
-                logger.warning(
-                    "%r is not among %s, so it gets the standard network.", name, list(custom)
+            for name in (own.policy_name, without_team(own.policy_name)):
+                if name in custom:
+                    return custom[name]
+            if unknown := sorted(custom.keys() - {*names, *map(without_team, names)}, key=str):
+                raise ValueError(
+                    f"`model` or `head` has no entry for {own.policy_name!r}, but has {unknown}, "
+                    "which the environment hasn't shown. Correct the name or, for the standard "
+                    f"network, add {{{own.policy_name!r}: None}}."
                 )
-            return chosen
+            return None
         policies = set(map(without_team, names) if own.settings.self_play else names)
         if custom is not None and len(policies) > 1:
             raise ValueError(

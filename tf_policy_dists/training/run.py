@@ -9,7 +9,6 @@ import itertools
 import secrets
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import keras
@@ -21,13 +20,18 @@ from tf_policy_dists.storage import PathLike, local_path
 from tf_policy_dists.training.behaviors import Behaviors
 from tf_policy_dists.training.callbacks.callback import Callback
 from tf_policy_dists.training.cluster import Cluster
-from tf_policy_dists.training.envs.environment import Environment
-from tf_policy_dists.training.envs.opening import EnvironmentSource, open_environment
+from tf_policy_dists.training.envs.opening import (
+    EnvironmentSource,
+    RegisteredEnv,
+    is_unity,
+    open_environment,
+)
 from tf_policy_dists.training.interrupts import StopRequest
 from tf_policy_dists.training.loop import run_loop
 from tf_policy_dists.training.plan import RunPlan
-from tf_policy_dists.training.run_folder import RunFolder, folder_name
-from tf_policy_dists.training.settings.file import Config, load_settings
+from tf_policy_dists.training.run_folder import RunFolder, StoredRun, folder_name
+from tf_policy_dists.training.run_record import Given, RunRecord
+from tf_policy_dists.training.settings.file import Config, checkpoint_settings_in, load_settings
 from tf_policy_dists.training.settings.schema import Settings
 
 _RUN_NUMBERS = itertools.count()
@@ -79,22 +83,24 @@ def train(
     """Trains with PPO, SAC or POCA, and exports a SavedModel for each behaviour.
 
     Checkpoints, TensorBoard events and progress.csv go to `results_dir/run_id`, and the export to
-    `export_dir/run_id`. Ctrl-C saves, exports and returns. An error saves a checkpoint first.
+    `export_dir/run_id`. Ctrl-C saves, exports and returns. Any other ending saves a checkpoint.
 
     Args:
         env: A Gymnasium id, environment or vector environment; a PettingZoo id, module or
             environment; a function or class that makes an environment; or an ML-Agents `BaseEnv`.
             An object is left open.
-        config: A settings file in ML-Agents' YAML, or a dict of the same layout. By default, PPO
-            for small Gymnasium tasks; or, on resuming, the run's own settings.
+        config: A settings file in ML-Agents' YAML, or a dict of the same layout. A key that it
+            leaves out takes ML-Agents' default in Unity, ours elsewhere, and the run's own value
+            on resuming.
         model: Your own policy, trained in place: a model that ends in heads, or a `PolicyModel`.
             An output named `value` is PPO's critic.
         head: Your own head, on the standard network. With several behaviours, `model` and `head`
-            are dicts by behaviour name.
+            are dicts by behaviour name, in which None is the standard network.
         run_id: The run's name. By default, the environment's.
         max_steps, num_envs, seed, results_dir, subprocesses: These override the settings. One seed
             gives one result; without any, a seed is drawn and recorded in configuration.yaml.
-        resume: Whether to continue the run from its newest checkpoint.
+        resume: Whether to continue the run from its newest checkpoint, with the `env_kwargs` and
+            `eval_env` that it had. What wasn't plain data, such as `model`, is asked for by name.
         force: Whether to replace a run of this name. Its earlier exports stay.
         export_dir: The folder for exports, or None to export nothing.
         progress: Whether to show a progress bar and returns.
@@ -127,47 +133,42 @@ def train(
         raise ValueError("`resume` continues a run and `force` replaces it. Choose one.")
     if model is not None and head is not None:
         raise ValueError("Give `model` or `head`, not both: a model already ends in its head.")
-    if eval_env is env and not (isinstance(env, str | ModuleType) or callable(env)):
+    if eval_env is env and _is_made(env):
         raise ValueError(
             "`eval_env` must not be the same object as `env`: an evaluation would reset the "
             "training episodes. Make a second environment."
         )
     user_callbacks = _checked_callbacks(callbacks)
 
-    if config is None and not resume and num_envs is None and isinstance(env, Environment):
-        num_envs = 1  # The default of eight copies is for small Gymnasium tasks, not for games.
-    greedy = None if deterministic is None else {"deterministic": deterministic}
-
-    def settings_from(source: Config | None) -> Settings:
-        return load_settings(
-            source,
-            {"max_steps": max_steps, "network_settings": greedy},
-            env_settings={"num_envs": num_envs, "seed": seed, "subprocesses": subprocesses},
-            checkpoint_settings={
-                "results_dir": results_dir and str(results_dir),
-                "initialize_from": initialize_from,
-                "inference": inference,
-            },
-        )
-
-    settings = settings_from(config)
     exports = None if export_dir is None else local_path(export_dir)
     cluster = Cluster(strategy)
-    run_id = settings.checkpoint_settings.run_id if run_id is None else run_id
-    results = settings.checkpoint_settings.results_dir
-
-    def folder_for(environment: Environment) -> RunFolder:
-        return RunFolder(results, folder_name(environment.name) if run_id is None else run_id)
-
-    if resume and config is None:
-        with open_environment(env, env_kwargs=env_kwargs) as probe:
-            settings = settings_from(folder_for(probe).saved_settings())
+    place = checkpoint_settings_in(config)
+    results = results_dir or place.results_dir
+    run_id = place.run_id if run_id is None else run_id
+    given = _given(env, env_kwargs, eval_env, model, head)
+    stored = _read_run(results, run_id, env, env_kwargs, cluster) if resume else None
+    greedy = None if deterministic is None else {"deterministic": deterministic}
+    settings = load_settings(
+        config,
+        {"max_steps": max_steps, "network_settings": greedy},
+        defaults="mlagents" if is_unity(env) else "gymnasium",
+        resumed=stored and stored.settings,
+        env_settings={"num_envs": num_envs, "seed": seed, "subprocesses": subprocesses},
+        checkpoint_settings={
+            "results_dir": str(results),
+            "initialize_from": initialize_from,
+            "inference": inference,
+        },
+    )
     learns = not settings.checkpoint_settings.inference
     if not learns and (force or cluster.size > 1):
         raise ValueError(
             "`inference` plays in one process and changes no run. Remove `force`, and unset "
             "TF_CONFIG."
         )
+    if stored:
+        given = stored.record.complete(given, learns)
+        env_kwargs, eval_env = given.env_kwargs, given.eval_env
     with contextlib.ExitStack() as resources:
         resources.enter_context(cluster.explaining_lost_workers())
         copies = settings.env_settings
@@ -182,18 +183,20 @@ def train(
             one_copy = copies.model_copy(update={"num_envs": 1})
             eval_environment.configure(one_copy, settings.engine_settings)
             eval_environment.map_agents(settings)
-        folder = folder_for(environment)
+        folder = RunFolder(results, folder_name(environment.name) if run_id is None else run_id)
+        record = RunRecord.of(given, environment.made_with)
         resources.callback(folder.release)
         if cluster.is_chief and learns:
             folder.reserve(resume, force)
-        elif resume and not learns:
-            folder.check(resume, force)
+            if stored:
+                stored.record.check_same_problem(record, folder.record_path)
         plan = RunPlan(
-            settings=_with_seed(settings, folder if resume else None, cluster),
+            settings=_with_seed(settings, stored, cluster),
             environment=environment,
             eval_environment=eval_environment,
             custom=head if model is None else model,
             folder=folder,
+            record=record,
             resume=resume,
             force=force,
             export_folder=exports and exports / folder.path.name,
@@ -218,8 +221,9 @@ def _carry_out(plan: RunPlan) -> dict[str, TrainedPolicy]:
     behaviors = Behaviors(plan)
     try:
         run_loop(plan.environment, behaviors, episode_seed, plan.stop)
+        behaviors.save_checkpoints()  # First, since the last evaluation or the export may hang.
         behaviors.end()
-    except Exception as error:
+    except BaseException as error:
         if behaviors.save_checkpoints():
             error.add_note(f"A checkpoint is saved in {plan.folder.path}.")
         raise
@@ -240,11 +244,55 @@ def _checked_callbacks(callbacks: Any) -> list[Callback]:
     return members
 
 
-def _with_seed(settings: Settings, resumed: RunFolder | None, cluster: Cluster) -> Settings:
+def _given(env: Any, env_kwargs: Any, eval_env: Any, model: Any, head: Any) -> Given:
+    if not isinstance(env_kwargs, Mapping | None):
+        raise TypeError(f"`env_kwargs` must be a dict. Received: {env_kwargs!r}.")
+    wrappers: list[str] | None = [] if isinstance(env, str) else None
+    if isinstance(env, RegisteredEnv):
+        wrappers = [wrapper.text for wrapper in env.wrappers]
+    custom = "model" if model is not None else "head" if head is not None else None
+    return Given(env_kwargs or {}, _is_made(env), wrappers, eval_env, custom)
+
+
+def _is_made(env: Any) -> bool:
+    """Whether `env` is an environment itself, and not a way to make one."""
+    return hasattr(env, "step") and not isinstance(env, type)
+
+
+def _read_run(
+    results: PathLike, run_id: str | None, env: Any, env_kwargs: Any, cluster: Cluster
+) -> StoredRun:
+    """The run to resume. The chief reads it for all workers, so they need no shared disk."""
+    texts = ["", ""]
+    if cluster.is_chief:
+        stored = _find_run(results, run_id, env, env_kwargs).read()
+        texts = [stored.settings, stored.record.model_dump_json()]
+    settings, record = map(cluster.text_from_chief, texts)
+    return StoredRun(settings, RunRecord.model_validate_json(record))
+
+
+def _find_run(results: PathLike, run_id: str | None, env: Any, env_kwargs: Any) -> RunFolder:
+    """The folder of the run to resume. Without `run_id`, it has the environment's name."""
+    if run_id is not None:
+        return RunFolder(results, run_id)
+    # Tried first, since the environment may not open without the arguments in the run's record.
+    name = env.id if isinstance(env, RegisteredEnv) else env
+    name = name.__name__ if isinstance(name, type) else name
+    if isinstance(name, str) and (folder := RunFolder(results, folder_name(name))).has_run():
+        return folder
+    try:
+        with open_environment(env, env_kwargs=env_kwargs) as environment:
+            return RunFolder(results, folder_name(environment.name))
+    except (TypeError, ValueError) as error:
+        error.add_note("To reuse the `env_kwargs` of the run that you resume, give its `run_id`.")
+        raise
+
+
+def _with_seed(settings: Settings, stored: StoredRun | None, cluster: Cluster) -> Settings:
     """`settings` with a seed: their own, or else the resumed run's, or else a new one."""
     seed = settings.env_settings.seed
-    if seed < 0 and resumed is not None and cluster.is_chief:
-        seed = load_settings(resumed.saved_settings()).env_settings.seed
+    if seed < 0 and stored:
+        seed = load_settings(None, resumed=stored.settings).env_settings.seed
     seed = int(cluster.from_chief([seed if seed >= 0 else secrets.randbits(31)])[0])
     env_settings = settings.env_settings.model_copy(update={"seed": seed})
     return settings.model_copy(update={"env_settings": env_settings})

@@ -5,13 +5,18 @@ from __future__ import annotations
 import re
 import shutil
 from pathlib import Path
+from typing import NamedTuple
 
 import filelock
+import pydantic
 
 from tf_policy_dists.storage import PathLike, local_path, version_folders, write_atomically
-from tf_policy_dists.training.checkpoints.files import BEST, CHECKPOINTS
+from tf_policy_dists.training.checkpoints.files import BEST, CHECKPOINTS, furthest_checkpoint
+from tf_policy_dists.training.run_record import RunRecord
+from tf_policy_dists.training.settings.file import load_settings
 
 SETTINGS_FILE = "configuration.yaml"
+RECORD_FILE = "run.json"
 PROGRESS_FILE = "progress.csv"
 LOCK_FILE = ".lock"
 MAX_NAME_BYTES = 200
@@ -25,8 +30,15 @@ def folder_name(name: str) -> str:
     return _UNSAFE.sub(lambda match: f"%{ord(match[0]):02X}", name)
 
 
+class StoredRun(NamedTuple):
+    """What a resume reuses: the text of the run's settings, and its record."""
+
+    settings: str
+    record: RunRecord
+
+
 class RunFolder:
-    """results/RUN_ID, which holds the settings and one folder for each behaviour."""
+    """results/RUN_ID, which holds the settings, the record and one folder for each behaviour."""
 
     def __init__(self, results_dir: PathLike, run_id: str) -> None:
         is_plain = isinstance(run_id, str) and not re.search(r"[/\\\[\]\x00-\x1f]", run_id)
@@ -37,25 +49,37 @@ class RunFolder:
             )
         self.path = local_path(results_dir) / run_id
         self._settings_path = self.path / SETTINGS_FILE
+        self.record_path = self.path / RECORD_FILE
         self._lock: filelock.FileLock | None = None
 
-    def saved_settings(self) -> Path:
-        """The settings file of the run that is here."""
-        if not self._settings_path.is_file():
-            raise FileNotFoundError(f"There is no run to resume in {self.path}.")
-        return self._settings_path
+    def read(self) -> StoredRun:
+        """The run that is here."""
+        self.check(resume=True, force=False)
+        settings = self._settings_path.read_text(encoding="utf-8-sig")
+        if not self.record_path.is_file():
+            return StoredRun(settings, self._record_of_older_run(settings))
+        try:
+            return StoredRun(settings, RunRecord.model_validate_json(self.record_path.read_bytes()))
+        except pydantic.ValidationError as error:
+            raise ValueError(
+                f"{self.record_path} is damaged, or from a newer release. Upgrade tf_policy_dists, "
+                "or delete the file and give the run's arguments again."
+            ) from error
+
+    def has_run(self) -> bool:
+        return self._settings_path.is_file()
 
     def check(self, resume: bool, force: bool) -> None:
         """Raises unless the run may start. Changes nothing."""
-        is_run = self._settings_path.is_file()
+        is_run = self.has_run()
         # ML-Agents keeps its runs in the same place, with a settings file of the same name.
         if (self.path / "run_logs").is_dir():
             raise FileExistsError(
                 f"{self.path} is a run of ML-Agents, which this trainer neither resumes nor "
                 "replaces. Choose another run id."
             )
-        if resume:
-            self.saved_settings()
+        if resume and not is_run:
+            raise FileNotFoundError(f"There is no run to resume in {self.path}.")
         entries = self.path.iterdir() if self.path.exists() else ()
         if not is_run and any(entry.name != LOCK_FILE for entry in entries):
             raise FileExistsError(
@@ -70,10 +94,10 @@ class RunFolder:
     def reserve(self, resume: bool, force: bool) -> None:
         """Raises unless the run may start. Locks a run that exists, before anything reads it."""
         self.check(resume, force)
-        if self._settings_path.is_file():
+        if self.has_run():
             self._acquire_lock()
 
-    def claim(self, settings_yaml: str, resume: bool, force: bool) -> None:
+    def claim(self, settings_yaml: str, record: RunRecord, resume: bool, force: bool) -> None:
         """Makes the folder this run's own. `force` deletes only what an earlier run wrote."""
         self._acquire_lock()
         self.check(resume, force)
@@ -88,6 +112,7 @@ class RunFolder:
                 shutil.rmtree(folder / CHECKPOINTS)
                 _remove_if_empty(folder)
         write_atomically(self._settings_path, settings_yaml.encode())
+        write_atomically(self.record_path, record.model_dump_json(indent=2).encode())
 
     def release(self) -> None:
         """Lets another process have the run. The operating system does so if this one is killed."""
@@ -105,6 +130,15 @@ class RunFolder:
     def behavior_folders(self) -> list[Path]:
         """The folders of the behaviours that have been trained here."""
         return sorted(entry.parent for entry in self.path.glob(f"*/{CHECKPOINTS}"))
+
+    def _record_of_older_run(self, settings_yaml: str) -> RunRecord:
+        """Only one argument left a trace: evaluation without its setting came from `eval_env`."""
+        settings = load_settings(None, resumed=settings_yaml)
+        entries = filter(None, [settings.default_settings, *settings.behaviors.values()])
+        checkpoints = filter(None, map(furthest_checkpoint, self.behavior_folders()))
+        is_evaluated = any(checkpoint.header.is_evaluated for checkpoint in checkpoints)
+        had_eval_env = is_evaluated and not any(entry.evaluation for entry in entries)
+        return RunRecord(eval_env="<unknown>" if had_eval_env else None)
 
     def _acquire_lock(self) -> None:
         if self._lock is None:

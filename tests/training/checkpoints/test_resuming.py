@@ -17,11 +17,11 @@ from tests.training.toy_tasks import (
     Guess,
     MaskedGuess,
     config,
+    export_run,
     file_contents,
     saved,
     sequential,
 )
-from tf_policy_dists.training.callbacks.export import export_run
 from tf_policy_dists.training.checkpoints.files import Checkpoint
 from tf_policy_dists.training.networks.variable_names import name_variables
 from tf_policy_dists.training.settings.file import load_settings
@@ -38,7 +38,8 @@ def resume_without_an_update(train, stored, run_id, task):
     assert result.steps == header["steps"] + 8
     assert result.returns[:-8] == header["returns"][8:]
     new_header, new_state = saved(f"results/{run_id}")
-    assert new_header["channels_last"] == header.get("channels_last", True)
+    version = 1 if header.get("channels_last", True) else 2
+    assert new_header["design"] == {"version": version, "for_unity": False}
     return state, {k: x[:-8] if k.startswith("replay/") else x for k, x in new_state.items()}
 
 
@@ -90,8 +91,8 @@ def test_a_checkpoint_that_is_damaged_or_newer_is_refused(tmp_path):
     (path / "state.npz").write_bytes(b"PK\x03\x04")
     with pytest.raises(ValueError, match="is damaged"):
         Checkpoint(path).arrays()
-    (path / "checkpoint.json").write_text('{"format_version": 3}')
-    with pytest.raises(ValueError, match="format version 3"):
+    (path / "checkpoint.json").write_text('{"format_version": 4}')
+    with pytest.raises(ValueError, match="format version 4"):
         Checkpoint(path)
 
 

@@ -1,4 +1,4 @@
-"""Saves checkpoints at intervals, and at the end."""
+"""Saves checkpoints at intervals."""
 
 from tf_policy_dists.training.behavior_run import BehaviorRun
 from tf_policy_dists.training.callbacks.callback import Callback, Interval
@@ -20,6 +20,3 @@ class Checkpointing(Callback):
     def on_step(self, run: BehaviorRun) -> None:
         if self._interval.has_passed(run.steps):
             run.save_checkpoint()
-
-    def on_end(self, run: BehaviorRun) -> None:
-        run.save_checkpoint()

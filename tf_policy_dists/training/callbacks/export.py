@@ -18,7 +18,7 @@ from tf_policy_dists.serving.export.saved_model import (
 from tf_policy_dists.storage import write_atomically
 from tf_policy_dists.training.behavior_run import BehaviorRun
 from tf_policy_dists.training.callbacks.callback import Callback
-from tf_policy_dists.training.checkpoints.files import POLICY_FILE, find_checkpoint
+from tf_policy_dists.training.checkpoints.files import POLICY_FILE
 from tf_policy_dists.training.envs.environment import Behavior
 from tf_policy_dists.training.run_folder import folder_name
 
@@ -58,9 +58,8 @@ class Export(Callback):
             self._write_extras(run.model, run.export_path)
 
 
-def export_run(run: Path, output: Path) -> Path:
-    """Exports a run, a behaviour or a checkpoint in the format that `output`'s suffix names."""
-    model = find_checkpoint(run).load_policy()
+def export_policy(model: keras.Model, output: Path) -> Path:
+    """Writes `model` in the format that `output`'s suffix names."""
     match output.suffix.lower():
         case ".onnx":
             export_onnx(model, output)

@@ -1,12 +1,15 @@
 """Checkpoints on disk: numbered folders that appear whole or not at all.
 
-Each holds `checkpoint.json` (the header), `state.npz` (every variable, by name) and `policy.keras`.
+Each holds `checkpoint.json` (the header), `state.npz` (every variable, by name) and `policy.keras`,
+and may hold `replay.npz` (the replay buffer).
 """
 
 from __future__ import annotations
 
+import io
 import json
 import shutil
+import tempfile
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,6 +23,7 @@ from tf_policy_dists.storage import publish_version, version_folders
 from tf_policy_dists.training.checkpoints.header import FORMAT_VERSION, Header
 
 HEADER_FILE, STATE_FILE, POLICY_FILE = "checkpoint.json", "state.npz", "policy.keras"
+REPLAY_FILE = "replay.npz"
 # The folders of checkpoints inside a behaviour's folder.
 CHECKPOINTS, BEST = "checkpoints", "best"
 
@@ -27,11 +31,16 @@ _READ_ERRORS = (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZ
 
 
 class Checkpoint:
-    """One checkpoint's folder. Opening it reads only the header."""
+    """One checkpoint's folder. Opening it reads all but the replay buffer into memory.
+
+    It therefore stays usable if a run that is still training deletes the folder.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
+            files = filter(Path.is_file, (path / STATE_FILE, path / POLICY_FILE))
+            self._contents = {file.name: file.read_bytes() for file in files}
             content = json.loads((path / HEADER_FILE).read_bytes())
             is_newer = content["format_version"] > FORMAT_VERSION
             if not is_newer:
@@ -48,7 +57,17 @@ class Checkpoint:
     def arrays(self) -> dict[str, np.ndarray]:
         """Everything in `state.npz`."""
         try:
-            with (self.path / STATE_FILE).open("rb") as file, np.load(file) as archive:
+            with np.load(self._open(STATE_FILE)) as archive:
+                return dict(archive)
+        except _READ_ERRORS as error:
+            raise self.damaged(error) from error
+
+    def replay_arrays(self) -> dict[str, np.ndarray]:
+        """Everything in `replay.npz`, if there is one."""
+        if not (path := self.path / REPLAY_FILE).is_file():
+            return {}
+        try:
+            with path.open("rb") as file, np.load(file) as archive:
                 return dict(archive)
         except _READ_ERRORS as error:
             raise self.damaged(error) from error
@@ -56,7 +75,7 @@ class Checkpoint:
     def policy_config(self) -> Any:
         """Keras's description of the policy's layers. Reading it builds none of them."""
         try:
-            with zipfile.ZipFile(self.path / POLICY_FILE) as archive:
+            with zipfile.ZipFile(self._open(POLICY_FILE)) as archive:
                 return json.loads(archive.read("config.json"))
         except _READ_ERRORS as error:
             raise self.damaged(error) from error
@@ -64,7 +83,10 @@ class Checkpoint:
     def load_policy(self) -> keras.Model:
         """The policy, without any loss or optimizer that it was once compiled with."""
         try:
-            return load_uncompiled(self.path / POLICY_FILE)
+            with tempfile.TemporaryDirectory() as folder:
+                copy = Path(folder, POLICY_FILE)
+                copy.write_bytes(self._open(POLICY_FILE).getvalue())
+                return load_uncompiled(copy)
         except _READ_ERRORS as error:
             raise ValueError(
                 f"Can't load {self.path / POLICY_FILE}: {error}\nA model with layers of your own "
@@ -77,11 +99,36 @@ class Checkpoint:
             f"The checkpoint {self.path} is damaged ({reason}). Move it away to use the one before."
         )
 
+    def _open(self, name: str) -> io.BytesIO:
+        if name not in self._contents:
+            raise FileNotFoundError(f"it has no {name}")
+        return io.BytesIO(self._contents[name])
+
 
 def newest_checkpoint(base: Path) -> Checkpoint | None:
     """The newest checkpoint in a folder of numbered checkpoints, if there is one."""
-    folders = version_folders(base) if base.is_dir() else []
-    return Checkpoint(folders[-1]) if folders else None
+
+    def newest_folder() -> Path | None:
+        return next(reversed(version_folders(base)), None) if base.is_dir() else None
+
+    # A run that is training deletes a checkpoint only after adding a newer one. So a folder that is
+    # still the newest after it was read was read whole.
+    while True:
+        folder = newest_folder()
+        try:
+            checkpoint = None if folder is None else Checkpoint(folder)
+        except ValueError:
+            if folder == newest_folder():
+                raise
+        else:
+            if folder == newest_folder():
+                return checkpoint
+
+
+def furthest_checkpoint(behavior_folder: Path) -> Checkpoint | None:
+    """Where a behaviour resumes: its newest checkpoint, or its best if a kill left that ahead."""
+    found = (newest_checkpoint(behavior_folder / kind) for kind in (CHECKPOINTS, BEST))
+    return max(filter(None, found), key=lambda each: each.header.steps, default=None)
 
 
 def final_checkpoint(behavior_folder: Path) -> Checkpoint | None:
@@ -109,13 +156,20 @@ def find_checkpoint(path: Path) -> Checkpoint:
 
 
 def write_checkpoint(
-    base: Path, header: Header, arrays: Mapping[str, np.ndarray], policy: keras.Model, keep: int
+    base: Path,
+    header: Header,
+    arrays: Mapping[str, np.ndarray],
+    replay: Mapping[str, np.ndarray],
+    policy: keras.Model,
+    keep: int,
 ) -> None:
     """Adds a checkpoint to `base`, then deletes all but the newest `keep`. Below 1, all stay."""
 
     def write(staging: Path) -> None:
         (staging / HEADER_FILE).write_text(header.model_dump_json(), encoding="utf-8")
         np.savez(staging / STATE_FILE, allow_pickle=False, **arrays)
+        if replay:
+            np.savez(staging / REPLAY_FILE, allow_pickle=False, **replay)
         policy.save(staging / POLICY_FILE)
 
     publish_version(base, write)
@@ -123,3 +177,10 @@ def write_checkpoint(
     half_written = [entry for entry in base.glob(".*") if entry.is_dir()]
     for folder in outdated + half_written:
         shutil.rmtree(folder)
+
+
+def delete_older_replay_buffers(base: Path) -> None:
+    """Leaves a replay buffer only in the newest checkpoint of `base` that has one."""
+    files = [folder / REPLAY_FILE for folder in version_folders(base)]
+    for file in list(filter(Path.is_file, files))[:-1]:
+        file.unlink()

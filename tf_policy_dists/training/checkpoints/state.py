@@ -42,6 +42,25 @@ def replay_arrays(steps: Trajectory) -> Arrays:
     return {"/".join(map(str, ("replay", *path))): array for path, array in leaves(steps._asdict())}
 
 
+def replay_steps(
+    checkpoint: Checkpoint, blank_trajectory: Callable[[int], Trajectory], reward_strength: float
+) -> Trajectory | None:
+    """The saved replay buffer, oldest step first, or None if the checkpoint has none."""
+    # Formats 1 and 2 have it among the variables.
+    arrays = checkpoint.replay_arrays() or checkpoint.arrays()
+    try:
+        if len(records := arrays.get("replay", np.zeros(0))):
+            return format_1.replay_steps(records, blank_trajectory(len(records)), reward_strength)
+        if "replay/rewards" not in arrays:
+            return None
+        steps = blank_trajectory(len(arrays["replay/rewards"]))
+        for name, array in replay_arrays(steps).items():
+            array[...] = arrays[name]
+    except (KeyError, ValueError) as error:
+        raise checkpoint.damaged(error) from error
+    return steps
+
+
 class SavedState:
     """The arrays of a checkpoint of any format, for networks that should match it.
 
@@ -85,25 +104,6 @@ class SavedState:
     def restore(self, is_wanted: Callable[[str], bool]) -> None:
         """Assigns the wanted variables."""
         assign(self._variables, {k: x for k, x in self._values.items() if is_wanted(k)})
-
-    def replay_steps(
-        self, blank_trajectory: Callable[[int], Trajectory], reward_strength: float
-    ) -> Trajectory | None:
-        """The saved replay buffer, oldest step first, or None if the checkpoint has none."""
-        arrays = self.arrays
-        try:
-            if len(records := arrays.get("replay", np.zeros(0))):
-                return format_1.replay_steps(
-                    records, blank_trajectory(len(records)), reward_strength
-                )
-            if "replay/rewards" not in arrays:
-                return None
-            steps = blank_trajectory(len(arrays["replay/rewards"]))
-            for name, array in replay_arrays(steps).items():
-                array[...] = arrays[name]
-        except (KeyError, ValueError) as error:
-            raise self._checkpoint.damaged(error) from error
-        return steps
 
     def _shape_differences(self, is_wanted: Callable[[str], bool]) -> Iterable[Difference]:
         saved = {name: value.shape for name, value in self._values.items()}
