@@ -5,8 +5,10 @@ import functools
 import imageio.v2 as imageio
 import keras
 import numpy as np
+import pettingzoo
 import pytest
 from gymnasium import spaces
+from pettingzoo.utils import BaseParallelWrapper, turn_based_aec_to_parallel
 
 import tf_policy_dists as tpd
 from tests.model import models
@@ -115,6 +117,17 @@ def test_without_an_opponent_the_policy_plays_every_agent_with_a_state_for_each(
 def test_rewards_on_any_turn_count_even_for_an_agent_that_never_acts():
     game = TurnBased("abc", [{"rewards": {"b": 1, "c": 2}}, {"rewards": {"a": 4, "c": 8}}])
     assert tpd.evaluate(Always(0), game, 1).returns.tolist() == [4, 1, 2 + 8]
+
+
+def test_a_reward_counts_for_an_agent_that_has_left():
+    game = TurnBased("ab", [{"terminated": ["a"]}, {"rewards": {"a": 2, "b": 1}}])
+    assert tpd.evaluate(Always(0), game, 1).outcomes.tolist() == [1, -1]
+
+
+def test_a_game_that_is_converted_to_parallel_asks_only_the_mover():
+    game = turn_based_aec_to_parallel(pettingzoo.make("aec", TIC_TAC_TOE))
+    results = tpd.evaluate(FirstFree(), BaseParallelWrapper(game), 1, opponent=FirstFree())
+    assert counts(results) == {"player_1": (1, 0, 0), "player_2": (0, 0, 1)}
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,6 @@ def test_a_policy_with_memory_learns_to_beat_its_past(trainer_type, tmp_path):
     state = saved(tmp_path / "duel")[0]["self_play"]
     assert state["elo"] > state["snapshot_elos"][0] + 10
     policy = tpd.PolicyModel(result.model)
-    policy.act(np.array([[-1], [1]], np.float32), deterministic=True)
-    answers = policy.act(np.zeros((2, 1), np.float32), deterministic=True)
+    policy.act(np.array([[-1], [1]], np.float32), [True, True], deterministic=True)
+    answers = policy.act(np.zeros((2, 1), np.float32), [True, True], deterministic=True)
     assert answers.tolist() == [[0], [1]]

@@ -14,8 +14,6 @@ from tests.training.duels import ASYMMETRIC, SYMMETRIC, Duel, Versions, duel_con
 from tests.training.toy_tasks import STORED_RUNS, Guess, logged, saved
 from tf_policy_dists.training import self_play
 from tf_policy_dists.training.cluster import Cluster
-from tf_policy_dists.training.envs.environment import Agents, Steps
-from tf_policy_dists.training.policy_window import Rating
 from tf_policy_dists.training.settings.file import load_settings
 
 pytestmark = pytest.mark.slow
@@ -81,46 +79,10 @@ def test_elo_is_summarised_and_follows_the_results(train):
     assert elos[2] == pytest.approx(1000 + gains[0], abs=1e-4)
 
 
-class Rated:
-    """A `SelfPlay` whose learning team "A" plays the ratings that each game is given."""
-
-    def __init__(self, ratings_by_game):
-        self.rating, self.self_play = Rating(0), self_play.SelfPlay(None, True)
-        window = SimpleNamespace(rating=self.rating, learning_team=0, team_changes=0)
-        window.save_if_due = lambda _: None
-        self.self_play.add("A", 0, SimpleNamespace(steps=0, is_done=True), window)
-        opponent = SimpleNamespace(ratings_in=ratings_by_game.get, end_step=lambda: None)
-        self.self_play.opponents["B"] = opponent
-        self.self_play._rate_games({"A": Steps(Agents([1, 2], None, None, groups=[7, 7]))})
-
-    def end(self, id_, reward=0.0, **keys):
-        ended = Agents([id_], None, np.array([reward]), **keys)
-        self.self_play._rate_games({"A": Steps(None, ended)})
-        return self.rating.elo
-
-
-@pytest.mark.parametrize(
-    ("last", "elo"),
-    [
-        ({"reward": 0.1}, 0.5),
-        ({"reward": 0.5, "group_rewards": np.array([-1.0])}, -0.5),
-        ({"reward": 1, "truncated": np.array([True])}, 0),
-        ({"reward": 0, "games": [1]}, 1 / 2 - 1 / 11),
-        ({"reward": 1, "games": [2]}, 0),  # Either of two snapshots may have played it.
-        ({"reward": 1, "games": [3]}, 0),
-    ],
-)
-def test_a_game_is_rated_when_its_group_has_ended_and_its_opponent_is_known(last, elo):
-    rated = Rated({None: {Rating(0)}, 1: {Rating(400)}, 2: {Rating(0), Rating(0)}, 3: set()})
-    assert rated.end(1, reward=-1) == 0  # Its group plays on.
-    assert rated.end(3, reward=-1) == 0  # It never acted.
-    assert rated.end(2, **last) == pytest.approx(elo)
-
-
 def test_each_game_is_rated_against_the_snapshot_that_played_it(train, monkeypatch):
     env, rated = Duel(), []
 
-    def note(player, opponents, score):
+    def note(player, opponents, score, share):
         (snapshot,) = [x for x in versions.runs["X"].window.snapshots if x.rating in opponents]
         rated.append(int(np.argmax(snapshot.weights.values[-1])))
 

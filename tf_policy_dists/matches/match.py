@@ -14,7 +14,7 @@ import numpy as np
 from tf_policy_dists.acting.policy import Policy
 from tf_policy_dists.matches.legal_moves import LegalMoves
 from tf_policy_dists.matches.players import RANDOM, Players
-from tf_policy_dists.matches.results import DRAW, LOSS, WIN, Results
+from tf_policy_dists.matches.results import LOSS, WIN, Results
 from tf_policy_dists.spaces.description import describe_space
 from tf_policy_dists.specs.action_spaces import check_action_spaces_match
 from tf_policy_dists.training.envs.agent_mapping import (
@@ -22,6 +22,7 @@ from tf_policy_dists.training.envs.agent_mapping import (
     default_behavior,
     matching_keys,
 )
+from tf_policy_dists.training.envs.environment import compare_returns
 from tf_policy_dists.training.envs.gymnasium_api import ActionWriter
 from tf_policy_dists.training.envs.pettingzoo_api import Agent, Exit, Rewards, Turn, open_game
 
@@ -46,7 +47,7 @@ class _Game(NamedTuple):
             return LOSS if seat in self.forfeits else WIN
         own = self.returns[seat]
         best = max((value for other, value in self.returns.items() if other != seat), default=own)
-        return DRAW if math.isclose(own, best, abs_tol=1e-9) else WIN if own > best else LOSS
+        return compare_returns(own, best)
 
 
 class Match:
@@ -128,7 +129,7 @@ class Match:
         for steps in itertools.count():
             for event in events:
                 if isinstance(event, Rewards):
-                    for agent, reward in event.by_agent.items():
+                    for agent, reward in (event.by_agent | event.for_leavers).items():
                         totals[agent] += reward
                 else:
                     totals.setdefault(event.agent, 0.0)

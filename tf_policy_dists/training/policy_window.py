@@ -31,16 +31,16 @@ class Snapshot(NamedTuple):
     rating: Rating
 
 
-def rate_game(player: Rating, opponents: Sequence[Rating], score: float) -> None:
+def rate_game(player: Rating, opponents: Sequence[Rating], score: float, share: float = 1) -> None:
     """Moves the ratings after a game in which `player` scored 1, 0.5 or 0.
 
     The player gains `score - expected`, where expected = 1 / (1 + 10 ** ((opponent - player) /
     400)), and the opponent loses as much. That is Elo with K = 1, as in ML-Agents. Several
-    opponents each count for an equal share of the game.
+    opponents count equally, and together for the `share` of a game.
     """
     # The same logistic function as a tanh, which can't overflow.
     leads = np.array([player.elo - opponent.elo for opponent in opponents])
-    gains = (score - (1 + np.tanh(leads * np.log(10) / 800)) / 2) / len(opponents)
+    gains = share * (score - (1 + np.tanh(leads * np.log(10) / 800)) / 2) / len(opponents)
     for opponent, gain in zip(opponents, gains.tolist(), strict=True):
         player.elo += gain
         opponent.elo -= gain

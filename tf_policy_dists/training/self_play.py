@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import itertools
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
-
-import numpy as np
 
 from tf_policy_dists.training.behavior_run import BehaviorRun
 from tf_policy_dists.training.checkpoints.header import SelfPlayState
 from tf_policy_dists.training.envs.environment import (
-    Agents,
     Aggregation,
     GameResult,
     Statistic,
     Steps,
 )
-from tf_policy_dists.training.players import Opponent, games_of
+from tf_policy_dists.training.players import Opponent
 from tf_policy_dists.training.policy_window import PolicyWindow, rate_game
+from tf_policy_dists.training.referee import Referee, Verdict
 
 logger = logging.getLogger(__name__)
 
@@ -54,9 +51,9 @@ class SelfPlay:
         self._team_changes = saved.team_changes if saved else 0
         self._has_known_teams, self._time = has_known_teams, 0
         self._members: dict[str, _Member] = {}
-        # For each behaviour of the learning team, the group of each agent that is playing.
-        self._groups: dict[str, dict[int, int]] = {}
+        self._teams: dict[str, int] = {}
         self.opponents: dict[str, Opponent] = {}
+        self._referee = Referee(self._teams, self.opponents)
         self.wants_reset = False
 
     def add(self, name: str, team: int, run: BehaviorRun, window: PolicyWindow) -> None:
@@ -66,11 +63,11 @@ class SelfPlay:
         if (window.learning_team, window.team_changes) != (self._learning_team, self._team_changes):
             self._record_team(run, window)
         window.save_if_due(run.steps)
-        self._members[name] = _Member(team, run, window)
+        self._members[name], self._teams[name] = _Member(team, run, window), team
         self._give_role(name)
 
     def end_step(
-        self, all_steps: Mapping[str, Steps], finished_games: Sequence[GameResult] | None = None
+        self, all_steps: Mapping[str, Steps], finished_games: Sequence[GameResult] | None
     ) -> None:
         """Call it after every behaviour has acted on `all_steps`."""
         if not self._members:
@@ -78,8 +75,8 @@ class SelfPlay:
         self._time += 1
         if not self._has_known_teams:
             self._wait_for_teams()
-        self._rate_games(all_steps)
-        learning = [self._members[name] for name in self._groups]
+        self._rate(self._referee.watch(all_steps, finished_games))
+        learning = [x for x in self._members.values() if x.team == self._learning_team]
         for _, run, window in learning:
             window.save_if_due(run.steps)
         self._swap_opponents()
@@ -89,23 +86,21 @@ class SelfPlay:
     def abandon_episodes(self) -> None:
         """Forgets the games under way, before a reset, and draws new opponents."""
         self.wants_reset = False
-        self._groups.clear()
+        self._rate(self._referee.close())
         self.opponents.clear()
+        self._referee = Referee(self._teams, self.opponents)
         for name in self._members:
             self._give_role(name)
 
     def _give_role(self, name: str) -> None:
         team, run, window = self._members[name]
-        if team == self._learning_team:
-            self._groups[name] = {}
-        else:
+        if team != self._learning_team:
             self.opponents[name] = Opponent(name, run, window)
 
     def _wait_for_teams(self) -> None:
-        teams = {name: member.team for name, member in self._members.items()}
-        self._has_known_teams = len(set(teams.values())) > 1
+        self._has_known_teams = len(set(self._teams.values())) > 1
         if self._time >= STEPS_TO_APPEAR or all(x.run.is_done for x in self._members.values()):
-            check_teams(teams)
+            check_teams(self._teams)
 
     def _swap_opponents(self) -> None:
         opponents = self.opponents.values()
@@ -138,45 +133,13 @@ class SelfPlay:
         window.learning_team, window.team_changes = self._learning_team, self._team_changes
         window.team_changed_at, window.opponent_steps = run.steps, 0
 
-    def _rate_games(self, all_steps: Mapping[str, Steps]) -> None:
-        """Rates each learning agent that ends with the last of its group, unless cut short."""
-        present = {name: all_steps[name] for name in self._groups if name in all_steps}
-        results = [
-            result
-            for name, steps in present.items()
-            if steps.ended is not None
-            for result in self._results(name, steps.ended)
-        ]
-        playing = set()
-        if any(group for _, group, _, _ in results):
-            playing = {group for groups in self._groups.values() for group in groups.values()}
-        for name, group, game, score in results:
-            if not (group and group in playing):
-                self._rate(self._members[name], game, score)
-        for name, (deciding, _) in present.items():
-            if deciding is not None:
-                groups = itertools.repeat(0) if deciding.groups is None else deciding.groups
-                self._groups[name].update(zip(deciding.ids, groups, strict=False))
-        for opponent in self.opponents.values():
-            opponent.end_step()
-
-    def _results(self, name: str, ended: Agents) -> Iterator[tuple[str, int, int | None, float]]:
-        """Removes the ended agents. Their last reward's sign tells a win from a draw or a loss."""
-        rewards = ended.rewards + (0 if ended.group_rewards is None else ended.group_rewards)
-        scores = ((np.sign(rewards) + 1) / 2).tolist()
-        for row, (id_, game) in enumerate(zip(ended.ids, games_of(ended), strict=False)):
-            group = self._groups[name].pop(id_, None)
-            if group is not None and (ended.truncated is None or not ended.truncated[row]):
-                yield name, group, game, scores[row]
-
-    def _rate(self, member: _Member, game: int | None, score: float) -> None:
-        """Leaves a game unrated unless it is certain which snapshots played it."""
-        candidates = [opponent.ratings_in(game) for opponent in self.opponents.values()]
-        if any(candidates) and all(len(each) <= 1 for each in candidates):
-            rating = member.window.rating
-            rate_game(rating, [opponent for each in candidates for opponent in each], score)
-            if not member.run.is_done:
-                member.run.statistics.add([Statistic(ELO, rating.elo, Aggregation.AVERAGE)])
+    def _rate(self, verdicts: Iterable[Verdict]) -> None:
+        for learners, opponents, score, share in verdicts:
+            for name in learners:
+                _, run, window = self._members[name]
+                rate_game(window.rating, opponents, score, share)
+                if not run.is_done:
+                    run.statistics.add([Statistic(ELO, window.rating.elo, Aggregation.AVERAGE)])
 
 
 def check_teams(teams: Mapping[str, int]) -> None:

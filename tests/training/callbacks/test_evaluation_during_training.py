@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import tf_policy_dists as tpd
-from tests.training.toy_tasks import SIGN, Guess, config, logged, saved, sequential
-from tf_policy_dists.training.callbacks.export import export_run
+from tests.training.envs.toy_games import Bids, Simultaneous, TurnBased
+from tests.training.toy_tasks import SIGN, Guess, config, export_run, logged, saved, sequential
+from tf_policy_dists.training.envs.environment import Agents, Behavior, Environment, Steps
 
 pytestmark = pytest.mark.slow
 
@@ -111,3 +112,114 @@ def test_eval_env_counts_the_episodes_that_start_first_and_leaves_training_as_it
     train(Guess, settings, run_id="evaluated", eval_env=eval_env, callbacks=[Returns()])
     assert seen == [[30, 1, 1]] * 2
     np.testing.assert_equal(saved("results/evaluated")[1], saved("results/plain")[1])
+
+
+class PaysShifted(PaysAction):
+    def __init__(self, factor, offset):
+        self.factor, self.offset = factor, offset
+
+    def score(self, action):
+        return self.factor * action[0] + self.offset
+
+
+@pytest.mark.parametrize(
+    ("factor", "offset", "later", "best"), [(1, 100, 4, 5), (1, -100, 6, 6), (-1, 0, 4, 4)]
+)
+def test_after_a_resume_the_best_policy_is_compared_on_the_new_test(
+    train, factor, offset, later, best
+):
+    Script(5).play(train, max_steps=16)
+    test = PaysShifted(factor, offset)
+    result = Script(0, later).play(train, max_steps=32, resume=True, eval_env=test)
+    assert greedy(result.model) == best
+
+
+def test_the_best_policy_is_compared_against_the_same_opponent(train):
+    class Contest(Bids):
+        def step(self, actions):
+            observations, bids, *rest = super().step(actions)
+            return observations, {"a": bids["a"] - bids["b"], "b": bids["b"]}, *rest
+
+    # The returns of `a` are 1, -7 and -8, while the opponent improves.
+    scripts = {"a": Script(1, 3, 2), "b": Script(0, 10, 10)}
+
+    class Both(tpd.Callback):
+        def on_step(self, run):
+            scripts[run.behavior].on_step(run)
+
+    settings = config(evaluation={"interval": 16, "episodes": 1}, max_steps=48, jit_compile=False)
+    models = {name: script.model for name, script in scripts.items()}
+    keywords = {"agents": "ab", "actions": PaysAction.action_space}
+    results = train(Contest, settings, env_kwargs=keywords, model=models, callbacks=[Both()])
+    assert greedy(results["a"].model) == 3
+
+
+def evaluated(train, make, episodes):
+    """The returns of one evaluation of the only behaviour of `make()`."""
+    seen = []
+
+    class Returns(tpd.Callback):
+        def on_evaluation(self, run, returns):
+            seen.extend(returns.tolist())
+
+    settings = config(evaluation={"episodes": episodes}, max_steps=1, jit_compile=False)
+    train(make(), settings, eval_env=make(), callbacks=[Returns()], num_envs=1)
+    return seen
+
+
+@pytest.mark.parametrize("kind", [Simultaneous, TurnBased])
+def test_an_evaluation_counts_whole_games_even_with_agents_that_never_move(train, kind):
+    agents = [f"p_{index}" for index in range(20)]
+    moves = [{"rewards": dict.fromkeys(agents[:10], 1)}]
+    assert evaluated(train, lambda: kind(agents, moves), 3) == [0.5] * 3
+
+
+class Scene(Environment):
+    """Like Unity, it reports no games. Of 20 agents, ten earn 1 in a step, and ten 0 in `slow`."""
+
+    name = "Scene"
+
+    def __init__(self, slow, new_ids):
+        self.behaviors = {"A": Behavior(SIGN, Guess.action_space)}
+        self.slow, self.new_ids = slow, new_ids
+
+    def reset(self, seed):
+        self.time, self.ids = 0, np.arange(20)
+        return {"A": Steps(self.agents(self.ids))}
+
+    def step(self, actions):
+        self.time += 1
+        over = self.ids[: 10 if self.time % self.slow else 20]
+        ended = self.agents(over)._replace(rewards=1.0 * (over % 20 < 10))
+        over += 20 * self.new_ids
+        return {"A": Steps(self.agents(self.ids), ended)}
+
+    def agents(self, ids):
+        return Agents(ids.tolist(), np.zeros((len(ids), 1)), np.zeros(len(ids)))
+
+    def close(self):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("slow", "new_ids", "episodes", "count"),
+    [(1, True, 10, 20), (1, True, 30, 40), (5, False, 30, 40)],
+)
+def test_every_agent_of_a_scene_counts_equally(train, slow, new_ids, episodes, count):
+    returns = evaluated(train, lambda: Scene(slow, new_ids), episodes)
+    assert (len(returns), np.mean(returns)) == (count, 0.5)
+
+
+def test_a_group_reward_counts_for_a_member_that_left_before_it(train):
+    class Group(Scene):
+        def step(self, actions):
+            self.time += 1
+            if self.time % 2:
+                return {"A": Steps(self.agents(self.ids[1:]), self.agents(self.ids[:1]))}
+            ended = self.agents(self.ids[1:])._replace(group_rewards=np.ones(19))
+            return {"A": Steps(self.agents(self.ids), ended)}
+
+        def agents(self, ids):
+            return super().agents(ids)._replace(groups=[1] * len(ids))
+
+    assert evaluated(train, lambda: Group(1, False), 1) == [1] * 20

@@ -79,6 +79,23 @@ def test_each_outcome_goes_to_the_agent_and_the_decision_that_earned_it(actor):
     np.testing.assert_allclose(second.log_probs, expected, rtol=1e-5)
 
 
+@pytest.mark.parametrize("is_drained", [False, True])
+def test_an_abandoned_episode_neither_ends_nor_runs_on_into_the_next(actor, is_drained):
+    collector = make_collector(actor)
+    for _ in range(2):
+        collector.receive(Steps(agents([(0, 0, 1)])))
+        collector.act()
+    parts = [collector.drain()] if is_drained else []
+    collector.abandon_episodes()
+    for steps in (Steps(agents([(0, 0, 0)])), Steps(None, agents([(0, 0, 2)]))):
+        collector.receive(steps)
+        collector.act()
+    parts.append(collector.drain())
+    steps = optree.tree_map(lambda *arrays: np.concatenate(arrays), *parts)
+    assert steps.agent_ids[0] != steps.agent_ids[1]
+    assert (steps.ends_episode.tolist(), steps.truncated.tolist()) == ([0, 1], [1, 0])
+
+
 def test_an_agent_holds_its_own_noise_for_the_set_number_of_steps(actor):
     collector, actions = make_collector(actor, seed_hold_steps=3), []
     for _ in range(7):

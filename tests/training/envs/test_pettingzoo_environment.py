@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pettingzoo
 import pytest
-from pettingzoo.utils import parallel_to_aec
+from pettingzoo.utils import BaseParallelWrapper, parallel_to_aec, turn_based_aec_to_parallel
 
 from tests.training.envs.toy_games import Simultaneous, TurnBased
 from tf_policy_dists.training.envs.opening import open_environment
@@ -131,6 +131,42 @@ def test_a_parallel_game_has_the_same_returns_through_pettingzoos_conversion():
     ]
 
 
+class ReadsEveryAction(BaseParallelWrapper):
+    def step(self, actions):
+        return super().step({agent: int(actions[agent]) for agent in self.agents})
+
+
+@pytest.mark.parametrize("wrap", [lambda game: game, ReadsEveryAction, parallel_to_aec])
+def test_only_the_mover_acts_in_a_turn_based_game_that_is_converted_to_parallel(wrap):
+    moves = [
+        {"rewards": {"a": 1, "b": 2}},
+        {"rewards": {"a": 4}, "next": "b"},
+        {"rewards": {"b": 8}},
+    ]
+    game = TurnBased("ab", moves, masks="info")
+    assert list(map(summary, play(wrap(turn_based_aec_to_parallel(game)), 4))) == [
+        [("a", "acts", 0, 0)],
+        [("b", "acts", 1, 0)],
+        [("b", "acts", 2, 2)],
+        [("a", "terminated", 3, 1 + 4), ("a", "acts", 0, 0), ("b", "terminated", 3, 8)],
+        [("b", "acts", 1, 0)],
+    ]
+    assert game.actions == [{"a": 0}, {"b": 1}, {"b": 2}, {"a": 0}]
+
+
+@BOTH
+def test_a_reward_to_an_agent_that_has_left_counts_for_its_last_action(kind):
+    moves = [{"rewards": {"a": -1}, "terminated": ["a"], "next": "b"}, {"rewards": {"a": 4}}]
+    with open_environment(kind("ab", moves)) as environment:
+        steps, returns, results = environment.reset(0), [], []
+        for _ in range(6):
+            steps = environment.step({k: np.array([0]) for k, x in steps.items() if x.deciding})
+            returns += [x[3] for x in summary(steps) if x[:2] == ("a", "terminated")]
+            results += [result.returns["a"] for result in environment.finished_games]
+    # Only the first game shows that leavers are paid.
+    assert (returns, results) == ([-1, 3, 3], [3, 3, 3])
+
+
 @BOTH
 @pytest.mark.parametrize("source", ["observation", "info", "undeclared"])
 def test_masks_are_read_and_a_finished_agents_may_allow_nothing(kind, source):
@@ -190,6 +226,13 @@ def test_a_group_has_a_number_for_each_game_of_each_copy(notices):
 def test_opponents_in_one_group_get_one_notice(notices):
     play(Simultaneous(["p_0", "p_1"], [{"rewards": {"p_0": 1, "p_1": -1}}]), 3, settings=POCA)
     assert notices.text.count("cancel out") == 1
+
+
+def test_a_group_whose_rewards_always_cancel_out_is_refused():
+    transfer = {"rewards": {"p_0": 1, "p_1": -1}}
+    with pytest.raises(ValueError, match=r"no reward to learn from.*add self_play"):
+        play(Simultaneous(["p_0", "p_1"], [transfer]), 100, settings=POCA)
+    play(Simultaneous(["p_0", "p_1"], [transfer, {"rewards": {"p_0": 1}}]), 200, settings=POCA)
 
 
 @BOTH

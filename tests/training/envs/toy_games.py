@@ -65,7 +65,7 @@ class _Scripted:
         terminated = move.get("terminated", rest if self._time == len(self._moves) else ())
         self._finished = [*terminated, *truncated]
         return (
-            {agent: move.get("rewards", {}).get(agent, 0) for agent in self.agents},
+            dict.fromkeys(self.agents, 0) | move.get("rewards", {}),
             {agent: agent in terminated for agent in self.agents},
             {agent: agent in truncated for agent in self.agents},
         )
@@ -88,7 +88,7 @@ class TurnBased(_Scripted, AECEnv):
         self.rewards, self.terminations, self.truncations = self._move({mover: action})
         self.infos = self._infos(self.agents)
         kept = self._cumulative_rewards | {mover: 0}
-        self._cumulative_rewards = {agent: kept.get(agent, 0) for agent in self.agents}
+        self._cumulative_rewards = {agent: kept.get(agent, 0) for agent in self.rewards}
         self._accumulate_rewards()
         self._deads_step_first()
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
 import logging
+import math
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -12,12 +14,14 @@ from tf_policy_dists.specs.names import leaves
 from tf_policy_dists.training.behavior_run import BehaviorRun
 from tf_policy_dists.training.callbacks.callback import Callback, Interval
 from tf_policy_dists.training.checkpoints import state
-from tf_policy_dists.training.checkpoints.files import BEST, newest_checkpoint
-from tf_policy_dists.training.data.actor import Actor
+from tf_policy_dists.training.checkpoints.files import BEST, Checkpoint, newest_checkpoint
+from tf_policy_dists.training.data.actor import Actor, FrozenWeights
 from tf_policy_dists.training.data.collector import Collector
-from tf_policy_dists.training.envs.environment import Environment
+from tf_policy_dists.training.envs.environment import Environment, Steps
 from tf_policy_dists.training.networks.policy_network import nested_spaces
+from tf_policy_dists.training.networks.variable_names import name_variables
 from tf_policy_dists.training.settings import behavior as behavior_settings
+from tf_policy_dists.training.sides import Member, Sides
 
 logger = logging.getLogger(__name__)
 
@@ -46,43 +50,68 @@ class Evaluator:
         self._is_interrupted = is_interrupted
         self._actors: dict[str, Actor] = {}
 
-    def play(self, behavior: str, episodes: int) -> np.ndarray | None:
-        """The returns of the behaviour's first `episodes` episodes, or None if interrupted.
+    def play(
+        self, behavior: str, episodes: int, weights: FrozenWeights | None = None
+    ) -> np.ndarray | None:
+        """The behaviour's returns, or None if interrupted. `weights` stand in for its own.
 
-        The episodes that start first are counted. Those that end first would be the short ones.
+        In a game, each return is the mean over the behaviour's agents. The games or episodes that
+        start first are counted, since those that end first would be the short ones.
         """
-        collectors: dict[str, Collector] = {}
-        returns: dict[int, float] = {}
+        try:
+            return self._play(behavior, episodes, weights)
+        except (KeyboardInterrupt, Exception):
+            # A second Ctrl-C ends a step that hangs, and a first may kill the environment.
+            if self._is_interrupted():
+                return None
+            raise
+
+    def has_other_behaviors(self) -> bool:
+        """Whether other policies play too, so that the test changes as they learn."""
+        return len(self._runs) > 1
+
+    def _play(
+        self, behavior: str, episodes: int, weights: FrozenWeights | None
+    ) -> np.ndarray | None:
+        environment, collectors = self._environment, dict[str, Collector]()
+        all_steps = environment.reset(self._seed)
+        name_there = (
+            next(iter(environment.behaviors)) if has_one_behavior(environment) else behavior
+        )
+        counted = _CountedEpisodes(environment, name_there, episodes)
+        games: dict[int, float] = {}
         last_end = 0
-        all_steps = self._environment.reset(self._seed)
         for time in itertools.takewhile(lambda _: not self._is_interrupted(), itertools.count()):
             actions = {}
             for name, steps in all_steps.items():
                 if name not in collectors:
                     collectors[name] = self._collector(name, behavior)
-                for episode in collectors[name].receive(steps):
-                    if self._trained_name(name, behavior) == behavior and episode.number < episodes:
-                        earned = episode.reward + (episode.group_reward or 0.0)
-                        returns[episode.number], last_end = earned, time
-                if (action := collectors[name].act()) is not None:
-                    actions[name] = action
-            if len(returns) == episodes:
-                return np.array([returns[number] for number in range(episodes)])
+                if collectors[name].receive(steps) and name == name_there:
+                    last_end = time
+                if steps.deciding is not None and (count := len(steps.deciding.ids)):
+                    stand_in = [weights] * count if weights and name == name_there else None
+                    actions[name] = collectors[name].act(stand_in)
+            for result in environment.finished_games or ():
+                if result.game < episodes:
+                    games[result.game] = result.returns.get(name_there, 0.0)
+            if len(games) == episodes:
+                return np.array([games[number] for number in range(episodes)])
+            # A world that never ends has no games to count, only the episodes of its agents.
+            has_games = environment.finished_games is not None and (games or time < LONG_EPISODE)
+            if (returns := counted.receive(all_steps)) is not None and not has_games:
+                return returns
             if time - last_end == LONG_EPISODE:
                 logger.warning(
                     "An evaluation episode of %s has lasted %d steps. If it has no end, press "
                     "Ctrl-C and wrap the environment in gymnasium.wrappers.TimeLimit.",
                     *(behavior, LONG_EPISODE),
                 )
-            all_steps = self._environment.step(actions)
+            all_steps = environment.step(actions)
         return None
 
-    def _trained_name(self, name: str, evaluated: str) -> str:
-        """A Gymnasium environment with another id still stands for the one behaviour."""
-        return evaluated if has_one_behavior(self._environment) else name
-
     def _collector(self, name: str, evaluated: str) -> Collector:
-        name = self._trained_name(name, evaluated)
+        # A Gymnasium environment with another id still stands for the one behaviour.
+        name = evaluated if has_one_behavior(self._environment) else name
         if name not in self._runs:
             raise ValueError(
                 f"`eval_env` has the behaviour {name!r}, but only {list(self._runs)} are being "
@@ -97,8 +126,51 @@ class Evaluator:
         return collector
 
 
+class _CountedEpisodes:
+    """Chooses the episodes that an evaluation counts, where games are unknown.
+
+    Of independent copies, those are the first `wanted` to start. A scene's agents may have unlike
+    parts in one game, so there every agent plays as often as the others, which may take more.
+    """
+
+    def __init__(self, environment: Environment, behavior: str, wanted: int) -> None:
+        self._behavior, self._wanted = behavior, wanted
+        self._is_scene = environment.num_agents is None
+        self._sides = Sides(lambda name: environment.behaviors[name].team)
+        self._counted: list[Member] = []
+        self._running: list[Member] = []
+        self._counts_by_agent: collections.Counter[int] = collections.Counter()
+
+    def receive(self, all_steps: Mapping[str, Steps]) -> np.ndarray | None:
+        """Returns what each counted episode earned, once all have ended."""
+        started, _ = self._sides.receive(all_steps)
+        self._running = [member for member in self._running if not member.has_ended]
+        for member in started:
+            if member.behavior == self._behavior and self._counts(member):
+                self._counted.append(member)
+                self._running.append(member)
+                self._counts_by_agent[member.id] += 1
+        if self._running or len(self._counted) < self._wanted:
+            return None
+        return np.array([member.earned for member in self._counted])
+
+    def _counts(self, member: Member) -> bool:
+        lacks_episodes = len(self._counted) < self._wanted
+        if not self._is_scene:
+            return lacks_episodes
+        if (count := self._counts_by_agent[member.id]) == 0:
+            # A new agent may share a game with any of the first episodes that is still running.
+            return lacks_episodes or not all(x.has_ended for x in self._counted[: self._wanted])
+        is_behind = count * len(self._counts_by_agent) < self._wanted
+        # Agents that never come back leave their part to the others.
+        return is_behind or (lacks_episodes and not self._running)
+
+
 class Evaluation(Callback):
     """Evaluates at intervals and at the end, and saves each best policy in the folder `best`.
+
+    Returns are compared only on the same test. Whenever that may have changed, the best policy
+    plays again: after a resume, in a new lesson, and always beside other behaviours.
 
     Args:
         settings: The behaviour's `evaluation` block.
@@ -112,9 +184,9 @@ class Evaluation(Callback):
         self._settings, self._evaluator, self._listener = settings, evaluator, listener
 
     def on_start(self, run: BehaviorRun) -> None:
-        best = newest_checkpoint(run.folder / BEST)
-        self._best_return = None if best is None else best.header.mean_return
-        self._best_lessons = {} if best is None else best.header.lessons
+        self._best_return = -math.inf
+        # The lessons in which this process measured that return, or None if it hasn't yet.
+        self._measured_in: Mapping[str, int] | None = None
         self._interval = Interval(self._settings.interval, run.steps)
         self._evaluated_at = run.steps
 
@@ -123,25 +195,44 @@ class Evaluation(Callback):
             self._evaluate(run)
 
     def on_end(self, run: BehaviorRun) -> None:
-        if run.steps > self._evaluated_at or self._best_return is None:
+        if run.steps > self._evaluated_at or newest_checkpoint(run.folder / BEST) is None:
             self._evaluate(run)
 
     def _evaluate(self, run: BehaviorRun) -> None:
         returns = self._evaluator.play(run.behavior, self._settings.episodes)
-        if returns is None:
+        if returns is None or not self._measure_best(run):
             return
         self._evaluated_at, mean = run.steps, float(returns.mean())
-        if self._best_lessons != run.header.lessons:
-            # A return from an earlier lesson can't be compared with this one.
-            self._best_return, self._best_lessons = None, run.header.lessons
         # Of two equal policies, the one that has trained longer is usually the more robust.
-        if self._best_return is None or mean >= self._best_return:
+        if mean >= self._best_return:
             run.write_to(run.folder / BEST, keep=1, with_replay=False, mean_return=mean)
             self._best_return = mean
         target = self._settings.stop_at_return
         if target is not None and mean >= target and not run.has_lessons_left:
             run.stop()
         self._listener.on_evaluation(run, returns)
+
+    def _measure_best(self, run: BehaviorRun) -> bool:
+        """Makes `_best_return` that of the present test. Returns False if interrupted."""
+        is_same_test = self._measured_in == run.header.lessons
+        if is_same_test and not self._evaluator.has_other_behaviors():
+            return True
+        if best := newest_checkpoint(run.folder / BEST):
+            weights = _policy_weights(best, run)
+            returns = self._evaluator.play(run.behavior, self._settings.episodes, weights)
+            if returns is None:
+                return False
+            self._best_return = float(returns.mean())
+        self._measured_in = run.header.lessons
+        return True
+
+
+def _policy_weights(checkpoint: Checkpoint, run: BehaviorRun) -> FrozenWeights:
+    arrays = checkpoint.arrays()
+    try:
+        return FrozenWeights([arrays[name] for name in name_variables("policy", run.model.weights)])
+    except KeyError as error:
+        raise checkpoint.damaged(error) from error
 
 
 class RestoreBest(Callback):

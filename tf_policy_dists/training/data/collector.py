@@ -146,7 +146,7 @@ class Collector:
         start = 0
         for agent in agents:
             end = start + len(agent.steps)
-            agent_ids[start:end] = agent.id
+            agent_ids[start:end] = agent.episode_number
             is_cut[start + self._time_horizon - 1 : end : self._time_horizon] = True
             is_cut[end - 1] = True
             terminated[end - 1], ends_episode[end - 1] = agent.terminated, agent.has_ended
@@ -168,9 +168,7 @@ class Collector:
         )
 
     def abandon_episodes(self) -> None:
-        """Truncates every episode, before a reset. Their steps are kept, but not their returns."""
-        for agent in self._live.values():
-            agent.has_ended = True
+        """Forgets every episode, before a reset. Their steps are kept, but none counts as ended."""
         self._ended += [agent for agent in self._live.values() if agent.steps]
         self._live.clear()
 

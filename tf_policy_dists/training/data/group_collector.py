@@ -38,6 +38,7 @@ class _Member:
     """An agent's latest step, and its group's two sums of rewards when that step began."""
 
     episode: int
+    began_at: int
     group: _Group
     step: _Step
     own_rewards: float
@@ -56,7 +57,8 @@ class _Group:
     Attributes:
         views: The latest view of each member, by agent id.
         own_rewards, group_rewards: The sums so far of all members' rewards, and of the group's.
-        leavers: Former members whose last step goes on until a mate's next step shows its outcome.
+        leavers: Former members whose last step goes on until a mate has answered it: until a mate
+            completes a step that began no earlier. In a turn-based game, that is a whole round.
     """
 
     number: int
@@ -64,6 +66,11 @@ class _Group:
     own_rewards: float = 0.0
     group_rewards: float = 0.0
     leavers: list[_Member] = dataclasses.field(default_factory=list)
+
+    def read_total(self, step: Agents, row: int) -> None:
+        """Takes the environment's sum of the members' rewards, which is complete, if it has one."""
+        if step.group_totals is not None and self.number > 0:
+            self.own_rewards = float(step.group_totals[row])
 
 
 @dataclasses.dataclass(slots=True)
@@ -88,25 +95,28 @@ class GroupCollector(Collector):
         self._groups: dict[int, _Group] = {}
         self._members: dict[int, _Member] = {}
         self._steps_by_episode: dict[int, list[_Step]] = collections.defaultdict(list)
-        self._places = 1
+        self._places, self._time = 1, 0
 
     def receive(self, steps: Steps) -> list[Episode]:
         ended = [self._live.get(id_) for id_ in steps.ended.ids] if steps.ended else []
         episodes = super().receive(steps)
+        self._time += 1
         reports: dict[_Group, _Reports] = {}
         if steps.ended:
             self._complete_steps(ended, steps.ended, reports)
-        left_early = set()
-        for group, reported in reports.items():
-            if group.views:
-                left_early |= {x.episode for x in (*reported.terminated, *reported.truncated)}
-            else:  # The group is over, even if its number is used again at once.
-                del self._groups[group.number]
+            if steps.ended.group_totals is None:
+                # A group without members is over, even if its number is used again at once.
+                for group in reports:
+                    if not group.views:
+                        del self._groups[group.number]
         if steps.deciding and self._deciding:
             self._complete_steps(self._deciding, steps.deciding, reports)
             self._begin_steps(steps.deciding)
+        left_early = set()
         for group, reported in reports.items():
             self._record_outcomes(group, reported)
+            if group.views:
+                left_early |= {x.episode for x in (*reported.terminated, *reported.truncated)}
         return [x._replace(left_early=x.number in left_early) for x in episodes]
 
     def act(self, *args: Any, **kwargs: Any) -> Any:
@@ -152,6 +162,7 @@ class GroupCollector(Collector):
                     # Each member reports the group's reward since its own decision.
                     group.group_rewards = member.group_rewards + float(step.group_rewards[row])
             group.own_rewards += float(step.rewards[row])
+            group.read_total(step, row)
             del group.views[agent.id]
             if self.keeps_steps and agent.decision:
                 self._steps_by_episode[member.episode].append(member.step)
@@ -172,12 +183,18 @@ class GroupCollector(Collector):
             if (group := self._groups.get(number)) is None:
                 group = self._groups[number] = _Group(number)
             group.views[agent.id] = _View(agent.inputs)
+            group.read_total(step, row)
             joined.append(group)
         views = {group: tuple(group.views.values()) for group in set(joined)}
         for agent, group in zip(self._deciding, joined, strict=True):
             begun = _Step(group.views[agent.id], views[group])
             self._members[agent.id] = _Member(
-                agent.episode_number, group, begun, group.own_rewards, group.group_rewards
+                agent.episode_number,
+                self._time,
+                group,
+                begun,
+                group.own_rewards,
+                group.group_rewards,
             )
 
     def _record_outcomes(self, group: _Group, reports: _Reports) -> None:
@@ -190,7 +207,8 @@ class GroupCollector(Collector):
         if next_views := going_on or tuple(reports.terminated.values()):
             for member in (*reports.truncated, *leavers):
                 member.end_step(next_views, terminated=not going_on)
-        group.leavers = [] if reports.deciding else leavers
+        answered = max((member.began_at for member in reports.deciding), default=0)
+        group.leavers = [member for member in leavers if member.began_at > answered]
         if not group.views and self._groups.get(group.number) is group:
             del self._groups[group.number]
 

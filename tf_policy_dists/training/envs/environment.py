@@ -60,9 +60,9 @@ class Behavior:
             folder of that export.
         team: Which side the agents play for. Agents of one kind on two teams are two behaviours,
             named as in ML-Agents: "Striker?team=0" and "Striker?team=1".
-        channels_last: True if the environment knows that its images are exactly the observations
-            with three axes, (height, width, channels). Otherwise the layout is found from each
-            observation's shape and bounds.
+        channels_last: True for Unity, whose images are exactly the observations with three axes,
+            (height, width, channels), and get ML-Agents' encoders. Otherwise the layout is found
+            from each observation's shape and bounds.
         sensor_types: The type of each special part of the observation, by the keys that lead to it.
     """
 

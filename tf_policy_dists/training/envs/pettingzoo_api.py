@@ -41,9 +41,15 @@ class Exit(NamedTuple):
 
 
 class Rewards(NamedTuple):
-    """The rewards of one move, for every agent that is in the game. At least one isn't 0."""
+    """The rewards of one move. At least one isn't 0.
+
+    Attributes:
+        by_agent: For every agent that is in the game.
+        for_leavers: For those agents that have left the game and are paid all the same.
+    """
 
     by_agent: dict[Agent, float]
+    for_leavers: dict[Agent, float]
 
 
 Event = Turn | Exit | Rewards
@@ -67,8 +73,29 @@ def wraps_other_interface(wrapper: Any, env: Any) -> bool:
 
 def open_game(env: Any, read: ObservationReader) -> Game:
     """Returns `env` as a Game, whose events hold `read(agent, observation)`."""
-    is_turn_based = isinstance(env, sys.modules["pettingzoo"].AECEnv)
-    return (_TurnBasedGame if is_turn_based else _ParallelGame)(env, read)
+    from pettingzoo import AECEnv
+
+    if _converts_turns(env):
+        env = env.aec_env
+    return (_TurnBasedGame if isinstance(env, AECEnv) else _ParallelGame)(env, read)
+
+
+def _converts_turns(env: Any) -> bool:
+    """Whether `env` comes from `turn_based_aec_to_parallel`, which plays one action a step."""
+    from pettingzoo.utils.conversions import turn_based_aec_to_parallel_wrapper
+
+    return isinstance(env, turn_based_aec_to_parallel_wrapper)
+
+
+def _converted_game(env: Any) -> Any:
+    """The game inside a `turn_based_aec_to_parallel` that other wrappers hide, or None."""
+    layers, seen = [env], set()
+    while layers:
+        if _converts_turns(layer := layers.pop()):
+            return layer.aec_env
+        seen.add(id(layer))
+        layers += [x for x in vars(layer).values() if is_game(x) and id(x) not in seen]
+    return None
 
 
 class Game(abc.ABC):
@@ -87,6 +114,8 @@ class Game(abc.ABC):
         self.possible_agents: list[Agent] | None = None if agents is None else list(agents)
         # The agents in the game, each with its latest observation.
         self._present: dict[Agent, Any] = {}
+        self._leavers: set[Agent] = set()
+        self._converted = _converted_game(env)
         self._has_dropped_reward = False
 
     @abc.abstractmethod
@@ -97,12 +126,25 @@ class Game(abc.ABC):
     def step(self, actions: Mapping[Agent, Any]) -> list[Event]:
         """Plays an action for each agent whose turn it is."""
 
+    def _is_waiting(self, agent: Agent) -> bool:
+        """Whether the game asks for an action of `agent` out of turn, only to ignore it."""
+        if self._converted is None:
+            return False
+        if (mover := self._converted.agent_selection) not in self.env.agents:
+            raise ValueError(
+                f"It is the turn of {mover!r} in {self.name}, but the wrappers around "
+                f"turn_based_aec_to_parallel have the agents {self.env.agents}. Give the "
+                "turn-based game without that conversion."
+            )
+        return agent != mover
+
     def _turn(self, agent: Agent, observation: Any, info: Any) -> Turn:
         self._present[agent] = read = self._read(agent, observation)
         return Turn(agent, read, _mask(observation, info))
 
     def _exit(self, agent: Agent, observation: Any, truncated: bool, info: Any) -> Exit:
         latest = self._present.pop(agent, None)
+        self._leavers.add(agent)
         if observation is None and truncated:
             raise ValueError(
                 f"{self.name} truncated the episode of {agent!r} without a last observation. The "
@@ -119,19 +161,21 @@ class Game(abc.ABC):
             return []
         by_agent = {agent: earned.pop(agent, 0.0) for agent in self._present}
         by_agent |= {agent: earned.pop(agent) for agent in agents if earned.get(agent)}
+        paid = [agent for agent, reward in earned.items() if reward and agent in self._leavers]
+        for_leavers = {agent: earned.pop(agent) for agent in paid}
         if any(earned.values()) and not self._has_dropped_reward:
             self._has_dropped_reward = True
             logger.warning(
-                "%s gave rewards to agents that are not in the game, and they are not counted: %s.",
+                "%s gave rewards to agents that have not joined, and they are not counted: %s.",
                 *(self.name, {agent: reward for agent, reward in earned.items() if reward}),
             )
-        return [Rewards(by_agent)] if any(by_agent.values()) else []
+        return [Rewards(by_agent, for_leavers)] if for_leavers or any(by_agent.values()) else []
 
 
 class _TurnBasedGame(Game):
     def reset(self, seed: int) -> list[Event]:
         self.env.reset(seed=seed)
-        self._present = dict.fromkeys(self.env.agents)
+        self._present, self._leavers = dict.fromkeys(self.env.agents), set()
         self._since_turn: dict[Agent, float] = {}
         return self._until_next_turn()
 
@@ -162,7 +206,10 @@ class _TurnBasedGame(Game):
             observation, reward, terminated, truncated, info = env.last()
             self._check_reward(agent, api.read_number(reward, "reward"))
             if not (terminated or truncated):
-                return [*events, self._turn(agent, observation, info)]
+                if not self._is_waiting(agent):
+                    return [*events, self._turn(agent, observation, info)]
+                env.step(env.action_space(agent).sample())
+                continue
             events.append(self._exit(agent, observation, not terminated, info))
             env.step(None)
             if agent in env.agents and (env.terminations[agent] or env.truncations[agent]):
@@ -188,12 +235,16 @@ class _TurnBasedGame(Game):
 class _ParallelGame(Game):
     def reset(self, seed: int) -> list[Event]:
         observations, infos = api.read_reset(self.env.reset(seed=seed))
-        self._present = {}
+        self._present, self._leavers = {}, set()
         return self._turns(self.env.agents, observations, infos)
 
     def step(self, actions: Mapping[Agent, Any]) -> list[Event]:
         # A game may read the actions by position, so they come in the order of its agents.
         ordered = {agent: actions[agent] for agent in self.env.agents if agent in actions}
+        if self._converted is not None:
+            # A wrapper may expect an action of every agent, though only the mover's is played.
+            unused = {agent: self.env.action_space(agent).sample() for agent in self.env.agents}
+            ordered = unused | ordered
         result = api.read_step(self.env.step(ordered))
         if not all(isinstance(part, Mapping) for part in result):
             raise ValueError(
@@ -218,7 +269,8 @@ class _ParallelGame(Game):
                 f"{self.name} has {lacking} in `agents`, but gave them no observation. Give one to "
                 "every agent in the game, at each step and reset."
             )
-        return [self._turn(agent, observations[agent], infos.get(agent)) for agent in agents]
+        turns = [self._turn(agent, observations[agent], infos.get(agent)) for agent in agents]
+        return [turn for turn in turns if not self._is_waiting(turn.agent)]
 
 
 def _mask(observation: Any, info: Any) -> Any:

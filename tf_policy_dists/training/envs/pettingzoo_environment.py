@@ -13,7 +13,13 @@ import numpy as np
 
 from tf_policy_dists.training.envs.agent_mapping import AgentMapping, Role
 from tf_policy_dists.training.envs.copies import LocalCopies
-from tf_policy_dists.training.envs.environment import Agents, Behavior, Environment, Steps
+from tf_policy_dists.training.envs.environment import (
+    Agents,
+    Behavior,
+    Environment,
+    GameResult,
+    Steps,
+)
 from tf_policy_dists.training.envs.gymnasium_api import ActionWriter, stack
 from tf_policy_dists.training.envs.gymnasium_environment import check_render_mode
 from tf_policy_dists.training.envs.gymnasium_masks import MaskBatcher
@@ -25,20 +31,55 @@ from tf_policy_dists.training.settings.schema import Settings
 logger = logging.getLogger(__name__)
 
 
+# After this many rewards that cancel out within a group, and no others, its agents are opponents.
+_MOST_CANCELLED_REWARDS = 100
+
+
+@dataclasses.dataclass(slots=True)
+class _Group:
+    """A group in one game: the sum of its rewards, and how many members have acted and play on."""
+
+    number: int
+    total: float = 0.0
+    playing: int = 0
+
+
 @dataclasses.dataclass(slots=True)
 class _Player:
-    """One agent of one copy. `reward` is what it has earned, and hasn't been told of yet."""
+    """One episode of an agent. `reward` is what it has earned, and hasn't been told of yet."""
 
     id: int
     copy: int
+    game: int
     agent: Agent
     role: Role
+    group: _Group | None
     reward: float = 0.0
     has_acted: bool = False
 
 
-# One row of `Agents`: the player, its turn or exit, its reward, and the number of its group.
-_Row = tuple[_Player, Any, float, int]
+@dataclasses.dataclass(slots=True)
+class _Game:
+    """The game that one copy is playing.
+
+    Attributes:
+        returns: The sum of the rewards of every agent that has been in the game.
+        held_exits: The ends of episodes that aren't reported yet, as they may still earn more.
+        last_exits: For each team, the last step at which an agent left, and whether a time limit
+            made one leave then.
+    """
+
+    number: int
+    copy: int
+    players: dict[Agent, _Player] = dataclasses.field(default_factory=dict)
+    groups: dict[Hashable, _Group] = dataclasses.field(default_factory=dict)
+    returns: dict[Agent, float] = dataclasses.field(default_factory=dict)
+    held_exits: dict[Agent, tuple[_Player, Exit]] = dataclasses.field(default_factory=dict)
+    last_exits: dict[int, tuple[int, bool]] = dataclasses.field(default_factory=dict)
+
+
+# One row of `Agents`: the player, its turn or exit, and its reward.
+_Row = tuple[_Player, Any, float]
 
 
 class PettingZooEnvironment(Environment):
@@ -47,6 +88,10 @@ class PettingZooEnvironment(Environment):
     The step that ends a game reports every agent that was still in it as ended, and the first turn
     of the next game. An agent that leaves and rejoins has two episodes. A reward that comes before
     an agent's first turn is added to the reward of its first action, so its return is the game's.
+
+    The end of an episode is reported late if its last action may earn more. The last playing member
+    of a group waits for a mate's first turn, or for the end of the game. Once the environment has
+    paid an agent that had left, every leaver waits for the end of its game.
 
     Each episode of an agent has a new id, and each game gives its groups new numbers. All rewards
     are the agents' own: PettingZoo has no group reward.
@@ -75,7 +120,8 @@ class PettingZooEnvironment(Environment):
         self.behaviors: dict[str, Behavior] = {}
         self._settings: Settings | None = None
         self._ids, self._group_numbers = itertools.count(), itertools.count(1)
-        self._has_warned_of_rivals = False
+        self._time = self._cancelled_rewards = 0
+        self._pays_leavers = self._has_paid_a_group = False
 
     def first_game(self) -> Any:
         """PettingZoo's own environment, of the first copy."""
@@ -94,8 +140,8 @@ class PettingZooEnvironment(Environment):
     def reset(self, seed: int) -> Mapping[str, Steps]:
         if self._settings is None:
             self.map_agents(Settings())
-        self._players: list[dict[Agent, _Player]] = [{} for _ in range(self._count)]
-        self._groups: list[dict[Hashable, int]] = [{} for _ in range(self._count)]
+        self._games: dict[int, _Game] = {}
+        self._game_numbers = itertools.count()
         self._copies.ask("note_first_seed", seed)
         return self._steps(self._copies.start(seed))
 
@@ -103,7 +149,7 @@ class PettingZooEnvironment(Environment):
         by_copy: list[dict[Agent, Any]] = [{} for _ in range(self._count)]
         for name, rows in self._deciding.items():
             members = self._writers[name].members(actions[name], len(rows))
-            for index, (player, _, _, _) in enumerate(rows):
+            for index, (player, _, _) in enumerate(rows):
                 by_copy[player.copy][player.agent] = members[index]
         return self._steps(self._copies.advance(by_copy))
 
@@ -126,12 +172,16 @@ class PettingZooEnvironment(Environment):
     def _steps(self, results: Sequence[Any]) -> dict[str, Steps]:
         deciding: dict[str, list[_Row]] = defaultdict(list)
         ended: dict[str, list[_Row]] = defaultdict(list)
+        self._deciding, self._ended, self._time = deciding, ended, self._time + 1
+        self.finished_games = finished = list[GameResult]()
         for copy, games in enumerate(results):
-            for number, events in enumerate(games):
-                if number:
-                    self._groups[copy].clear()
-                self._read_events(copy, events, deciding, ended)
-        self._deciding = deciding
+            for index, events in enumerate(games):
+                if index:
+                    if copy in self._games:
+                        finished.append(self._finish(self._games[copy]))
+                    self._games[copy] = _Game(next(self._game_numbers), copy)
+                for event in events:
+                    self._read_event(self._games[copy], event)
         return {
             name: Steps(
                 self._deciding_agents(name, deciding[name]) if name in deciding else None,
@@ -141,64 +191,112 @@ class PettingZooEnvironment(Environment):
             if name in deciding or name in ended
         }
 
-    def _read_events(
-        self,
-        copy: int,
-        events: list[Event],
-        deciding: dict[str, list[_Row]],
-        ended: dict[str, list[_Row]],
-    ) -> None:
-        for event in events:
-            if isinstance(event, Rewards):
-                self._add_rewards(copy, event.by_agent)
-                continue
-            player, reward = self._player(copy, event.agent), 0.0
-            if player.has_acted:
-                reward, player.reward = player.reward, 0.0
-            row = (player, event, reward, self._group_number(player))
-            if isinstance(event, Turn):
-                player.has_acted = True
-                deciding[player.role.behavior].append(row)
-            else:
-                del self._players[copy][event.agent]
-                if player.has_acted:
-                    ended[player.role.behavior].append(row)
+    def _read_event(self, game: _Game, event: Event) -> None:
+        if isinstance(event, Turn):
+            self._read_turn(game, event)
+        elif isinstance(event, Exit):
+            self._read_exit(game, event)
+        else:
+            self._read_rewards(game, event)
 
-    def _add_rewards(self, copy: int, rewards: Mapping[Agent, float]) -> None:
-        groups: dict[Hashable, dict[Agent, float]] = defaultdict(dict)
-        for agent, reward in rewards.items():
-            player = self._player(copy, agent)
-            player.reward += reward
-            if reward and player.role.group is not None:
-                groups[player.role.group][agent] = reward
-        for earned in groups.values():
-            if sum(earned.values()) == 0 and not self._has_warned_of_rivals:
-                self._has_warned_of_rivals = True
-                logger.warning(
-                    "In %s, the rewards of one group cancel out: %s. If these agents are "
-                    "opponents, add self_play, or put them on two teams with the setting `agents`.",
-                    *(self.name, earned),
+    def _read_turn(self, game: _Game, turn: Turn) -> None:
+        player, reward = self._player(game, turn.agent), 0.0
+        if player.has_acted:
+            reward, player.reward = player.reward, 0.0
+        else:
+            self._take_over(game, player)
+        self._deciding[player.role.behavior].append((player, turn, reward))
+
+    def _take_over(self, game: _Game, player: _Player) -> None:
+        """At a first turn, reports the agent's earlier episode and the mate that waited for it."""
+        player.has_acted, group = True, player.group
+        if player.agent in game.held_exits:
+            self._report_exits(game, [player.agent])
+        if group is not None:
+            if not (group.playing or self._pays_leavers):
+                held = game.held_exits.values()
+                self._report_exits(game, [mate.agent for mate, _ in held if mate.group is group])
+            group.playing += 1
+
+    def _read_exit(self, game: _Game, exit_: Exit) -> None:
+        player = self._player(game, exit_.agent)
+        del game.players[exit_.agent]
+        team, latest = player.role.team, (self._time, exit_.truncated)
+        game.last_exits[team] = max(game.last_exits.get(team, latest), latest)
+        if not player.has_acted:
+            return
+        game.held_exits[exit_.agent] = player, exit_
+        if player.group is not None:
+            player.group.playing -= 1
+        if not self._pays_leavers and (player.group is None or player.group.playing):
+            self._report_exits(game, [exit_.agent])
+
+    def _report_exits(self, game: _Game, agents: list[Agent]) -> None:
+        for player, exit_ in map(game.held_exits.pop, agents):
+            self._ended[player.role.behavior].append((player, exit_, player.reward))
+
+    def _read_rewards(self, game: _Game, rewards: Rewards) -> None:
+        for agent, reward in rewards.by_agent.items():
+            self._player(game, agent).reward += reward
+        for agent, reward in rewards.for_leavers.items():
+            self._pays_leavers = True
+            if agent in game.held_exits:
+                game.held_exits[agent][0].reward += reward
+        by_group: dict[Hashable, dict[Agent, float]] = defaultdict(dict)
+        for agent, reward in (rewards.by_agent | rewards.for_leavers).items():
+            game.returns[agent] += reward
+            if reward and (group := self._roles[agent].group) is not None:
+                game.groups[group].total += reward
+                by_group[group][agent] = reward
+        for earned in by_group.values():
+            self._check_cooperation(earned)
+
+    def _check_cooperation(self, earned: Mapping[Agent, float]) -> None:
+        """A group learns from the sum of its rewards, so opponents in one group learn nothing."""
+        if sum(earned.values()):
+            self._has_paid_a_group = True
+            return
+        self._cancelled_rewards += 1
+        fault = (
+            f"In {self.name}, the rewards of one group cancel out: {earned}. If these agents are "
+            "opponents, add self_play, or put them on two teams with the setting `agents`."
+        )
+        if self._cancelled_rewards == 1:
+            logger.warning("%s", fault)
+        elif self._cancelled_rewards == _MOST_CANCELLED_REWARDS and not self._has_paid_a_group:
+            raise ValueError(f"POCA has had no reward to learn from. {fault}")
+
+    def _finish(self, game: _Game) -> GameResult:
+        self._report_exits(game, list(game.held_exits))
+        by_behavior, by_team = defaultdict(list), defaultdict(list)
+        for agent, total in game.returns.items():
+            by_behavior[self._roles[agent].behavior].append(total)
+            by_team[self._roles[agent].team].append(total)
+        return GameResult(
+            game.number,
+            {name: sum(returns) / len(returns) for name, returns in by_behavior.items()},
+            {team: sum(returns) / len(returns) for team, returns in by_team.items()},
+            is_cut_short=sum(truncated for _, truncated in game.last_exits.values()) > 1,
+        )
+
+    def _player(self, game: _Game, agent: Agent) -> _Player:
+        """The agent's present episode. If it has none, it joins the game."""
+        if agent in game.players:
+            return game.players[agent]
+        if agent not in self._roles:
+            if self._possible_agents is not None:
+                raise ValueError(
+                    f"{self.name} has the agent {agent!r}, which is not among its "
+                    f"possible_agents, {self._possible_agents}."
                 )
-
-    def _player(self, copy: int, agent: Agent) -> _Player:
-        players = self._players[copy]
-        if agent not in players:
-            if agent not in self._roles:
-                if self._possible_agents is not None:
-                    raise ValueError(
-                        f"{self.name} has the agent {agent!r}, which is not among its "
-                        f"possible_agents, {self._possible_agents}."
-                    )
-                self._add_role(agent, [self._copies.ask_one(copy, "spaces", agent)])
-            players[agent] = _Player(next(self._ids), copy, agent, self._roles[agent])
-        return players[agent]
-
-    def _group_number(self, player: _Player) -> int:
-        if (group := player.role.group) is None:
-            return 0
-        if group not in (numbers := self._groups[player.copy]):
-            numbers[group] = next(self._group_numbers)
-        return numbers[group]
+            self._add_role(agent, [self._copies.ask_one(game.copy, "spaces", agent)])
+        role = self._roles[agent]
+        if role.group is not None and role.group not in game.groups:
+            game.groups[role.group] = _Group(next(self._group_numbers))
+        game.returns.setdefault(agent, 0.0)
+        group = game.groups.get(role.group)
+        game.players[agent] = _Player(next(self._ids), game.copy, game.number, agent, role, group)
+        return game.players[agent]
 
     def _add_role(self, agent: Agent, spaces_by_copy: Sequence[Any]) -> None:
         role = self._roles[agent] = self._mapping.role(agent)
@@ -244,12 +342,18 @@ class PettingZooEnvironment(Environment):
 
 
 def _agents(rows: list[_Row], mask: Any) -> Agents:
-    players, events, rewards, groups = zip(*rows, strict=True)
-    return Agents(
+    players, events, rewards = zip(*rows, strict=True)
+    agents = Agents(
         [player.id for player in players],
         stack([event.observation for event in events]),
         np.array(rewards, float),
         mask,
-        groups=groups if any(groups) else None,
-        games=[player.copy for player in players],
+        games=[player.game for player in players],
+    )
+    if not any(player.group for player in players):
+        return agents
+    groups = [player.group or _Group(0) for player in players]
+    return agents._replace(
+        groups=[group.number for group in groups],
+        group_totals=np.array([group.total for group in groups]),
     )

@@ -1,0 +1,171 @@
+"""Decides who won each game of self-play, and which snapshots played it."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from tf_policy_dists.training.envs.environment import GameResult, Steps, compare_returns
+from tf_policy_dists.training.players import Opponent
+from tf_policy_dists.training.policy_window import Rating
+from tf_policy_dists.training.sides import Side, Sides
+
+# Who played: a behaviour, with the rating of its snapshot, or with None if it is learning.
+# The dict is an ordered set, so that one seed gives the same ratings to the last bit.
+_Lineup = dict[tuple[str, Rating | None], None]
+
+
+class Verdict(NamedTuple):
+    """One game, as far as it was between the learning team and one other team.
+
+    Attributes:
+        learners: The learning behaviours that played.
+        opponents: The ratings of the other team's snapshots.
+        score: 1 if the learning team won, 0.5 for a draw, and 0 if it lost.
+        share: 1 divided by the number of other teams.
+    """
+
+    learners: list[str]
+    opponents: list[Rating]
+    score: float
+    share: float
+
+
+class _Ending(NamedTuple):
+    """A side that has ended, in a game whose other side is yet to be found."""
+
+    team: int
+    time: int
+    reward: float
+    lineup: _Lineup
+    # Who would have played the other side, if that never gets a turn.
+    absent_lineup: _Lineup
+
+
+class Referee:
+    """Gives each finished game one verdict for each opposing team. It lasts until the next reset.
+
+    If the environment reports its games, the team with the higher return wins. Otherwise the sides
+    report their endings separately, in any order, and a side that never moved reports nothing. Each
+    ending is then paired with the other team's ending that best mirrors it, so that the two count
+    as one game. An ending that stays alone is a game too, decided by the sign of its reward.
+
+    Args:
+        teams: The team of each behaviour in self-play.
+        opponents: What acts for each of them that isn't learning. Both mappings may grow.
+    """
+
+    def __init__(self, teams: Mapping[str, int], opponents: Mapping[str, Opponent]) -> None:
+        self._teams, self._opponents = teams, opponents
+        self._sides = Sides(teams.__getitem__)
+        self._lineups: dict[int | Side, _Lineup] = collections.defaultdict(dict)
+        # For each opposing team, the endings of its sides and of the learning team's.
+        self._unpaired: dict[int, list[_Ending]] = collections.defaultdict(list)
+
+    def watch(
+        self, all_steps: Mapping[str, Steps], finished_games: Sequence[GameResult] | None
+    ) -> Iterator[Verdict]:
+        """Call it after every behaviour has acted on `all_steps`."""
+        all_steps = {name: steps for name, steps in all_steps.items() if name in self._teams}
+        if finished_games is None:
+            yield from self._watch_sides(all_steps)
+            return
+        for name, (deciding, _) in all_steps.items():
+            if deciding is not None and deciding.games is not None:
+                for id_, game in zip(deciding.ids, deciding.games, strict=True):
+                    self._lineups[game][self._player(name, id_)] = None
+        for result in finished_games:
+            lineup = self._lineups.pop(result.game, {})
+            if not result.is_cut_short:
+                yield from self._judge_game(result, lineup)
+
+    def close(self) -> Iterator[Verdict]:
+        """The verdicts on the endings that still wait for their other side."""
+        for endings in self._unpaired.values():
+            yield from map(self._judge_endings, endings)
+
+    def _judge_game(self, result: GameResult, lineup: _Lineup) -> Iterator[Verdict]:
+        never_moved = result.returns.keys() - {name for name, _ in lineup}
+        lineup |= {self._player(name): None for name in self._teams if name in never_moved}
+        learners = [name for name, rating in lineup if rating is None]
+        rivals: dict[int, list[Rating]] = collections.defaultdict(list)
+        for name, rating in lineup:
+            if rating is not None:
+                rivals[self._teams[name]].append(rating)
+        for team, ratings in rivals.items() if learners else ():
+            own, other = (result.team_returns[x] for x in (self._teams[learners[0]], team))
+            yield Verdict(learners, ratings, _score(own, other), 1 / len(rivals))
+
+    def _watch_sides(self, all_steps: Mapping[str, Steps]) -> Iterator[Verdict]:
+        started, ended = self._sides.receive(all_steps)
+        for member in started:
+            self._lineups[member.side][self._player(member.behavior, member.id)] = None
+        lineups = {side: self._lineups.pop(side) for side in ended}
+        time, rivals = self._sides.time, self._rival_teams()
+        for rival in rivals:
+            ours, theirs = self._present_lineup(None), self._present_lineup(rival)
+            new = [
+                _Ending(x.team, time, x.final_reward, lineup, ours if x.team == rival else theirs)
+                for x, lineup in lineups.items()
+                if x.cut_short_at != time and (x.team == rival or x.team not in rivals) and ours
+            ]
+            yield from self._pair(new, self._unpaired[rival])
+            yield from self._stop_waiting(rival, rivals)
+
+    def _pair(self, new: list[_Ending], unpaired: list[_Ending]) -> Iterator[Verdict]:
+        """Moves the `new` endings to `unpaired`, unless the other side of their game is there."""
+        # Winners choose first, so that a loser isn't paired with the loser of another game.
+        new.sort(key=lambda ending: ending.reward)
+        while new:
+            ending = new.pop()
+            earlier = [x for x in reversed(unpaired) if x.reward * ending.reward <= 0]
+            if others := [x for x in (*new, *earlier) if x.team != ending.team]:
+                other = min(others, key=lambda x: abs(x.reward + ending.reward))
+                (new if other in new else unpaired).remove(other)
+                yield self._judge_endings(ending, other)
+            else:
+                unpaired.append(ending)
+
+    def _stop_waiting(self, rival: int, rivals: list[int]) -> Iterator[Verdict]:
+        """Judges an ending alone, once every side that may have been in its game has ended."""
+        if not (unpaired := self._unpaired[rival]):
+            return
+        sides, never = self._sides.playing.values(), self._sides.time + 1
+        ours_since = next((x.started_at for x in sides if x.team not in rivals), never)
+        theirs_since = next((x.started_at for x in sides if x.team == rival), never)
+        self._unpaired[rival] = []
+        for ending in unpaired:
+            if ending.time < (ours_since if ending.team == rival else theirs_since):
+                yield self._judge_endings(ending)
+            else:
+                self._unpaired[rival].append(ending)
+
+    def _judge_endings(self, ending: _Ending, other: _Ending | None = None) -> Verdict:
+        lineup = ending.lineup | (other.lineup if other else ending.absent_lineup)
+        score, rivals = _score(ending.reward, other.reward if other else 0.0), self._rival_teams()
+        return Verdict(
+            [name for name, rating in lineup if rating is None],
+            [rating for _, rating in lineup if rating is not None],
+            1 - score if ending.team in rivals else score,
+            1 / len(rivals),
+        )
+
+    def _rival_teams(self) -> list[int]:
+        return sorted({self._teams[name] for name in self._opponents})
+
+    def _present_lineup(self, rival: int | None) -> _Lineup:
+        """Who would start a game now, for the team `rival` or else for the learning team."""
+        return {
+            self._player(name): None
+            for name, team in self._teams.items()
+            if (team if name in self._opponents else None) == rival
+        }
+
+    def _player(self, behavior: str, id_: int | None = None) -> tuple[str, Rating | None]:
+        opponent = self._opponents.get(behavior)
+        return behavior, None if opponent is None else opponent.rating_of(id_)
+
+
+def _score(own: float, other: float) -> float:
+    return (compare_returns(own, other) + 1) / 2
