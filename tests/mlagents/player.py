@@ -37,6 +37,7 @@ parser.add_argument("--fault", choices=FAULTS)
 parser.add_argument("--statistics", action="store_true", help="Also writes to an unknown channel.")
 parser.add_argument("--package", default="3.0.0")
 parser.add_argument("--sensors", action="store_true", help="Adds a grid, a buffer and a goal.")
+parser.add_argument("--grid", type=int, nargs="+", default=[2, 1, 1], help="The grid's shape.")
 options, _ = parser.parse_known_args()
 
 channel = grpc.insecure_channel(
@@ -56,7 +57,7 @@ def decorate(output):
         output.rl_initialization_output.package_version = options.package
     for agent in output.rl_output.agentInfos[scene.brain_name].value if options.sensors else ():
         for name, shape, extras in [
-            ("Grid", [2, 1, 1], {}),
+            ("Grid", options.grid, {}),
             ("Others", [1, 2], {"dimension_properties": [4, 1]}),
             ("Target", [2], {"observation_type": 1}),
         ]:

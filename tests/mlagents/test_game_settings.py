@@ -1,5 +1,6 @@
 """Settings, parameters and statistics on their way to and from a game, and several copies of it."""
 
+import json
 import struct
 import sys
 import uuid
@@ -88,19 +89,40 @@ def test_two_copies_get_their_settings_and_parameters_and_report_statistics(game
 
 @pytest.mark.slow
 def test_each_problem_of_a_game_is_reported_once(game, notices):
-    with game.process("--statistics", "--sensors", "--package", "2.0.1") as env:
+    with game.process("--statistics", "--sensors", "--grid", "2", "--package", "2.0.1") as env:
         env.reset(0)
         for _ in range(100):
             env.step({BRAIN: np.zeros((2, 2))})
         assert len(env._games._env._last_output()) < 500
         types = env.behaviors[BRAIN].sensor_types
     assert types == {(2,): SensorType.VARIABLE_LENGTH, (3,): SensorType.GOAL}
-    version, scrambled, unknown = notices.messages
+    version, unknown = notices.messages
     assert "version 2.0.1" in version
     assert "3.0 or later" in version
-    assert "'Grid'" in scrambled
-    assert "PNG" in scrambled
     assert str(uuid.UUID(int=7)) in unknown
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--grid", "2", "1", "2"], "'Grid'.*scrambled.*PNG"),
+        (["--package", "2.0.1"], "3.0 or later"),
+    ],
+)
+def test_images_that_would_arrive_scrambled_are_refused(game, options, message):
+    with game.process("--sensors", *options) as env, pytest.raises(RuntimeError, match=message):
+        env.reset(0)
+    game.assert_nothing_is_left()
+
+
+def test_numpy_numbers_are_taken_as_python_numbers():
+    numbers = {"time_scale": np.array(3.0), "timeout": np.float32(7), "port": np.array(6000)}
+    (launch,) = UnityProcess("game", sys.executable, **numbers)._launches
+    given = launch["engine"]["time_scale"], launch["timeout_wait"], launch["base_port"]
+    assert json.dumps(given) == "[3.0, 7, 6000]"
+    with pytest.raises(ValueError, match="`timeout` must be above 0"):
+        UnityProcess("game", sys.executable, timeout=np.array(-1))
 
 
 @pytest.fixture

@@ -58,9 +58,11 @@ class BaseEnvAdapter(Environment):
         self._layouts: dict[str, MaskLayout] = {}
         self.name = type(env).__name__
         self.behaviors: dict[str, Behavior] = {}
-        self._can_write_onnx = all(map(importlib.util.find_spec, ("tf2onnx", "onnxruntime")))
-        if not self._can_write_onnx:
-            notify(f"This run will write no {ONNX_FILE}. For that, run: {install_command('onnx')}")
+        if not _has_onnx_extra():
+            notify(
+                f"This run will write no {ONNX_FILE}. For that, run: {install_command('onnx')}. "
+                "Afterwards, `tf-policy-dists export` writes it from any checkpoint."
+            )
 
     def reset(self, seed: int) -> Mapping[str, Steps]:
         """A `BaseEnv` is seeded when it is made, so `seed` only seeds the parameters' samplers."""
@@ -121,7 +123,7 @@ class BaseEnvAdapter(Environment):
             sensors[0] if len(sensors) == 1 else spaces.Tuple(sensors),
             _action_space(spec.action_spec),
             functools.partial(_make_head, spec.action_spec),
-            _write_onnx if self._can_write_onnx else None,
+            write_onnx if _has_onnx_extra() else None,
             team=_team(name),
             channels_last=True,
             sensor_types=_sensor_types(spec.observation_specs),
@@ -181,7 +183,16 @@ def _make_head(action_spec: Any, trainer_type: str, **options: Any) -> keras.Lay
     return CompositeHead({"continuous": gaussian, "discrete": MultiCategoricalHead(branches)})
 
 
-def _write_onnx(policy: keras.Model, version_folder: Path) -> None:
+def _has_onnx_extra() -> bool:
+    return all(map(importlib.util.find_spec, ("tf2onnx", "onnxruntime")))
+
+
+def write_onnx(policy: keras.Model, version_folder: Path) -> None:
+    """Writes Unity's file beside an export, or says why it can't."""
+    if not _has_onnx_extra():
+        remedy = install_command("onnx")
+        logger.warning("%s has no %s. For that, run: %s", version_folder, ONNX_FILE, remedy)
+        return
     try:
         path = export_onnx(policy, version_folder / ONNX_FILE)
     except ValueError as error:

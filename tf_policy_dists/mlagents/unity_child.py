@@ -17,7 +17,6 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import IO, Any, NoReturn
 
@@ -160,7 +159,7 @@ class _Child:
         class InspectedEnvironment(UnityEnvironment):
             # The package's version and a sensor's compression show only in the raw message.
             def _update_behavior_specs(self, output: Any) -> None:
-                for text in _notices(output):
+                for text in _check_game(output):
                     notify(text)
                 super()._update_behavior_specs(output)
 
@@ -178,25 +177,29 @@ class _Child:
         return launch
 
 
-def _notices(output: Any) -> Iterator[str]:
-    """Warnings about a game that has just connected, or about a behaviour that is new."""
+def _check_game(output: Any) -> list[str]:
+    """Raises if a new behaviour's images would arrive scrambled. Returns any lesser warnings."""
     version = output.rl_initialization_output.package_version
-    if re.match(r"[012]\.", version):
-        yield (
-            f"The game has version {version} of Unity's ML-Agents package, and 3.0 or later is "
-            "needed. Earlier versions lay images out differently, and may not load unity.onnx."
-        )
+    is_old = re.match(r"[012]\.", version)
+    old = f"The game has version {version} of Unity's ML-Agents package"
     for behavior in output.rl_initialization_output.brain_parameters:
         for agent in output.rl_output.agentInfos[behavior.brain_name].value[:1]:
-            for sensor in agent.observations:
-                has_channels = len(sensor.shape) == 3 and sensor.shape[0] > 1
-                if has_channels and sensor.compression_type == _UNCOMPRESSED:
-                    yield (
-                        f"The sensor {sensor.name!r} of {behavior.brain_name!r} has several "
-                        "channels and no compression. Unity sends such values in another order "
-                        "than it gives them to a model in the game, so they arrive scrambled. Set "
-                        "the sensor's Compression Type to PNG."
+            for sensor in (each for each in agent.observations if len(each.shape) == 3):
+                name = f"the sensor {sensor.name!r} of {behavior.brain_name!r}"
+                if is_old:
+                    raise ValueError(
+                        f"{old}, which lays out the images of {name} differently. Upgrade the "
+                        "package to 3.0 or later."
                     )
+                channels, height, width = sensor.shape
+                if channels > 1 and height * width > 1 and sensor.compression_type == _UNCOMPRESSED:
+                    raise ValueError(
+                        f"The values of {name} arrive scrambled: with several channels and no "
+                        "compression, Unity sends them in another order than it gives them to a "
+                        "model in the game. Set the sensor's Compression Type to PNG, or give each "
+                        "channel a sensor of its own."
+                    )
+    return [f"{old}, and may need 3.0 or later to load unity.onnx."] if is_old else []
 
 
 def _behavior(env: Any, name: str) -> dict[str, Any]:

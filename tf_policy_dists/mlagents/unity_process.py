@@ -16,8 +16,10 @@ from tf_policy_dists.distributions.arguments import positive_int
 from tf_policy_dists.mlagents.adapter import BaseEnvAdapter
 from tf_policy_dists.mlagents.parallel import ParallelCopies
 from tf_policy_dists.mlagents.remote_env import RemoteEnv
+from tf_policy_dists.specs.numbers import python_number
 from tf_policy_dists.storage import PathLike, local_path
 from tf_policy_dists.training.envs.environment import Environment, Steps
+from tf_policy_dists.training.run_record import as_text
 from tf_policy_dists.training.settings.environment import (
     LAST_PORT,
     LONGEST_TIMEOUT,
@@ -84,6 +86,7 @@ class UnityProcess(Environment):
         timeout: float = _DEFAULT_TIMEOUT,
         args: Sequence[str] = (),
     ) -> None:
+        time_scale, timeout, port = map(python_number, (time_scale, timeout, port))
         _check_range(time_scale, "time_scale", MAX_TIME_SCALE)
         _check_range(timeout, "timeout", LONGEST_TIMEOUT)
         if port is not None:
@@ -94,6 +97,7 @@ class UnityProcess(Environment):
         self._python = _interpreter(python)
         self._no_graphics, self._time_scale, self._port = no_graphics, time_scale, port
         self._timeout, self._args = timeout, [str(argument) for argument in args]
+        self.made_with = {"args": as_text("args", self._args)} if self._args else {}
         self.name = "editor" if self._build is None else self._build.stem
         # Every copy of the game has the same things to report.
         self._notify = functools.cache(functools.partial(logger.warning, "%s"))
