@@ -9,6 +9,7 @@ import tf_policy_dists as tpd
 from tests.checks import run_python
 from tests.model import models
 from tests.serving.models import FORMAT_1
+from tests.training.envs.toy_envs import Fixed
 from tf_policy_dists import evaluation
 
 
@@ -45,6 +46,33 @@ def test_a_step_limit_cuts_episodes_short(counter):
         tpd.evaluate(counter, PaysTheAction(), max_episode_steps=0)
 
 
+class PaysTheSeed(PaysTheAction):
+    def reset(self, *, seed=None, options=None):
+        gymnasium.Env.reset(self, seed=seed)  # It takes only Python's integers.
+        self.seed = seed
+        return super().reset()
+
+    def step(self, action):
+        return np.zeros(1, np.float32), self.seed, False, False, {}
+
+
+@pytest.mark.parametrize("number", [np.int64, np.uint8, np.array])
+def test_numpy_numbers_are_taken_as_python_numbers(counter, number):
+    options = {"max_episode_steps": number(2), "deterministic": np.array(True)}
+    returns = tpd.evaluate(counter, PaysTheSeed, number(2), seed=number(255), **options)
+    assert returns.tolist() == [2 * 255, 2 * 256]
+    with pytest.raises(ValueError, match="`seed` must be an integer of at least 0"):
+        tpd.evaluate(counter, PaysTheSeed, seed=np.array(-1))
+
+
+def test_a_model_that_takes_any_number_is_not_played_outside_the_space():
+    model = keras.Sequential(
+        [keras.Input(()), keras.layers.Reshape((1,)), tpd.MultiCategoricalHead([2])]
+    )
+    with pytest.raises(ValueError, match="`observation` holds 7"):
+        tpd.evaluate(model, Fixed(gymnasium.spaces.Discrete(3), observation=7), max_episode_steps=3)
+
+
 @pytest.mark.parametrize(("length", "notices"), [(5, 0), (12, 1)])
 def test_a_long_episode_gets_one_notice(counter, length, notices, monkeypatch):
     warnings = []
@@ -65,6 +93,17 @@ def test_a_policy_for_other_actions_is_refused(head):
         tpd.evaluate(model, "MountainCar-v0")
 
 
+def test_a_policy_that_takes_a_mask_needs_an_environment_that_gives_one():
+    observation, mask = keras.Input((2,)), keras.Input((2,), name="action_mask")
+    outputs = tpd.MultiCategoricalHead([2])(observation, action_mask=mask)
+    model = keras.Model([observation, mask], outputs)
+    with pytest.raises(ValueError, match=r"Fixed gives none. Give it as info\['action_mask'\]"):
+        tpd.evaluate(model, Fixed(terminated=True))
+    env = Fixed(first_info={"action_mask": [0, 1]}, terminated=True)
+    tpd.evaluate(model, env, 1)
+    assert env.action == 1
+
+
 def test_what_is_no_policy_is_refused():
     with pytest.raises(TypeError, match="must be a Keras model, the path of an export"):
         tpd.evaluate({"CartPole-v1": None}, "CartPole-v1")
@@ -77,7 +116,7 @@ class Once(gymnasium.Env):
     observation_space = gymnasium.spaces.Box(0, 9, (5,))
     action_space = gymnasium.spaces.MultiDiscrete([3, 2])
     def reset(self, *, seed=None, options=None):
-        return np.float32([0, 0, 9, 0, 9]), {}
+        return np.float32([0, 0, 9, 0, 9]), {"action_mask": np.ones(5, bool)}
     def step(self, action):
         return np.zeros(5, np.float32), float(action.sum()), True, False, {}
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import logging
-import numbers
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +16,7 @@ from tf_policy_dists.matches.match import Match, Pace
 from tf_policy_dists.matches.players import as_policy
 from tf_policy_dists.spaces.description import describe_space
 from tf_policy_dists.specs.action_spaces import check_action_spaces_match
+from tf_policy_dists.specs.numbers import python_number
 from tf_policy_dists.storage import PathLike, local_path
 from tf_policy_dists.training.envs.environment import Environment
 from tf_policy_dists.training.envs.opening import EnvironmentSource, open_environment
@@ -78,20 +78,26 @@ def evaluate(
         prints as a table.
 
     Raises:
-        ValueError: If the policy's actions or observations don't fit the environment's.
+        ValueError: If the policy's actions or observations don't fit the environment's, or if
+            it takes a mask that the environment doesn't give.
 
     Example:
         >>> model = keras.Sequential([keras.Input((3,)), tpd.GaussianHead(1)])
         >>> tpd.evaluate(model, "Pendulum-v1", episodes=2, max_episode_steps=20).shape
         (2,)
     """
-    _check_count(episodes, "episodes")
+    episodes, seed = _integer(episodes, "episodes", 1), _integer(seed, "seed", 0)
     if max_episode_steps is not None:
-        _check_count(max_episode_steps, "max_episode_steps")
+        max_episode_steps = _integer(max_episode_steps, "max_episode_steps", 1)
+    deterministic = python_number(deterministic)
     with contextlib.ExitStack() as stack:
         environment = stack.enter_context(
             open_environment(
-                env, env_kwargs=env_kwargs, render=video is not None, defer_resets=True
+                env,
+                env_kwargs=env_kwargs,
+                render=video is not None,
+                defer_resets=True,
+                evaluates=True,
             )
         )
 
@@ -123,9 +129,10 @@ def evaluate(
         )
 
 
-def _check_count(value: Any, name: str) -> None:
-    if not isinstance(value, numbers.Integral) or value < 1:
-        raise ValueError(f"`{name}` must be an integer of at least 1. Received: {value!r}.")
+def _integer(value: Any, name: str, least: int) -> int:
+    if not isinstance(value := python_number(value), int) or value < least:
+        raise ValueError(f"`{name}` must be an integer of at least {least}. Received: {value!r}.")
+    return value
 
 
 def _pace(environment: Environment, max_steps: int | None, writer: Any) -> Pace:
@@ -162,6 +169,12 @@ def _play(
             action = policy.act(agents.observations, agents.action_mask, deterministic)
         except ValueError as error:
             error.add_note(f"Check that the policy was trained on {name}, with the same wrappers.")
+            roles = {entry["role"] for entry in policy.description["inputs"].values()}
+            if agents.action_mask is None and "mask" in roles:
+                error.add_note(
+                    f"The policy takes an action mask, and {name} gives none. Give it as "
+                    "info['action_mask'], with all Trues if every action is allowed."
+                )
             raise
         agents, ended = environment.step({name: action})[name]
         total += float((ended or agents).rewards[0])  # type: ignore[union-attr]

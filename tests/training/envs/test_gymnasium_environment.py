@@ -1,13 +1,14 @@
 import functools
+import re
 
-import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces, wrappers
-from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers.vector import DictInfoToList
 
 from tests.training.envs.toy_envs import VECTOR, Counter, Fixed
+from tf_policy_dists.training.envs.command_line import parse_wrapper
 from tf_policy_dists.training.envs.opening import open_environment
 
 
@@ -48,8 +49,7 @@ def test_each_copy_is_an_agent_with_whole_episodes_and_current_masks(kind, sourc
                     ended.ids, counts(ended), ended.truncated, strict=True
                 ):
                     seen[agent].append((count, "truncated" if cut else "terminated"))
-                if source != "method" or "SAME_STEP" not in kind:
-                    assert ended.action_mask.argmax(1).tolist() == counts(ended)
+                assert ended.action_mask.argmax(1).tolist() == counts(ended)
             actions = {}
             if deciding:
                 actions["Counter"] = deciding.action_mask.argmax(1)
@@ -183,66 +183,61 @@ def test_one_object_is_refused_as_several_copies(kind):
         OPENERS[kind]([lambda: wrappers.TimeLimit(env, 8)] * 4).__enter__()
 
 
-class Reusing(gymnasium.Env):
-    """Goes from [0, 0] to [1, 1] and is truncated, all in one array and one info."""
+INDICES = spaces.Dict(
+    room=spaces.Discrete(3, start=-1),
+    rest=spaces.Tuple([spaces.MultiDiscrete([2, 9], start=[1, 0]), spaces.MultiBinary(2), VECTOR]),
+)
 
-    observation_space, action_space = VECTOR, spaces.Discrete(2)
 
-    def __init__(self, reuses=True):
-        self.array, self.reuses = np.zeros(2, np.float32), reuses
-        self.info = {"position": self.array}
-
-    def reset(self, *, seed=None, options=None):
-        self.array[:] = 0
-        return self.array, self.info
-
-    def step(self, action):
-        self.array[:] = 1
-        return self.array if self.reuses else self.array.copy(), 0.0, False, True, self.info
+def indices(room=-1, cells=(2, 8), bits=(0, 1), position=(0, 0)):
+    return {"room": room, "rest": (np.array(cells), np.int8(bits), np.float32(position))}
 
 
 @every_opener
-@pytest.mark.parametrize("reuses", [True, False])
-def test_a_reused_array_is_copied_in_time_or_the_user_is_told(kind, reuses, caplog):
-    with OPENERS[kind]([lambda: Reusing(reuses)]) as environment:
+@pytest.mark.parametrize("truncated", [False, True])
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"room": 2}, r"observation\['room'\]` holds 2,"),
+        ({"room": -2}, r"observation\['room'\]` holds -2,"),
+        ({"cells": (3, 0)}, r"observation\['rest'\]\[0\]` holds 3,"),
+        ({"cells": (0, 0)}, r"observation\['rest'\]\[0\]` holds 0,"),
+        ({"bits": (1, 2)}, r"observation\['rest'\]\[1\]` holds 2,"),
+    ],
+)
+def test_an_index_outside_its_space_is_named(kind, truncated, changes, message):
+    observations = indices(), indices(**changes)
+    makers = [lambda x=x: Fixed(INDICES, observation=x, truncated=truncated) for x in observations]
+    with OPENERS[kind](makers) as environment:
         environment.reset(0)
-        steps = [environment.step({"Reusing": np.zeros(1, int)})["Reusing"] for _ in range(9)]
-    is_lost = reuses and "SAME_STEP" in kind
-    assert caplog.text.count("reuses its observation array") == is_lost
-    assert steps[0].ended.infos[0]["position"].tolist() == [1, 1]
-    assert is_lost or steps[0].ended.observations.tolist() == [[1, 1]]
+        with pytest.raises(ValueError, match=message):
+            environment.step({"Fixed": np.zeros(2, int)})
 
 
-class Simulator(VectorEnv):
-    """Two copies in one, which declares no autoreset mode. The second copy ends at every step."""
-
-    num_envs, metadata = 2, {}
-    single_observation_space, single_action_space = spaces.Box(0, 9, (1,)), spaces.Discrete(2)
-
-    def __init__(self, info):
-        self.info = info
-
-    def reset(self, *, seed=None, options=None):
-        return [0, 0], {}
-
-    def step(self, actions):
-        return np.array([1, 0]), [[1], [2]], False, np.array([[0], [1]]), self.info
-
-    def action_masks(self):
-        return np.array([[1, 0], [0, 1]])
+@every_opener
+def test_a_box_may_be_overstepped_and_an_episode_may_terminate_off_the_grid(kind):
+    makers = [
+        lambda: Fixed(INDICES, observation=indices(room=1, position=(9.5, 0))),
+        lambda: Fixed(INDICES, observation=indices(room=2), terminated=True),
+    ]
+    with OPENERS[kind](makers) as environment:
+        environment.reset(0)
+        deciding, ended = environment.step({"Fixed": np.zeros(2, int)})["Fixed"]
+    assert deciding.observations["rest"][2][0].tolist() == [9.5, 0]
+    assert ended.observations["room"].tolist() == [1]
 
 
-@pytest.mark.parametrize("key", ["final_obs", "final_observation"])
-def test_a_loose_simulator_is_understood(key, caplog):
-    deciding, ended = one_step(Simulator({key: np.array([[1], [7]]), "fps": 60}))
-    assert (ended.ids, ended.observations.tolist(), ended.rewards.tolist()) == ([1], [[7]], [2])
-    assert deciding.observations.tolist() == [[1], [0]]
-    assert deciding.action_mask.tolist() == [[1, 0], [0, 1]]
-    assert "autoreset_mode" in caplog.text
+@every_opener
+def test_a_part_that_fits_no_network_is_named_with_a_remedy_that_works(kind):
+    def make():
+        parts = {"action_mask": spaces.MultiBinary(2), "mission": spaces.Text(5), "view": VECTOR}
+        env = Fixed(spaces.Dict(parts))
+        env.first[0]["action_mask"][:] = 1, 0
+        return env
 
-
-def test_a_same_step_truncation_needs_its_last_observation():
-    env = Simulator({})
-    env.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
-    with pytest.raises(ValueError, match="final_obs"):
-        one_step(env)
+    with pytest.raises(TypeError, match=r"\['mission'\]") as caught:
+        OPENERS[kind]([make]).__enter__()
+    wrap = parse_wrapper(re.search('--wrapper "(.*)"', str(caught.value))[1])
+    with OPENERS[kind]([lambda: wrap(make())]) as environment:
+        deciding = environment.reset(0)["Fixed"].deciding
+    assert (list(deciding.observations), deciding.action_mask.tolist()) == (["view"], [[1, 0]])

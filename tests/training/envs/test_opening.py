@@ -3,12 +3,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from gymnasium import wrappers
 from gymnasium.vector import SyncVectorEnv
-from gymnasium.wrappers.vector import DictInfoToList
 
 import tf_policy_dists as tpd
-from tests.training.envs.toy_envs import Counter, Fixed
+from tests.training.envs.toy_envs import Counter
 from tf_policy_dists.training.envs.opening import is_unity, open_environment
 
 
@@ -49,20 +47,6 @@ def test_unity_is_recognised_without_being_opened():
     assert not any(map(is_unity, ["CartPole-v1", Counter, Counter(), SyncVectorEnv([Counter])]))
 
 
-def normalized():
-    return wrappers.TimeLimit(wrappers.NormalizeObservation(Fixed()), 5)
-
-
-@pytest.mark.parametrize(
-    ("make", "notices"),
-    [
-        (Fixed, 0),
-        (normalized, 1),
-        (lambda: normalized, 1),
-        (lambda: SyncVectorEnv([normalized]), 1),
-        (lambda: DictInfoToList(wrappers.vector.NormalizeObservation(SyncVectorEnv([Fixed]))), 1),
-    ],
-)
-def test_a_normalizing_wrapper_gets_a_notice(make, notices, caplog):
-    with open_environment(make(), 2):
-        assert caplog.text.count("network_settings.normalize") == notices
+def test_the_vector_environment_of_another_library_is_refused_with_a_remedy():
+    with pytest.raises(TypeError, match="function that makes one copy"):
+        open_environment(SimpleNamespace(num_envs=2, step_wait=None)).__enter__()

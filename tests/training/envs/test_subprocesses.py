@@ -11,6 +11,7 @@ import gymnasium
 import numpy as np
 import pytest
 
+from tests.training.envs.toy_envs import Fixed
 from tf_policy_dists.training.envs import subprocesses
 from tf_policy_dists.training.envs.environment import EnvironmentDiedError
 from tf_policy_dists.training.envs.opening import open_environment
@@ -74,6 +75,38 @@ def test_subprocesses_play_the_same_episodes_as_local_copies():
         return [each["CartPole-v1"].deciding.observations for each in steps]
 
     np.testing.assert_array_equal(observations(subprocesses=True), observations())
+
+
+class Jam(Exception):
+    """Can be pickled, but not unpickled."""
+
+    def __init__(self, first, second):
+        super().__init__(first)
+
+
+@pytest.mark.parametrize("make_value", [threading.Lock, multiprocessing.Lock, lambda: Jam(1, 2)])
+def test_an_info_arrives_without_what_cannot_be_sent(make_value):
+    def make():
+        class Local(gymnasium.spaces.Discrete):
+            pass
+
+        return Fixed(Local(3), truncated=True, info={"a": {"bad": [make_value()], "score": 3}})
+
+    with open_environment(make, subprocesses=True) as environment:
+        environment.reset(0)
+        (info,) = environment.step({"Fixed": np.zeros(1, int)})["Fixed"].ended.infos
+    assert info == {"a": {"bad": [f"<{type(make_value()).__name__}>"], "score": 3}}
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_process_that_is_not_forked_gets_what_it_needs_or_an_error_says_what(method, monkeypatch):
+    monkeypatch.setattr(subprocesses, "multiprocessing", multiprocessing.get_context(method))
+    spec = gymnasium.envs.registration.EnvSpec("RegisteredLate-v0", Fixed)
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    with open_environment("RegisteredLate", subprocesses=True) as environment:
+        assert environment.name == spec.id
+    with pytest.raises(ValueError, match=r"env_kwargs\['reward'\] can't be sent.*inside"):
+        open_environment(Fixed, 1, {"reward": threading.Lock()}, subprocesses=True).__enter__()
 
 
 def raise_unpicklable():

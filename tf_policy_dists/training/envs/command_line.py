@@ -44,7 +44,7 @@ def parse_wrapper(text: str) -> Callable[[Any], Any]:
     """Returns a function that applies a wrapper such as `FrameStackObservation(stack_size=4)`.
 
     The name is one in `gymnasium.wrappers` or `pettingzoo.utils.wrappers`, or MODULE:NAME. Its
-    arguments are Python literals.
+    arguments are Python literals. The function's attribute `text` is for a run's record.
     """
     name, parenthesis, rest = text.strip().partition("(")
     try:
@@ -80,6 +80,7 @@ def parse_wrapper(text: str) -> Callable[[Any], Any]:
             )
         return wrapped
 
+    wrap.text = text  # type: ignore[attr-defined]
     return wrap
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import gymnasium
 
+from tf_policy_dists.spaces.observation_checks import check_observation_space
 from tf_policy_dists.training.envs import gymnasium_api as api
 from tf_policy_dists.training.envs.gymnasium_masks import (
     MASK_KEY,
@@ -14,12 +15,14 @@ from tf_policy_dists.training.envs.gymnasium_masks import (
     MaskSource,
     copy_of_mask,
     find_mask_source,
+    mask_of_method,
     refuse_late_mask,
     without_mask,
 )
 from tf_policy_dists.training.envs.parameters import CopyParameters, Samplers
 from tf_policy_dists.training.envs.pettingzoo_api import is_game
 from tf_policy_dists.training.envs.pettingzoo_copy import GameCopy
+from tf_policy_dists.training.envs.wrappers import made_with
 
 
 class Ending(NamedTuple):
@@ -41,6 +44,7 @@ class Copy(gymnasium.Wrapper):
 
     def __init__(self, env: gymnasium.Env, defer_resets: bool = False) -> None:
         super().__init__(env)
+        check_observation_space(env.observation_space)  # With the mask, which a remedy must keep.
         self._read_observation = api.observation_reader(without_mask(env.observation_space))
         self._defers_resets, self._needs_reset = defer_resets, False
         self._mask_source: MaskSource | None = None
@@ -58,6 +62,9 @@ class Copy(gymnasium.Wrapper):
     def label(self) -> str:
         """The environment's id, or else the name of its class."""
         return type(self.unwrapped).__name__ if self.spec is None else self.spec.id
+
+    def facts(self) -> dict[str, str]:
+        return made_with(self.env.spec)
 
     def ask(self, name: str, *arguments: Any) -> Any:
         """Returns the attribute `name`, or the result of calling it if it is a method."""
@@ -84,18 +91,27 @@ class Copy(gymnasium.Wrapper):
         terminated = api.read_number(terminated, "terminated")
         if not (terminated or api.read_number(truncated, "truncated")):
             return observation, mask, reward, None
+        if not terminated and (final := self._final_observation(info)) is not None:
+            observation, mask = self._read_observation(final), None
+            info = info.get("final_info") or info
         ending = Ending(observation, mask, not terminated, api.copy_of_info(info))
         if self._defers_resets:
             self._needs_reset = True
             return None, None, reward, ending
         return *self.start(None)[:2], reward, ending
 
+    def _final_observation(self, info: Any) -> Any:
+        """The last observation of an environment that has already reset itself, or else None."""
+        # A wrapper that changes the observation doesn't change one that is in `info`.
+        raw_space = getattr(self.unwrapped, "observation_space", None)
+        keys = api.FINAL_KEYS if self.observation_space is raw_space or "final_info" in info else ()
+        return next((info[key] for key in keys if key in info), None)
+
     def _mask(self, observation: Any, info: Any) -> Any:
         if self._mask_source is MaskSource.NONE:
             return refuse_late_mask(info)
         if self._mask_source is MaskSource.METHOD:
-            method = self.env.get_wrapper_attr(MASK_METHOD)
-            return copy_of_mask(method() if callable(method) else method)
+            return mask_of_method(self.env)
         holder = info if self._mask_source is MaskSource.INFO else observation
         return copy_of_mask(holder.get(MASK_KEY))
 

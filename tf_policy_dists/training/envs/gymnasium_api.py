@@ -18,8 +18,12 @@ from gymnasium.vector.utils import batch_space, iterate
 
 from tf_policy_dists.acting.actions import action_decoder
 from tf_policy_dists.spaces.description import describe_space, parts_of
+from tf_policy_dists.spaces.observation_checks import check_observation_space
 
 Reader = Callable[[Any], Any]
+
+# Gymnasium's key for the last observation of a copy that has already reset, and its former name.
+FINAL_KEYS = ("final_obs", "final_observation")
 
 
 def read_reset(result: Any) -> tuple[Any, Any]:
@@ -76,12 +80,7 @@ def observation_reader(space: Space, leading: tuple[int, ...] = ()) -> Reader:
         space: The space of one observation. Keys that a Dict doesn't declare are dropped.
         leading: () for one observation, or (n,) for a batch.
     """
-    for place, part in parts_of(space, "observation_space"):
-        if isinstance(part, spaces.OneOf):
-            raise TypeError(
-                f"`{place}` is a OneOf space, whose members differ in shape. Wrap the environment "
-                "in gymnasium.wrappers.FlattenObservation."
-            )
+    check_observation_space(space)
     return _reader(space, leading, "observation")
 
 
@@ -182,10 +181,12 @@ def _row(value: Any, index: int, count: int) -> Any:
 
 
 def copy_of_info(info: Any) -> Any:
-    """Copies the dicts and arrays in `info`, which the environment's next reset may overwrite."""
+    """Copies the containers and arrays in `info`, which the next reset may overwrite."""
     if isinstance(info, Mapping):
         return {key: copy_of_info(value) for key, value in info.items()}
-    return info.copy() if isinstance(info, np.ndarray | list) else info
+    if type(info) in (list, tuple):
+        return type(info)(map(copy_of_info, info))
+    return info.copy() if isinstance(info, np.ndarray) else info
 
 
 class ActionWriter:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tf_policy_dists.spaces.observation_checks import IndexCheck
 from tf_policy_dists.training.envs.copies import LocalCopies, Outcome
 from tf_policy_dists.training.envs.environment import Agents, Behavior, Environment, Steps
 from tf_policy_dists.training.envs.gymnasium_api import ActionWriter, stack
@@ -34,9 +35,11 @@ class GymnasiumEnvironment(Environment):
         labels = copies.ask("label")
         self.name, self.num_agents = labels[0], len(labels)
         self.render_fps = copies.ask("metadata")[0].get("render_fps", self.render_fps)
-        observation_space = self._common_space("observation_space")
+        self.made_with = copies.ask_one(0, "facts")
+        observation_space = without_mask(self._common_space("observation_space"))
         action_space = self._common_space("action_space")
-        self.behaviors = {self.name: Behavior(without_mask(observation_space), action_space)}
+        self.behaviors = {self.name: Behavior(observation_space, action_space)}
+        self._check_indices = IndexCheck(observation_space, self.name)
         self._actions = ActionWriter(action_space)
         self._masks = MaskBatcher(action_space, self.name)
         self._has_masks = False
@@ -80,14 +83,16 @@ class GymnasiumEnvironment(Environment):
     def _deciding_agents(self, outcomes: Sequence[Outcome]) -> Agents:
         observations, masks, rewards, _ = zip(*outcomes, strict=True)
         mask = self._masks.for_deciding(masks, self._deciding) if self._has_masks else None
-        return Agents(self._deciding, stack(observations), np.array(rewards, float), mask)
+        self._check_indices(batch := stack(observations))
+        return Agents(self._deciding, batch, np.array(rewards, float), mask)
 
     def _ended_agents(self, ids: list[int], outcomes: Sequence[Outcome]) -> Agents:
         _, _, rewards, endings = zip(*(outcomes[agent] for agent in ids), strict=True)
         observations, masks, truncated, infos = zip(*endings, strict=True)
+        batch, is_cut = stack(observations), np.array(truncated)
+        self._check_indices(batch, terminated=~is_cut)
         mask = self._masks.for_ended(masks)
-        rewards_array = np.array(rewards, float)
-        return Agents(ids, stack(observations), rewards_array, mask, np.array(truncated), infos)
+        return Agents(ids, batch, np.array(rewards, float), mask, is_cut, infos)
 
     def _common_space(self, name: str) -> Any:
         first, *others = self._copies.ask(name)

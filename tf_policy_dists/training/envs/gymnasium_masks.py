@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import optree
-from gymnasium import Space, spaces
+from gymnasium import Env, Space, spaces
 
 from tf_policy_dists.spaces.description import describe_space
 from tf_policy_dists.specs.mask_layout import mask_layout
@@ -66,6 +66,12 @@ def copy_of_mask(mask: Any) -> Any:
     if has_parts(mask):
         return tuple(map(copy_of_mask, mask))
     return None if mask is None else np.asarray(mask).copy()
+
+
+def mask_of_method(env: Env) -> Any:
+    """Returns a copy of the mask that one environment gives as `action_masks`."""
+    method = env.get_wrapper_attr(MASK_METHOD)
+    return copy_of_mask(method() if callable(method) else method)
 
 
 class MaskBatcher:

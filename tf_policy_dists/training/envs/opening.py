@@ -11,17 +11,14 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import gymnasium
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
 from tf_policy_dists.training.envs.adapters import ADAPTERS, is_base_env
 from tf_policy_dists.training.envs.copies import LocalCopies
 from tf_policy_dists.training.envs.environment import Environment
 from tf_policy_dists.training.envs.gymnasium_environment import GymnasiumEnvironment
-from tf_policy_dists.training.envs.gymnasium_vector import (
-    GymnasiumVectorEnvironment,
-    copies_have,
-    wrapper_layers,
-)
+from tf_policy_dists.training.envs.gymnasium_vector import GymnasiumVectorEnvironment
 from tf_policy_dists.training.envs.pettingzoo_api import is_game
 from tf_policy_dists.training.envs.pettingzoo_environment import PettingZooEnvironment
 from tf_policy_dists.training.envs.pettingzoo_names import (
@@ -31,6 +28,7 @@ from tf_policy_dists.training.envs.pettingzoo_names import (
     nearest_id,
 )
 from tf_policy_dists.training.envs.subprocesses import SubprocessCopies
+from tf_policy_dists.training.envs.wrappers import fixed_reward_scale, refuse_running_statistics
 
 if TYPE_CHECKING:
     from pettingzoo import AECEnv, ParallelEnv
@@ -41,9 +39,6 @@ EnvironmentSource: TypeAlias = (
     "str | ModuleType | Callable[..., Any] | gymnasium.Env | VectorEnv | AECEnv | ParallelEnv"
     " | Environment"
 )
-
-# Gymnasium's NormalizeObservation wrappers keep their running statistics in this attribute.
-_STATISTICS = "obs_rms"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,6 +84,7 @@ def open_environment(
     subprocesses: bool = False,
     render: bool = False,
     defer_resets: bool = False,
+    evaluates: bool = False,
 ) -> Iterator[Environment]:
     """Adapts `env`. Copies made from an id or a function are closed afterwards; an object is not.
 
@@ -101,25 +97,38 @@ def open_environment(
         render: Whether copies made from an id must be able to `render`. Implies `defer_resets`.
         defer_resets: Whether a copy in this process stays at the end of its episode until the
             next step. That suits a caller that resets each episode itself.
+        evaluates: Whether a policy is only scored here, and learns nothing.
     """
     defer_resets = defer_resets or render
-    if (environment := _adapt_object(env, defer_resets)) is not None:
-        _check_env_kwargs(env_kwargs, is_made=True)
-        if subprocesses:
-            logger.warning("`subprocesses` is ignored: it needs `env` to be an id or a function.")
-        yield environment
-        return
+    with contextlib.ExitStack() as stack:
 
-    make = _maker(env, env_kwargs, render)
-    copies: LocalCopies | SubprocessCopies
-    if subprocesses:
-        copies, originals = SubprocessCopies(make, num_envs), []
-    else:
-        originals = [make() for _ in range(num_envs)]
-        copies = LocalCopies(originals, defer_resets)
-    with contextlib.closing(copies):
-        _warn_if_normalized(any(copies.ask("has_wrapper_attr", _STATISTICS)))
-        yield _adapt_copies(copies, functools.partial(_new_copy, make, originals))
+        def checked(made: Any) -> Any:
+            refuse_running_statistics(made, allows_frozen=evaluates)
+            if evaluates:
+                stack.enter_context(fixed_reward_scale(made))
+            return made
+
+        if isinstance(env, gymnasium.Env | VectorEnv) or is_game(env):
+            checked(env)
+        if (environment := _adapt_object(env, defer_resets)) is not None:
+            _check_env_kwargs(env_kwargs, is_made=True)
+            if subprocesses:
+                logger.warning(
+                    "`subprocesses` is ignored: it needs `env` to be an id or a function."
+                )
+            yield environment
+            return
+
+        make = _maker(env, env_kwargs, render)
+        copies: LocalCopies | SubprocessCopies
+        if subprocesses:
+            make_in_worker = functools.partial(_make_in_worker, make, _registered_specs(env))
+            copies, originals = SubprocessCopies(make_in_worker, num_envs, env_kwargs), []
+        else:
+            originals = [checked(make()) for _ in range(num_envs)]
+            copies = LocalCopies(originals, defer_resets)
+        stack.callback(copies.close)
+        yield _adapt_copies(copies, functools.partial(_new_copy, make, originals, stack))
 
 
 def is_unity(env: Any) -> bool:
@@ -146,7 +155,8 @@ def _maker(env: Any, env_kwargs: Mapping[str, Any] | None, render: bool) -> Call
         raise TypeError(
             "env must be a Gymnasium id, environment or vector environment, a PettingZoo id, "
             "module or environment, a function that makes an environment, or an ML-Agents "
-            f"environment. Received: {env!r}."
+            f"environment. Received: {env!r}. In place of another library's vector environment, "
+            "such as Stable-Baselines3's, give the function that makes one copy."
         )
     keywords = dict(env_kwargs or {})
     if render and isinstance(maker, RegisteredEnv):
@@ -166,11 +176,8 @@ def _adapt_object(env: Any, defer_resets: bool) -> Environment | None:
     if isinstance(env, Environment):
         return env
     if isinstance(env, VectorEnv):
-        is_wrapped = any(hasattr(layer, _STATISTICS) for layer in wrapper_layers(env))
-        _warn_if_normalized(is_wrapped or copies_have(env, _STATISTICS))
         return GymnasiumVectorEnvironment(env)
     if isinstance(env, gymnasium.Env):
-        _warn_if_normalized(env.has_wrapper_attr(_STATISTICS))
         return GymnasiumEnvironment(LocalCopies([env], defer_resets))
     if is_game(env):
         return PettingZooEnvironment(LocalCopies([env]))
@@ -187,20 +194,34 @@ def _make(maker: Callable[..., Any], keywords: Mapping[str, Any]) -> Any:
     )
 
 
+def _registered_specs(env: Any) -> list[EnvSpec]:
+    """What is registered under the id that `env` stands for, in any version."""
+    name = env.id if isinstance(env, RegisteredEnv) else env
+    if not isinstance(name, str):
+        return []
+    registered = gymnasium.registry.items()
+    return [spec for key, spec in registered if name in (key, key.rpartition("-v")[0])]
+
+
+def _make_in_worker(make: Callable[[], Any], specs: Sequence[EnvSpec]) -> Any:
+    # A process that isn't forked lacks an id that the program registered as it ran.
+    for spec in specs:
+        gymnasium.registry.setdefault(spec.id, spec)
+    refuse_running_statistics(made := make(), allows_frozen=False)
+    return made
+
+
 def _new_copy(
-    make: Callable[[], gymnasium.Env], originals: Sequence[gymnasium.Env], count: int
+    make: Callable[[], gymnasium.Env],
+    originals: Sequence[gymnasium.Env],
+    stack: contextlib.ExitStack,
+    count: int,
 ) -> Environment | None:
+    """Copies to evaluate in."""
     envs = [make() for _ in range(count)]
     # A function such as `lambda: env` returns the object that is already in use.
     if any(envs[0].unwrapped is original.unwrapped for original in originals):
         return None
+    for env in envs:
+        stack.enter_context(fixed_reward_scale(env))
     return _adapt_copies(LocalCopies(envs))
-
-
-def _warn_if_normalized(is_normalized: bool) -> None:
-    if is_normalized:
-        logger.warning(
-            "The environment is wrapped in NormalizeObservation, whose statistics no checkpoint or "
-            "export keeps, so an exported policy would misread raw observations. Remove the "
-            "wrapper, and set network_settings.normalize, which puts them inside the policy."
-        )

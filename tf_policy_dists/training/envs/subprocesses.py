@@ -16,12 +16,13 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import cloudpickle
 import gymnasium
 import numpy as np
-from gymnasium.vector.utils import CloudpickleWrapper
+import optree
 
 from tf_policy_dists.training.envs.copies import as_copy
 from tf_policy_dists.training.envs.environment import EnvironmentDiedError
@@ -30,23 +31,36 @@ SECONDS_TO_CLOSE = 5.0
 
 
 class SubprocessCopies:
-    """Copies that step at the same time. After an error, only `close` may be called."""
+    """Copies that step at the same time. After an error, only `close` may be called.
 
-    def __init__(self, make: Callable[[], gymnasium.Env], count: int) -> None:
+    Args:
+        make: Makes one copy.
+        count: How many copies to make.
+        env_kwargs: The arguments that `make` holds, so that an error can name one.
+    """
+
+    def __init__(
+        self, make: Callable[[], gymnasium.Env], count: int, env_kwargs: Mapping[str, Any] | None
+    ) -> None:
         self._workers: list[tuple[multiprocessing.Process, Any]] = []
+        is_forked = multiprocessing.get_start_method() == "fork"
+        maker = make if is_forked else _pickled_maker(make, env_kwargs or {})
         try:
             for _ in range(count):
                 connection, workers_end = multiprocessing.Pipe()
                 # Not a daemon, because a daemon can't start a simulator's own processes.
-                process = multiprocessing.Process(
-                    target=_serve, args=(CloudpickleWrapper(make), workers_end)
-                )
+                process = multiprocessing.Process(target=_serve, args=(maker, workers_end))
                 process.start()
                 workers_end.close()
                 self._workers.append((process, connection))
             self._replies()
-        except BaseException:
+        except BaseException as error:
             self.close()
+            if isinstance(error, EnvironmentDiedError) and not is_forked:
+                error.add_note(
+                    "Each new process imports the main script, so call `train` under "
+                    '`if __name__ == "__main__":`.'
+                )
             raise
 
     def ask(self, name: str, *arguments: Any) -> Sequence[Any]:
@@ -109,13 +123,26 @@ class SubprocessCopies:
         return result
 
 
+def _pickled_maker(make: Callable[[], gymnasium.Env], env_kwargs: Mapping[str, Any]) -> bytes:
+    try:
+        return cloudpickle.dumps(make)
+    except Exception as error:
+        keys = [key for key, value in env_kwargs.items() if not _can_be_sent(value)]
+        part = f"env_kwargs[{keys[0]!r}]" if keys else "The function that makes the environment"
+        raise ValueError(
+            f"{part} can't be sent to a process that starts by "
+            f"{multiprocessing.get_start_method()!r}: {error}. Create that object inside the "
+            "function that makes the environment, or leave `subprocesses` off."
+        ) from error
+
+
 def _seed_global_generators(seed: int) -> None:
     """Forked processes inherit one global random state, and would play the same episodes."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
 
 
-def _serve(make: Callable[[], gymnasium.Env], connection: Any) -> None:
+def _serve(maker: Callable[[], gymnasium.Env] | bytes, connection: Any) -> None:
     """A worker's whole life. Each reply is (result, None) or (error, its traceback)."""
     # A terminal sends Ctrl-C to every process. The trainer saves first, and then closes the copies.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -123,12 +150,12 @@ def _serve(make: Callable[[], gymnasium.Env], connection: Any) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     env = None
     try:
-        env = as_copy(make())
+        env = as_copy((pickle.loads(maker) if isinstance(maker, bytes) else maker)())
         connection.send((None, None))
         while (request := connection.recv()) is not None:
             if request[0] == "start":
                 _seed_global_generators(request[1])
-            connection.send((env.ask(*request), None))
+            connection.send_bytes(_pickled_reply(env.ask(*request)))
     except Exception as error:
         with contextlib.suppress(ConnectionError):
             connection.send((_sendable(error), traceback.format_exc()))
@@ -136,6 +163,27 @@ def _serve(make: Callable[[], gymnasium.Env], connection: Any) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         if env is not None:
             env.close()
+
+
+def _pickled_reply(result: Any) -> bytes:
+    try:
+        pickle.loads(data := pickle.dumps((result, None)))
+    except Exception:
+        return cloudpickle.dumps((optree.tree_map(_itself_or_text, result), None))
+    return data
+
+
+def _itself_or_text(value: Any) -> Any:
+    """An `info` may hold what can't leave its process, such as a lock."""
+    return value if _can_be_sent(value) else f"<{type(value).__name__}>"
+
+
+def _can_be_sent(value: Any) -> bool:
+    try:
+        pickle.loads(cloudpickle.dumps(value))
+    except Exception:
+        return False
+    return True
 
 
 def _sendable(error: Exception) -> Exception:
