@@ -6,12 +6,15 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
+from tf_policy_dists.specs.numbers import python_number
+
 # A tensor, a variable, a NumPy array, a number or nested lists of numbers.
 TensorLike: TypeAlias = Any
 
 
 def positive_int(value: Any, name: str) -> int:
     """Returns `value` as an int, or raises if it isn't a whole number of at least 1."""
+    value = python_number(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"`{name}` must be an integer, such as 3. Received: {value!r}.")
     if value < 1:
@@ -46,6 +49,16 @@ def float_tensor(value: TensorLike, name: str, dtype: tf.DType | None = None) ->
     return tf.cast(tensor, dtype or (tf.float64 if tensor.dtype == tf.float64 else tf.float32))
 
 
+def uncast_tensor(value: TensorLike, dtype: tf.DType) -> tf.Tensor:
+    """An array in its own dtype, since a cast could round it; Python's numbers in `dtype`."""
+    return tf.convert_to_tensor(value, dtype_hint=None if hasattr(value, "dtype") else dtype)
+
+
+def scalar_like(value: TensorLike, like: tf.Tensor) -> tf.Tensor:
+    """A setting, which may be a number or a variable, in the dtype of `like`."""
+    return tf.cast(uncast_tensor(python_number(value), like.dtype), like.dtype)
+
+
 def with_width(tensor: tf.Tensor, width: int, name: str, meaning: str) -> tf.Tensor:
     """Returns `tensor` if its last axis has size `width`; an unknown size is checked when run."""
     if not tensor.shape.rank or tensor.shape[-1] not in (None, width):
@@ -67,6 +80,39 @@ def check_rows_broadcast(tensor: tf.Tensor, like: tf.Tensor, name: str) -> None:
             f"The leading axes of `{name}` must broadcast against those of the parameters, "
             f"{like.shape[:-1]}. Received shape {tensor.shape}. Give one per row."
         ) from None
+
+
+def rows_of(tensor: tf.Tensor, like: tf.Tensor, name: str, member_rank: int = 1) -> tf.Tensor:
+    """Returns `tensor` if its rows broadcast against those of `like` [..., X] in only one way.
+
+    Broadcasting matches the last axes. So for rows [B, T] with B = T, it would read one value for
+    each sequence, [B], along time. Rows that also match the first axes are therefore refused.
+
+    Args:
+        member_rank: How many last axes of `tensor` belong to one row.
+    """
+    count, rows = tensor.shape.rank - member_rank, like.shape[:-1]
+    if 0 < count < rows.rank:
+        message = (
+            f"`{name}` has fewer leading axes than the rows, {rows}, so it isn't clear which axes "
+            f"they are. Received shape {tensor.shape}. Give it every leading axis: for rows "
+            "[B, T], x[:, None] is one value for each sequence, and x[None] one for each step."
+        )
+        own, first = tensor.shape.as_list()[:count], rows.as_list()[:count]
+        if None in own + first:
+            own, first = tf.shape(tensor)[:count], tf.shape(like)[:count]
+            is_one = tf.equal(own, 1)
+            is_clear = tf.reduce_all(is_one) | tf.reduce_any(~is_one & tf.not_equal(own, first))
+            with tf.control_dependencies([tf.debugging.Assert(is_clear, [message])]):
+                # XLA drops assertions, but it can't reshape to more entries than there are.
+                shape = tf.shape(tensor) + tf.cast(~is_clear, tf.int32)
+                checked = tf.reshape(tensor, shape, name="give_it_every_leading_axis")
+            tensor = tf.ensure_shape(checked, tensor.shape)
+        elif set(own) != {1} and all(a in (1, b) for a, b in zip(own, first, strict=True)):
+            raise ValueError(message)
+    one_axis = tensor if member_rank == 1 else tensor[(..., *[0] * member_rank, None)]
+    check_rows_broadcast(one_axis, like, name)
+    return tensor
 
 
 def check_member_shape(

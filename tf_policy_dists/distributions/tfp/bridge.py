@@ -10,16 +10,19 @@ import tensorflow as tf
 from tf_policy_dists.distributions.arguments import (
     TensorLike,
     check_member_shape,
-    check_rows_broadcast,
+    rows_of,
+    uncast_tensor,
 )
 from tf_policy_dists.distributions.base import Distribution, Draw
 from tf_policy_dists.distributions.math.numerics import IMPOSSIBLE, choose, is_finite
 from tf_policy_dists.distributions.random.noise import Noise
 from tf_policy_dists.distributions.tfp import recipe as tfp_recipe
 from tf_policy_dists.distributions.tfp.sampling import MedianNoise, RowSampler, draw_by_inversion
+from tf_policy_dists.distributions.tfp.support import in_image
 
-# A bijector's inverse has rounding error, so an index from it may be this far from an integer.
-_INDEX_SLACK = 1e-3
+# The log-prob where a density is infinite, as at 0 for a Gamma(0.01), to which draws can round.
+# It is that of all the probability lying within float32's smallest number.
+_HIGHEST_LOG_PROB = 87.0
 
 
 class TfpFamily:
@@ -86,9 +89,6 @@ class TfpFamily:
                 "first axis. Give each its full shape, such as a `scale` shaped like `loc`."
             )
         self.sample_dtype = dist.dtype
-        entry = _unwrapped(raw_dist)
-        is_index = isinstance(entry, tfp.distributions.Categorical)
-        self.index_count = entry.logits_parameter().shape[-1] if is_index else None
         # TFP's entropy raises ValueError for a constant distribution under a learned shift.
         entropy = (raw_dist if self.has_raw_mass else dist).entropy
         self.has_entropy = _is_implemented(entropy, (NotImplementedError, ValueError))
@@ -98,7 +98,9 @@ class TfpFamily:
         )
         self.is_pathwise = dist.reparameterization_type == tfp.distributions.FULLY_REPARAMETERIZED
 
-    def distributions(self, params: tf.Tensor) -> tuple[Any, Any, Any]:
+    def distributions(
+        self, params: tf.Tensor, checks_support: bool = False
+    ) -> tuple[Any, Any, Any]:
         """The distributions of the action and of its raw value, and their bijector or None."""
         import tensorflow_probability as tfp
 
@@ -106,7 +108,7 @@ class TfpFamily:
             rank = self._batch_rank
             return tfp.distributions.Independent(dist, rank) if rank else dist
 
-        dist = tfp_recipe.build_distribution(self.recipe, params)
+        dist = tfp_recipe.build_distribution(self.recipe, params, checks_support)
         if self.fixed_bijector:
             return by_row(dist), by_row(dist.distribution), dist.bijector
         return by_row(dist), by_row(dist), None
@@ -174,10 +176,14 @@ class TfpDistribution(Distribution):
         return raw if self._bijector is None else self._bijector.forward(raw)
 
     def _mode_or_mean(self) -> tf.Tensor:
+        import tensorflow_probability as tfp
+
         dist = self._raw_dist
         if not _is_implemented(dist.mode):
             return dist.mean()
         mode = dist.mode()
+        if isinstance(_unwrapped(dist), tfp.distributions.VonMises):
+            return tf.atan2(tf.sin(mode), tf.cos(mode))  # Its `loc` may lie outside -pi to pi.
         if mode.dtype.is_floating and _is_implemented(dist.mean):
             return tf.where(is_finite(mode), mode, dist.mean())
         return mode
@@ -188,16 +194,19 @@ class TfpDistribution(Distribution):
 
     def score(self, action: TensorLike) -> Draw:
         action, fits = self._as_value(action, "action", self._dist, self._family.shape)
-        raw = action if self._bijector is None else self._bijector.inverse(action)
+        raw = action
+        if self._bijector is not None:
+            raw = self._bijector.inverse(action)
+            fits &= _whole_row(in_image(self._bijector, action), self._family.shape)
         return Draw(action, raw, self._given_terms(raw, fits))
 
     def _as_value(
         self, value: TensorLike, name: str, dist: Any, shape: list[int]
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """`value` in the dtype of `dist`, and bool [..., 1]: false if a cast changed an index."""
-        given = tf.convert_to_tensor(value, dtype_hint=dist.dtype)
+        given = uncast_tensor(value, dist.dtype)
         check_member_shape(given, tuple(shape), self.params, name)
-        check_rows_broadcast(given[(..., *[0] * len(shape), None)], self.params, name)
+        given = rows_of(given, self.params, name, len(shape))
         tensor = tf.cast(given, dist.dtype)
         if dist.dtype.is_floating:
             return tensor, tf.constant([True])
@@ -205,16 +214,13 @@ class TfpDistribution(Distribution):
 
     def _given_terms(self, raw: tf.Tensor, fits: tf.Tensor) -> tf.Tensor:
         """Like `_terms`, but a value outside the support gets no gradient, where TFP's is NaN."""
-        if count := self._family.index_count:
-            # TFP truncates a fractional index, and raises for one that is out of range.
-            value = tf.cast(raw, self.params.dtype)
-            index, slack = tf.round(value), 0 if self._bijector is None else _INDEX_SLACK
-            is_index = (tf.abs(value - index) <= slack) & (index >= 0) & (index < count)
-            raw = tf.cast(choose(~is_index, 0.0, index), raw.dtype)
-            fits &= _whole_row(is_index, self._family.raw_shape)
-        possible = self._terms(self._raw_dist, raw) > IMPOSSIBLE
-        params = tf.where(possible, self._usable_params, tf.stop_gradient(self._usable_params))
-        terms = self._terms(self._family.distributions(params)[1], raw)
+
+        def terms_for(params: tf.Tensor) -> tf.Tensor:
+            return self._terms(self._family.distributions(params, checks_support=True)[1], raw)
+
+        params = self._usable_params
+        possible = fits & (terms_for(params) > IMPOSSIBLE)
+        terms = terms_for(tf.where(possible, params, tf.stop_gradient(params)))
         return choose(~fits & self._valid, IMPOSSIBLE, terms)
 
     def _terms(self, raw_dist: Any, raw: tf.Tensor) -> tf.Tensor:
@@ -225,6 +231,7 @@ class TfpDistribution(Distribution):
         # Outside the support TFP gives -inf or NaN.
         impossible = tf.constant(IMPOSSIBLE, log_prob.dtype)
         log_prob = tf.where(log_prob > IMPOSSIBLE, log_prob, impossible)
+        log_prob = choose(log_prob >= math.inf, _HIGHEST_LOG_PROB, log_prob)
         return self._or_nan(log_prob)[..., None]
 
     def _or_nan(self, values: tf.Tensor) -> tf.Tensor:

@@ -14,13 +14,14 @@ and other such objects are passed to them, so a recipe can't run code of its own
 """
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists.distributions.arguments import leading_shape
+from tf_policy_dists.distributions.tfp.support import within_support
 
 VERSION = 1
 MAX_DEPTH = 32
@@ -143,33 +144,41 @@ def has_learned(node: Any) -> bool:
     return "learned" in tf.nest.flatten(node)
 
 
-def build_distribution(recipe: Mapping[str, Any], params: tf.Tensor) -> Any:
-    """The TFP distribution whose variables are constraint(start + their piece of `params`)."""
+def build_distribution(
+    recipe: Mapping[str, Any], params: tf.Tensor, checks_support: bool = False
+) -> Any:
+    """The TFP distribution whose variables are constraint(start + their piece of `params`).
+
+    With `checks_support`, its log-prob is right for any value, and not only for its own draws.
+    """
     values: list[tf.Tensor] = []
+    is_transformed = "bijectors" in tf.nest.flatten(recipe["law"])
+
+    def build(node: Any, depth: int = 0) -> Any:
+        _check_depth(depth)
+        if node is None or isinstance(node, bool | int):
+            return node
+        if isinstance(node, list):
+            return [build(item, depth + 1) for item in node]
+        kind = node["kind"]
+        if kind == "learned":
+            return values[node["index"]]
+        if kind == "constant":
+            is_float = np.issubdtype(node["dtype"], np.floating)
+            return tf.constant(node["value"], params.dtype if is_float else node["dtype"])
+        if kind == "dtype":
+            return tf.as_dtype(node["name"])
+        found = _find_class(kind, node["name"])
+        if found is None:
+            raise ValueError(f"{node['name']!r} is not one of TensorFlow Probability's {kind}.")
+        arguments = {key: build(value, depth + 1) for key, value in node["arguments"].items()}
+        if checks_support and kind == "distributions":
+            return within_support(found, arguments, is_transformed)
+        return found(**arguments)
+
     pieces = tf.split(params, learned_sizes(recipe), -1)
     for entry, piece in zip(recipe["learned"], pieces, strict=True):
         start = tf.constant(entry["start"], params.dtype)
         free = start + tf.reshape(piece, [*leading_shape(params), *start.shape])
-        values.append(_build(entry["constraint"], values, params.dtype, 0).forward(free))
-    return _build(recipe["law"], values, params.dtype, 0)
-
-
-def _build(node: Any, learned: Sequence[tf.Tensor], dtype: tf.DType, depth: int) -> Any:
-    _check_depth(depth)
-    if node is None or isinstance(node, bool | int):
-        return node
-    if isinstance(node, list):
-        return [_build(item, learned, dtype, depth + 1) for item in node]
-    kind = node["kind"]
-    if kind == "learned":
-        return learned[node["index"]]
-    if kind == "constant":
-        is_float = np.issubdtype(node["dtype"], np.floating)
-        return tf.constant(node["value"], dtype if is_float else tf.as_dtype(node["dtype"]))
-    if kind == "dtype":
-        return tf.as_dtype(node["name"])
-    found = _find_class(kind, node["name"])
-    if found is None:
-        raise ValueError(f"{node['name']!r} is not one of TensorFlow Probability's {kind}.")
-    arguments = node["arguments"].items()
-    return found(**{key: _build(value, learned, dtype, depth + 1) for key, value in arguments})
+        values.append(build(entry["constraint"]).forward(free))
+    return build(recipe["law"])
