@@ -1,23 +1,22 @@
 """Converts the arguments of a loss to one dtype, and refuses shapes that differ."""
 
 import math
-import numbers
 
 import tensorflow as tf
 
-from tf_policy_dists.distributions.arguments import TensorLike
+from tf_policy_dists.distributions.arguments import TensorLike, uncast_tensor
+from tf_policy_dists.specs.numbers import python_number
 
 
 def float_dtype(*values: TensorLike) -> tf.DType:
     """float64 if any of `values` is a float64 tensor or array, and otherwise float32."""
-    is_double = any(getattr(value, "dtype", None) == "float64" for value in values)
+    is_double = any(getattr(python_number(value), "dtype", None) == "float64" for value in values)
     return tf.float64 if is_double else tf.float32
 
 
 def as_float(value: TensorLike, dtype: tf.DType) -> tf.Tensor:
     """`value` as a tensor of `dtype`. Python numbers don't pass through float32 on the way."""
-    hint = None if hasattr(value, "dtype") else dtype
-    return tf.cast(tf.convert_to_tensor(value, dtype_hint=hint), dtype)
+    return tf.cast(uncast_tensor(python_number(value), dtype), dtype)
 
 
 def as_constant(value: TensorLike, dtype: tf.DType) -> tf.Tensor:
@@ -26,13 +25,14 @@ def as_constant(value: TensorLike, dtype: tf.DType) -> tf.Tensor:
 
 
 def as_scalar(value: TensorLike, name: str, dtype: tf.DType, most: float = math.inf) -> tf.Tensor:
-    """A hyperparameter as a constant scalar. Its range is checked unless it is a tensor."""
+    """A hyperparameter as a constant scalar. Its range is checked if its value is known."""
     tensor = as_constant(value, dtype)
     if not tensor.shape.is_compatible_with([]):
         raise ValueError(f"`{name}` must be one number. Received shape {tensor.shape}.")
-    if isinstance(value, numbers.Real) and not 0 <= float(value) <= most:
+    known = tf.get_static_value(value)
+    if known is not None and not 0 <= float(known) <= most:
         rule = "at least 0" if most == math.inf else f"from 0 to {most:g}"
-        raise ValueError(f"`{name}` must be {rule}. Received: {value}.")
+        raise ValueError(f"`{name}` must be {rule}. Received: {known}.")
     return tf.ensure_shape(tensor, [])
 
 
