@@ -3,7 +3,6 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import tf_policy_dists as tpd
 
@@ -54,13 +53,3 @@ def test_a_plain_fit_with_a_loss_for_one_output_works():
     model.compile("sgd", {"params": "mse"})
     history = model.fit(np.ones((2, 4)), {"params": np.ones((2, 4))}, epochs=2, verbose=0).history
     assert history["loss"][1] < history["loss"][0]
-
-
-def test_rematerialising_a_draw_warns_that_its_gradient_is_wrong():
-    head, features = tpd.GaussianHead(2, reparameterize=True), tf.ones([3, 4])
-    head(features)
-    with tf.GradientTape() as tape:
-        tape.watch(features)
-        sample = keras.remat(lambda x: head(x)["sample"])(features)
-    with pytest.warns(UserWarning, match="draws a different action"):
-        tape.gradient(sample, features)

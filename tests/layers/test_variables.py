@@ -90,3 +90,63 @@ def test_a_plain_head_keeps_other_values_as_attributes():
     head.temperature, head.epsilon = shared, 0.2
     assert head.temperature is shared
     assert head.epsilon == 0.2
+
+
+OUT_OF_RANGE = pytest.mark.parametrize(
+    ("family", "name", "wrong"),
+    [
+        (tpd.EpsilonGreedyHead, "epsilon", [-0.1, 1.1, np.nan]),
+        (tpd.MultiCategoricalHead, "temperature", [-0.1, 0.0, np.inf, np.nan]),
+        (tpd.GumbelSoftmaxHead, "temperature", [-0.1, 0.0, np.inf, np.nan]),
+        (tpd.DeterministicHead, "noise_sigma", [-0.1, np.inf, np.nan]),
+    ],
+)
+
+
+def with_setting(family, name):
+    size = 3 if family is tpd.DeterministicHead else [3]
+    head = family(size, project=False, **{name: np.array(0.5)})
+    head.build(FEATURES.shape)
+    return head, getattr(head, name)
+
+
+@OUT_OF_RANGE
+def test_a_setting_out_of_range_is_refused(family, name, wrong, tmp_path):
+    head, variable = with_setting(family, name)
+    model, path = keras.Sequential([keras.Input((3,)), head]), tmp_path / "wrong.weights.h5"
+    for value in wrong:
+        variable.value.assign(value)
+        model.save_weights(path)
+        variable.assign(0.5)
+        for change, *arguments in [
+            (setattr, head, name, value),
+            (setattr, tpd.CompositeHead([head]), name, tf.constant(value)),
+            (variable.assign, np.array(value)),
+            (variable.assign_add, value - 0.5),
+            (head.set_weights, [np.array(value)]),
+            (model.load_weights, path),
+        ]:
+            with pytest.raises(ValueError, match=f"`{name}` must be"):
+                change(*arguments)
+            assert variable.numpy() == 0.5
+
+
+@OUT_OF_RANGE
+def test_a_setting_that_a_graph_takes_out_of_range_makes_rows_invalid(family, name, wrong):
+    head, variable = with_setting(family, name)
+    assign = tf.function(variable.assign, [tf.TensorSpec([])], autograph=False)
+    mask = None if head.mask_size is None else [0, 1, 1]
+    for value in wrong:
+        assign(value)
+        for deterministic in (False, True):
+            out = head(FEATURES, action_mask=mask, deterministic=deterministic)
+            assert not out["valid"][0]
+            assert np.isnan(out["total_log_probs"])
+            assert np.all(np.isin(out["sample"], [1, 2]))
+
+
+def test_a_setting_cannot_be_added_later():
+    with pytest.raises(AttributeError, match="give it a first value"):
+        tpd.MultiCategoricalHead([3]).temperature = 0.5
+    with pytest.raises(AttributeError, match="give it a first value"):
+        tpd.DeterministicHead(3).noise_sigma = 0.5

@@ -6,12 +6,24 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.distributions.arguments import TensorLike, check_rows_broadcast, leading_shape
+from tf_policy_dists.distributions.arguments import (
+    TensorLike,
+    check_rows_broadcast,
+    leading_shape,
+    rows_of,
+)
 from tf_policy_dists.specs import masks
 
 
 class _TensorOps(masks.ArrayOps):
     """The parser's array operations on tensors. A mask that has been read is bool."""
+
+    def __init__(self, like: tf.Tensor | None = None) -> None:
+        self._like = like
+
+    def for_rows_of(self, like: tf.Tensor) -> "_TensorOps":
+        """Operations that also check each array of a mask against the rows of `like` [..., X]."""
+        return _TensorOps(like)
 
     def as_array(self, value: Any) -> tf.Tensor:
         tensor = tf.convert_to_tensor(value)
@@ -24,6 +36,8 @@ class _TensorOps(masks.ArrayOps):
 
     def as_mask(self, array: tf.Tensor, width: int) -> tf.Tensor:
         mask = self.allowed(array)
+        if self._like is not None:
+            mask = rows_of(mask, self._like, "action_mask")
         return tf.ensure_shape(mask, [*mask.shape[:-1], width]) if mask.shape[-1] is None else mask
 
     def allowed(self, array: tf.Tensor) -> tf.Tensor:
@@ -71,6 +85,4 @@ def flat_mask(action_mask: TensorLike, sizes: Sequence[int], like: tf.Tensor) ->
         sizes: The branch sizes, which sum to N.
         like: The parameters, [..., X].
     """
-    mask = masks.flatten_branches(action_mask, sizes, TENSORS)
-    check_rows_broadcast(mask, like, "action_mask")
-    return mask
+    return masks.flatten_branches(action_mask, sizes, TENSORS.for_rows_of(like))

@@ -11,7 +11,7 @@ from tf_policy_dists.distributions.continuous.beta import Beta
 from tf_policy_dists.distributions.continuous.clipped_gaussian import ClippedGaussian
 from tf_policy_dists.distributions.continuous.dirichlet import Dirichlet
 from tf_policy_dists.distributions.continuous.gaussian import Gaussian
-from tf_policy_dists.layers.head import PolicyHead
+from tf_policy_dists.layers.head import PolicyHead, current_params
 
 
 def write_diagnostics(
@@ -69,7 +69,8 @@ def _quantities(head: PolicyHead, output: Mapping[str, Any]) -> Iterator[tuple[s
     for key, quantity in (("part_log_probs", "log_prob"), ("part_entropies", "entropy")):
         for path, values in keras.tree.flatten_with_path(output.get(key, ())):
             yield _tag(path, quantity), values
-    leaves = head.distribution(output["params"]).leaves()
+    with current_params():
+        leaves = head.distribution(output["params"]).leaves()
     raws = keras.tree.flatten_with_path(output["raw_sample"])
     for leaf, (path, raw) in zip(leaves, raws, strict=True):
         for quantity, values in _of_family(leaf, raw).items():

@@ -1,6 +1,9 @@
 """The base of every head: features -> params -> distribution -> output tensors."""
 
 import abc
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -13,13 +16,31 @@ from tf_policy_dists.layers import misuse
 from tf_policy_dists.layers.interception import HeadCall, run_intercepted
 from tf_policy_dists.layers.outputs import HeadOutput, head_output
 from tf_policy_dists.layers.projection import project
-from tf_policy_dists.layers.random_state import CallCounter, UnseededNoise
-from tf_policy_dists.layers.variables import AssignsToVariables
+from tf_policy_dists.layers.random_state import CallCounter, CountedNoise
+from tf_policy_dists.layers.training_record import KeepsTrainingRecord
+from tf_policy_dists.layers.variables import AssignsToVariables, Setting
 
 register_head = keras.saving.register_keras_serializable(package="tf_policy_dists")
 
+_params_are_current = contextvars.ContextVar("params_are_current", default=False)
 
-class PolicyHead(AssignsToVariables, keras.layers.Layer, abc.ABC):
+
+@contextlib.contextmanager
+def current_params() -> Iterator[None]:
+    """Tells heads, nested ones too, that the `params` they get match their present weights."""
+    token = _params_are_current.set(True)
+    try:
+        yield
+    finally:
+        _params_are_current.reset(token)
+
+
+def params_are_current() -> bool:
+    """Whether the caller is inside `current_params`."""
+    return _params_are_current.get()
+
+
+class PolicyHead(AssignsToVariables, KeepsTrainingRecord, abc.ABC):
     """A Keras layer that turns features [..., F] into an action and its tensors.
 
     A subclass gives `params_size`, `make_distribution`, `describe_actions` and `get_config`. Under
@@ -36,6 +57,7 @@ class PolicyHead(AssignsToVariables, keras.layers.Layer, abc.ABC):
     Call arguments:
         features: [..., F]. A Keras sequence mask on it passes to every output.
         action_mask: 1 or True where allowed. Flat, [..., N], or a list with one array per branch.
+            For features [B, T, F], a mask per sequence is [B, 1, N].
         given_action: An action shaped like `sample`, to score instead of drawing one.
         seed: One integer, or one int64 per row. A row's seed gives the same action in any batch.
             Two heads that get the same seed get the same noise.
@@ -105,15 +127,10 @@ class PolicyHead(AssignsToVariables, keras.layers.Layer, abc.ABC):
         """The simple heads inside this head, in the order of its distribution's `leaves`."""
         return [self]
 
-    def _add_setting(self, name: str, value: float) -> keras.Variable:
+    def _add_setting(self, name: str, value: float, check: Callable[[Any], None]) -> Setting:
         """A saved scalar, such as a temperature, to `assign` without retracing."""
-        return self.add_weight(
-            shape=(),
-            initializer=keras.initializers.Constant(value),
-            dtype=self.params_dtype,
-            trainable=False,
-            name=name,
-        )
+        with keras.name_scope(self.name):
+            return Setting(name, value, self.params_dtype, check)
 
     def build(self, features_shape: Any) -> None:
         width = features_shape[-1] if len(features_shape) else None
@@ -161,7 +178,11 @@ class PolicyHead(AssignsToVariables, keras.layers.Layer, abc.ABC):
 
     @tf.autograph.experimental.do_not_convert
     def distribution(self, params: TensorLike, action_mask: Any = None) -> Distribution:
-        """The distribution for `params` [..., P], such as a stored `params` output."""
+        """The distribution for `params` [..., P], such as a stored `params` output.
+
+        Training the head doesn't change it. Like the mask, a `temperature`, `epsilon` or
+        `noise_sigma` is not in `params`: the head's present value applies.
+        """
         if action_mask is not None and self.mask_size is None:
             raise ValueError(
                 f"`action_mask` is for discrete actions, and {type(self).__name__} has none. "
@@ -187,10 +208,13 @@ class PolicyHead(AssignsToVariables, keras.layers.Layer, abc.ABC):
     ) -> HeadOutput:
         misuse.check_callers(self)
         params = self.compute_params(features)
-        distribution = self.distribution(params, action_mask)
+        with current_params():
+            distribution = self.distribution(params, action_mask)
 
         def run(call: HeadCall) -> HeadOutput:
-            noise = UnseededNoise(self.seed_generator) if call.seed is None else as_noise(call.seed)
+            draws_action = call.given_action is None and call.deterministic is not True
+            counted = CountedNoise(self.seed_generator, draws_action)
+            noise = counted if call.seed is None else as_noise(call.seed)
             return head_output(distribution, params, noise, call.given_action, call.deterministic)
 
         call = HeadCall(

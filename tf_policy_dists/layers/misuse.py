@@ -6,7 +6,6 @@ They raise only where Keras is certain to fail; if they can't tell, they do noth
 """
 
 import inspect
-import warnings
 from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any
@@ -52,19 +51,6 @@ def check_callers(head: keras.Layer) -> None:
             _check_wrapper(frame.f_locals.get("self"), head)
         elif frame.f_code in (keras.Model.train_step.__code__, keras.Model.test_step.__code__):
             _check_plain_fit(frame.f_locals["self"], frame.f_locals["data"], head)
-
-
-def warn_if_recomputed() -> None:
-    """Warns if a head is about to draw new noise in the backward pass of `keras.remat`."""
-    # The functions inside `tf.recompute_grad` nest twice for the backward pass, once for forward.
-    names = (frame.f_code.co_qualname for frame in _frames())
-    if any(name.startswith("recompute_grad.") and name.count("<locals>") > 1 for name in names):
-        warnings.warn(
-            "Rematerialisation runs a head again for the gradient, and the head draws a "
-            "different action then, so gradients of the sample and of its log-prob are wrong. Give "
-            "the head a `seed` or a `given_action`, or rematerialise only the layers before it.",
-            stacklevel=2,
-        )
 
 
 def _frames() -> Iterator[FrameType]:

@@ -2,12 +2,12 @@
 
 from typing import Any, NotRequired, TypedDict, cast
 
-import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists.distributions.arguments import TensorLike, per_row
 from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.random.noise import Noise
+from tf_policy_dists.specs.numbers import python_number
 
 
 class HeadOutput(TypedDict):
@@ -50,9 +50,10 @@ def head_output(
     deterministic: TensorLike = False,
 ) -> HeadOutput:
     """Draws, picks or scores an action, and gathers its tensors."""
+    deterministic = python_number(deterministic)
     if given_action is not None:
         draw = distribution.score(given_action)
-    elif not isinstance(deterministic, bool | np.bool_):
+    elif not isinstance(deterministic, bool):
         draw = distribution._draw_or_greedy(noise, _greedy_rows(deterministic, params))
     elif deterministic:
         draw = distribution.deterministic_draw()

@@ -6,8 +6,7 @@ import keras
 import tensorflow as tf
 
 from tf_policy_dists.distributions.random.counter import counter_state, next_seed
-from tf_policy_dists.distributions.random.noise import Noise, SeededNoise
-from tf_policy_dists.layers import misuse
+from tf_policy_dists.distributions.random.noise import Noise, SeededNoise, UnseededNoise
 
 
 class CallCounter(keras.random.SeedGenerator):
@@ -41,15 +40,19 @@ class CallCounter(keras.random.SeedGenerator):
         return state[0]
 
 
-class UnseededNoise(Noise):
-    """The noise of one call. It advances `counter` only if something is drawn."""
+class CountedNoise(Noise):
+    """The noise of one call without a seed. It advances `counter` only if something is drawn.
 
-    def __init__(self, counter: CallCounter) -> None:
+    Args:
+        draws_action: False if the noise only estimates an entropy, for which any draw will do.
+    """
+
+    def __init__(self, counter: CallCounter, draws_action: bool) -> None:
         self._counter = counter
+        self._make_source = UnseededNoise if draws_action else SeededNoise
         self._source: Noise | None = None
 
     def uniform(self, like: tf.Tensor, width: int) -> tf.Tensor:
         if self._source is None:
-            misuse.warn_if_recomputed()
-            self._source = SeededNoise(self._counter.next())
+            self._source = self._make_source(self._counter.next())
         return self._source.uniform(like, width)

@@ -4,21 +4,48 @@ A traced function reads a variable, not an attribute. Replacing the attribute, a
 `head.epsilon = 0`, would go unnoticed there, so such a statement assigns to the variable instead.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from tf_policy_dists.specs.numbers import python_number
+
 SETTINGS = ("temperature", "epsilon", "noise_sigma")
 WEIGHTS = ("kernel", "bias", "log_sigma")
+
+
+class Setting(keras.Variable):
+    """A scalar weight that isn't trained, and refuses a value for which `check` raises.
+
+    Keras loads weights through `assign` too. A value that is computed in a graph can't be refused:
+    the distribution then makes its rows invalid.
+    """
+
+    def __init__(self, name: str, value: float, dtype: str, check: Callable[[Any], None]) -> None:
+        self._check = check
+        check(value)
+        start = keras.initializers.Constant(python_number(value))
+        super().__init__(start, (), dtype, trainable=False, autocast=False, name=name)
+
+    def assign(self, value: Any) -> Any:
+        value = keras.ops.convert_to_tensor(value, self.dtype)
+        if (known := tf.get_static_value(value)) is not None:
+            self._check(known)
+        return super().assign(value)
 
 
 class AssignsToVariables:
     """A mixin for heads: `head.epsilon = 0` assigns to that variable, if the head has it."""
 
+    # The setting that is None unless the constructor gets a value. It can't be added later.
+    _optional_setting: str | None = None
+
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in SETTINGS and _is_variable(vars(self).get(name)) and not _is_variable(value):
+        has_variable = name in SETTINGS and _is_variable(vars(self).get(name))
+        lacks_variable = name == self._optional_setting and value is not None
+        if (has_variable or lacks_variable) and not _is_variable(value):
             _assign(self, [self], name, value)
         else:
             super().__setattr__(name, value)

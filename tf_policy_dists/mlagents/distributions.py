@@ -15,6 +15,7 @@ from tf_policy_dists.distributions.discrete.categorical import MultiCategorical
 from tf_policy_dists.layers.continuous.gaussian import GaussianHead
 from tf_policy_dists.layers.continuous.normal import check_clip
 from tf_policy_dists.layers.discrete.categorical import MultiCategoricalHead
+from tf_policy_dists.specs.numbers import python_number
 
 v1 = tf.compat.v1
 
@@ -108,7 +109,7 @@ class GaussianDistribution(_FromHeadOutput):
         *,
         condition_sigma: bool = True,
     ) -> None:
-        if isinstance(log_sigma_min, bool):
+        if isinstance(python_number(log_sigma_min), bool):
             raise TypeError(
                 f"`log_sigma_min` must be a number. Received: {log_sigma_min}. If that is the "
                 "`condition_sigma` of ML-Agents 0.15.1, pass it by keyword."
@@ -131,7 +132,7 @@ class GaussianDistribution(_FromHeadOutput):
                 log_sigma = _graph_dense(hidden, size, use_bias=True)
         else:
             log_sigma = v1.get_variable("log_std", [size], hidden.dtype, v1.zeros_initializer())
-        log_sigma = tf.clip_by_value(log_sigma, log_sigma_min, log_sigma_max)
+        log_sigma = tf.clip_by_value(log_sigma, float(log_sigma_min), float(log_sigma_max))
         gaussian = Gaussian(mu, log_sigma, tanh_squash, reparameterize)
 
         seed = tf.random.uniform((), 0, tf.int64.max, tf.int64)

@@ -120,7 +120,8 @@ def test_draws():
     place = np.int64(draw.sample > LOW) + np.int64(draw.sample == HIGH)
     assert_frequencies(place, np.diff(normal.cdf([-np.inf, LOW, HIGH, np.inf])))
     assert_close(draw.log_prob, dist.log_prob(draw.sample))
-    assert_close(dist.raw_log_prob(draw.raw_sample), normal.logpdf(draw.raw_sample)[:, 0])
+    scores = [normal.logcdf(LOW), normal.logpdf(draw.raw_sample), normal.logsf(HIGH)]
+    assert_close(dist.raw_log_prob(draw.raw_sample), np.choose(place, scores)[:, 0])
 
 
 @pytest.mark.parametrize("reparameterize", [False, True])

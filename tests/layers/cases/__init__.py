@@ -16,8 +16,6 @@ class Case:
     make: Callable
     # False for a head whose draws take no noise.
     is_random: bool = True
-    # False where a draw's `total_log_probs` differs, by design, from its `raw_log_prob`.
-    raw_score_matches: bool = True
     # For a head with several inputs: maps random features [..., FEATURES] to what it is called on.
     inputs: Callable = lambda features: features
 

@@ -27,11 +27,7 @@ def mixture_head(**arguments):
 
 CASES = [
     Case("deterministic", partial(tpd.DeterministicHead, 2, True, noise_sigma=0.3, **BOUNDS)),
-    Case(
-        "clipped",
-        partial(tpd.ClippedGaussianHead, 2, tanh_mean=True, **BOUNDS),
-        raw_score_matches=False,
-    ),
+    Case("clipped", partial(tpd.ClippedGaussianHead, 2, tanh_mean=True, **BOUNDS)),
     Case("beta", partial(tpd.BetaHead, 2, reparameterize=True, **BOUNDS)),
     Case("dirichlet", partial(tpd.DirichletHead, 3, min_concentration=0.5)),
     Case("state_dependent", partial(tpd.StateDependentGaussianHead, 2)),

@@ -39,12 +39,33 @@ def test_embedding_learns_a_dependence_that_changes_with_the_state():
     assert np.exp([step() for _ in range(100)][-1]).min() > 0.45
 
 
-def test_only_an_embedding_needs_built_weights():
+def test_params_determine_the_distribution_without_built_weights():
     tables_only = tpd.DependentCategoricalHead([2, 3], PAIR, embedding_size=None)
     assert (tables_only.params_size, tables_only.mask_size) == (5, 8)
     assert_close(tables_only.distribution(tf.zeros(5)).entropy(), np.log(6))
-    with pytest.raises(ValueError, match="isn't built"):
-        tpd.DependentCategoricalHead([2, 3]).distribution(tf.zeros(37))
+    # Logits of 0, a context of 0, the embeddings 1 and -1, and a kernel of log(3) and 0.
+    params = [0, 0, 0, 0, 0, 1, -1, np.log(3), 0]
+    dist = tpd.DependentCategoricalHead([2, 2], embedding_size=1).distribution(params)
+    assert_close(np.exp(dist.log_prob(dist.enumerate_support())), [3 / 8, 1 / 8, 1 / 4, 1 / 4])
+
+
+def test_kl_from_stored_params():
+    head, features = tpd.DependentCategoricalHead([2, 2], embedding_size=1), tf.zeros([3, 1])
+    head.build(features.shape)
+    head.embeddings.assign([[1], [-1]])
+    head.embedding_kernel.assign([[np.log(3), 0]])
+    old = head.distribution(head(features)["params"].numpy())
+    head.embedding_kernel.assign([[0, 0]])
+    new = head.distribution(head(features)["params"])
+    assert_close(old.kl(new), 3 / 8 * np.log(3 / 2) + np.log(1 / 2) / 8)
+
+
+def test_params_without_the_weights_are_refused():
+    head = tpd.DependentCategoricalHead([2, 3], weights_in_params=False)
+    params = head(tf.zeros([1, 4]))["params"]
+    assert params.shape == (1, 5 + 32)
+    with pytest.raises(ValueError, match="weights_in_params=True"):
+        head.distribution(params)
 
 
 def test_many_branches_give_an_entropy_estimate():

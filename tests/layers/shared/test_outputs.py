@@ -47,8 +47,7 @@ def test_outputs_agree_with_the_distribution(case):
     sample, log_prob = dist.sample_and_log_prob(seed=SEEDS)
     assert_same_structure(sample, out["sample"])
     assert_close(log_prob, out["total_log_probs"][:, 0])
-    if case.raw_score_matches:
-        assert_close(dist.raw_log_prob(out["raw_sample"]), log_prob)
+    assert_close(dist.raw_log_prob(out["raw_sample"]), log_prob)
     if dist.has_exact_entropy:
         assert_close(dist.entropy(), out["entropy"])
 

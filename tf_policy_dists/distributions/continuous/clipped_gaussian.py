@@ -21,9 +21,9 @@ class ClippedGaussian(Distribution):
     A bound holds all the probability beyond it (Fujita and Maeda, 2018). So the log-prob of an
     action on a bound is the log of that mass, exact however far the mean is, and between the bounds
     it is the normal density. The entropy and KL count both parts. An action past a bound is
-    impossible. `score_raw` and `raw_log_prob` give the plain normal density of the unclamped value,
-    so take both sides of a probability ratio from the same method. Where a parameter isn't finite,
-    the action is in range, the log-prob is NaN and `valid` is false.
+    impossible. A `raw_sample` is the unclamped value, and is scored as the action that it clamps
+    to. Where a parameter isn't finite, the action is in range, the log-prob is NaN and `valid` is
+    false.
 
     Args:
         mu: [..., A], the mean of the raw value.
@@ -100,9 +100,7 @@ class ClippedGaussian(Distribution):
         return Draw(action, action, choose(outside, IMPOSSIBLE, terms))
 
     def score_raw(self, raw_sample: TensorLike) -> Draw:
-        """Scores a stored `raw_sample` by the plain normal density, as if nothing were clamped."""
-        _, raw, terms = self._normal.score_raw(raw_sample)
-        return Draw(clamp(raw, self._bounds.low, self._bounds.high), raw, self._as_output(terms))
+        return self._clamped(self._normal.score_raw(raw_sample))
 
     def entropy(self) -> tf.Tensor:
         """-E[log_prob], [...], over both the masses on the bounds and the density between them."""

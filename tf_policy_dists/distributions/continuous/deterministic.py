@@ -10,16 +10,25 @@ import tensorflow as tf
 from tf_policy_dists.distributions.arguments import (
     TensorLike,
     check_member_shape,
-    check_rows_broadcast,
     leading_shape,
+    rows_of,
+    scalar_like,
+    uncast_tensor,
 )
 from tf_policy_dists.distributions.base import Distribution, Draw, register_point_mass
 from tf_policy_dists.distributions.continuous.gaussian import squash_bounds
 from tf_policy_dists.distributions.continuous.vectors import parameter_vector
 from tf_policy_dists.distributions.math.censored_normal import CensoredNormal
-from tf_policy_dists.distributions.math.numerics import IMPOSSIBLE, choose, clamp, is_finite
+from tf_policy_dists.distributions.math.numerics import (
+    IMPOSSIBLE,
+    choose,
+    clamp,
+    is_finite,
+    keep_where,
+)
 from tf_policy_dists.distributions.math.squash import Squash
 from tf_policy_dists.distributions.random.noise import Noise
+from tf_policy_dists.specs.numbers import python_number
 
 # The same weights give slightly different floats in eager mode, under XLA and in an export.
 _TOLERANCE = 1e-4
@@ -30,13 +39,14 @@ def clamp_bounds(tanh_squash: bool, low: TensorLike, high: TensorLike) -> tuple[
     return squash_bounds(tanh_squash, None, None) if low is None and high is None else (low, high)
 
 
-def check_noise(noise_sigma: TensorLike, noise_clip: TensorLike) -> None:
+def check_noise(noise_sigma: TensorLike, noise_clip: TensorLike = None) -> None:
     """Raises unless each is None or one number of at least 0. A tensor's value isn't checked."""
     if noise_sigma is None and noise_clip is not None:
         raise ValueError(
             f"`noise_clip` limits the noise, so it needs `noise_sigma`. Received: {noise_clip}."
         )
-    for name, value in (("noise_sigma", noise_sigma), ("noise_clip", noise_clip)):
+    for name, given in (("noise_sigma", noise_sigma), ("noise_clip", noise_clip)):
+        value = python_number(given)
         is_number = isinstance(value, numbers.Real) and 0 <= float(value) < math.inf
         if not (value is None or is_number or (tf.is_tensor(value) and not len(value.shape))):
             raise ValueError(
@@ -66,7 +76,8 @@ class Deterministic(Distribution):
             -1 to 1, instead of clamping it.
         reparameterize: Whether gradients flow through samples.
         low, high: Numbers, arrays [A] or tensors [..., A]. Either side may be infinite.
-        noise_sigma: A scalar in the units of the action, which may be a variable.
+        noise_sigma: A scalar in the units of the action, which may be a variable. One that is
+            below 0 or not finite makes every row invalid.
         noise_clip: The largest size of the noise, as in TD3's target smoothing.
         validate_args: Whether to raise for an invalid row. See `assert_valid`.
 
@@ -105,14 +116,14 @@ class Deterministic(Distribution):
         elif (given := tf.convert_to_tensor(action)).dtype.is_integer:
             greedy = given
         self._greedy = greedy
-        self._zero_terms = _zero_or(math.nan, self._valid, self.params.dtype)
         if noise_sigma is not None:
-            sigma = tf.convert_to_tensor(noise_sigma, dtype_hint=greedy.dtype)
-            self._noise_sigma = tf.cast(sigma, greedy.dtype)
-            limit = math.inf if noise_clip is None else noise_clip
-            self._noise_limit = choose(
-                self._noise_sigma > 0, limit, tf.zeros_like(self._noise_sigma)
-            )
+            sigma = scalar_like(noise_sigma, greedy)
+            limit = scalar_like(math.inf if noise_clip is None else noise_clip, greedy)
+            is_usable = (sigma >= 0) & (sigma < math.inf) & (limit >= 0)
+            self._valid &= is_usable
+            self._noise_sigma = keep_where(is_usable, sigma, 0.0)
+            self._noise_limit = keep_where(self._noise_sigma > 0, limit, 0.0)
+        self._zero_terms = _zero_or(math.nan, self._valid, self.params.dtype)
         if validate_args:
             self.assert_valid()
 
@@ -164,9 +175,9 @@ class Deterministic(Distribution):
 
     def _as_action(self, value: TensorLike, name: str) -> tf.Tensor:
         dtype = self._greedy.dtype
-        action = tf.convert_to_tensor(value, dtype_hint=dtype)
+        action = uncast_tensor(value, dtype)
         check_member_shape(action, self._action_shape, self.params, name)
-        check_rows_broadcast(self._flatten(action), self.params, name)
+        action = rows_of(action, self.params, name, len(self._action_shape))
         return tf.cast(action, dtype) if dtype.is_floating else action
 
     def _is_near(self, action: tf.Tensor, distance: TensorLike = 0.0) -> tf.Tensor:

@@ -7,10 +7,10 @@ import tensorflow as tf
 
 from tf_policy_dists.distributions.arguments import (
     TensorLike,
-    check_rows_broadcast,
     float_tensor,
     leading_shape,
     positive_int,
+    rows_of,
 )
 from tf_policy_dists.distributions.base import Draw
 from tf_policy_dists.distributions.continuous.gaussian import Gaussian
@@ -83,8 +83,8 @@ class StateDependentGaussian(Gaussian):
                 f"`noise_log_sigma` must end in [F, A], the known widths of `features` and `mu`: "
                 f"{shape}. Received shape {matrix.shape}."
             )
-        check_rows_broadcast(features, mu, "features")
-        check_rows_broadcast(matrix[..., 0], mu, "noise_log_sigma")
+        features = rows_of(features, mu, "features")
+        matrix = rows_of(matrix, mu, "noise_log_sigma", member_rank=2)
         self._loadings = features[..., None] * tf.exp(matrix)
         variance = tf.reduce_sum(tf.square(self._loadings), -2)
         self._is_floored = variance < _MIN_VARIANCE

@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.distributions.arguments import TensorLike, check_rows_broadcast, with_width
+from tf_policy_dists.distributions.arguments import TensorLike, rows_of, uncast_tensor, with_width
 from tf_policy_dists.distributions.base import Distribution, Draw
 from tf_policy_dists.distributions.math.numerics import IMPOSSIBLE, choose, clamp
 from tf_policy_dists.distributions.random.noise import Noise
@@ -64,9 +64,9 @@ class Uniform(Distribution):
         return self._scored(self._in_every_row(middle, self._dtype))
 
     def score(self, action: TensorLike) -> Draw:
-        given = tf.convert_to_tensor(action, dtype_hint=self._dtype)
+        given = uncast_tensor(action, self._dtype)
         given = with_width(given, len(self.low), "action", "one per dimension")
-        check_rows_broadcast(given, self.params, "action")
+        given = rows_of(given, self.params, "action")
         draw = self._scored(tf.cast(given, self._dtype))
         if not self._is_integer:
             return draw

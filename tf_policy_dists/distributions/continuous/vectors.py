@@ -5,8 +5,8 @@ import tensorflow as tf
 
 from tf_policy_dists.distributions.arguments import (
     TensorLike,
-    check_rows_broadcast,
     float_tensor,
+    rows_of,
     with_width,
 )
 
@@ -29,7 +29,7 @@ def parameter_pair(
     second = tf.cast(second if tf.is_tensor(second) else np.asarray(second), first.dtype)
     if second.shape.rank and second.shape[-1] != 1:
         second = with_width(second, first.shape[-1], second_name, f"that of `{first_name}`")
-    check_rows_broadcast(second, first, second_name)
+    second = rows_of(second, first, second_name)
     if first.shape == second.shape:
         return first, second
     return first + tf.zeros_like(second), second + tf.zeros_like(first)
@@ -50,8 +50,7 @@ def action_tensor(value: TensorLike, name: str, like: tf.Tensor) -> tf.Tensor:
     """`value` with the dtype and width of `like` [..., A], against which its rows broadcast."""
     tensor = float_tensor(value, name, like.dtype)
     tensor = with_width(tensor, like.shape[-1], name, "one per dimension")
-    check_rows_broadcast(tensor, like, name)
-    return tensor
+    return rows_of(tensor, like, name)
 
 
 def check_same_size(size: int, other: int) -> None:

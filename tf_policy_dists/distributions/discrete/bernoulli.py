@@ -41,7 +41,7 @@ class Bernoulli(MultiCategorical):
         logits = parameter_vector(logits, "logits")
         size = logits.shape[-1]
         if action_mask is not None:
-            action_mask = flatten_bits(action_mask, (size,), TENSORS)
+            action_mask = flatten_bits(action_mask, (size,), TENSORS.for_rows_of(logits))
         pairs = tf.stack([tf.zeros_like(logits), logits], -1)
         pairs = tf.reshape(pairs, [*leading_shape(logits), 2 * size])
         super().__init__(pairs, [2] * size, action_mask, validate_args=validate_args)

@@ -13,6 +13,8 @@ from tf_policy_dists.distributions.arguments import (
     check_rows_broadcast,
     float_tensor,
     leading_shape,
+    rows_of,
+    scalar_like,
     with_width,
 )
 from tf_policy_dists.distributions.base import Distribution, Draw
@@ -52,8 +54,9 @@ class MultiCategorical(Distribution):
         logits: [..., N], the branches' logits side by side.
         branches: The K branch sizes, which sum to N. By default there is one branch.
         action_mask: 1 or True where allowed. Flat, [..., N], or a list with one array per branch.
-            Its leading axes broadcast as in NumPy.
-        temperature: A positive scalar, which may be a variable. By default 1.
+            Its leading axes broadcast. For logits [B, T, N], a mask per sequence is [B, 1, N].
+        temperature: A positive scalar, by default 1. It may be a variable; one that has left this
+            range makes every row invalid.
         validate_args: Whether to raise for an invalid row. See `assert_valid`.
 
     Example:
@@ -78,9 +81,9 @@ class MultiCategorical(Distribution):
         mask = None if action_mask is None else flat_mask(action_mask, self.branches, logits)
         if temperature is not None:
             check_temperature(temperature)
-            temperature = tf.cast(
-                tf.convert_to_tensor(temperature, dtype_hint=logits.dtype), logits.dtype
-            )
+            temperature = scalar_like(temperature, logits)
+            is_usable = (temperature > 0) & (temperature < math.inf)
+            temperature = keep_where(is_usable, temperature, math.nan)
         self._temperature = temperature
         self._normalize(logits, mask)
         if validate_args:
@@ -151,7 +154,7 @@ class MultiCategorical(Distribution):
         if action.shape.as_list() == [None] and self._logits.shape.rank > 1:
             raise ValueError(f"`action` needs a last axis ({meaning}). Received shape (None,).")
         action = with_width(action, len(self.branches), "action", meaning)
-        check_rows_broadcast(action, self._logits, "action")
+        action = rows_of(action, self._logits, "action")
         dist = self._with_rows_of(action)
         sample = tf.cast(_broadcast_rows(action, dist._logits), tf.int64)
         indices = self._layout.split_branches(as_index(sample, action))

@@ -14,6 +14,7 @@ from tf_policy_dists.distributions.arguments import (
     TensorLike,
     check_rows_broadcast,
     leading_shape,
+    rows_of,
     with_width,
 )
 from tf_policy_dists.distributions.base import Distribution
@@ -47,7 +48,7 @@ class Chain(Distribution):
     def _as_indices(self, action: TensorLike, meaning: str) -> tuple[tf.Tensor, tf.Tensor]:
         """`action` broadcast to every row: as int64, and as int32 with -1 where it doesn't fit."""
         action = with_width(tf.convert_to_tensor(action), len(self._sizes), "action", meaning)
-        check_rows_broadcast(action, self._logits, "action")
+        action = rows_of(action, self._logits, "action")
         sample = tf.cast(action, tf.int64) + tf.zeros([*leading_shape(self._logits), 1], tf.int64)
         return sample, as_index(sample, action)
 

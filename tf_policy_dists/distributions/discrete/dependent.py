@@ -12,6 +12,7 @@ from tf_policy_dists.distributions.arguments import (
     TensorLike,
     float_tensor,
     leading_shape,
+    rows_of,
     with_width,
 )
 from tf_policy_dists.distributions.base import Draw
@@ -50,8 +51,8 @@ class DependentCategorical(Chain):
             [..., *its parents' sizes, its size]; or flat, the tables flattened and joined.
         mask_parents: For each branch, the earlier ones that index its table, in ascending order,
             such as [[], [0], [0, 1]]. By default none do, and the mask is [..., N].
-        embeddings: [N - last size, H], a row for each action of every branch but the last.
-        kernel: [H, N - first size], a column for each action of every branch but the first.
+        embeddings: [..., N - last size, H], a row for each action of every branch but the last.
+        kernel: [..., H, N - first size], a column for each action of every branch but the first.
         validate_args: Whether to raise for an invalid row. See `assert_valid`.
 
     Example:
@@ -74,9 +75,9 @@ class DependentCategorical(Chain):
         params = float_tensor(params, "params")
         self.branches = branch_sizes(branches)
         self._starts = [0, *itertools.accumulate(self.branches)]
-        self._weights = _checked_weights(embeddings, kernel, self.branches, params.dtype)
+        self._weights = _checked_weights(embeddings, kernel, self.branches, params)
         total = sum(self.branches)
-        width = total + (self._weights[0].shape[1] if self._weights else 0)
+        width = total + (self._weights[0].shape[-1] if self._weights else 0)
         meaning = f"the sum of the branches {list(self.branches)}, plus any embedding size"
         self.params = params = with_width(params, width, "params", meaning)
 
@@ -85,7 +86,8 @@ class DependentCategorical(Chain):
             self._context = params[..., total:]
             # The sum is finite only if the context and every weight are.
             checksum = tf.reduce_sum(self._context, -1, keepdims=True)
-            checksum += tf.add_n([tf.reduce_sum(weight) for weight in self._weights])
+            for weight in self._weights:
+                checksum += tf.reduce_sum(weight, [-2, -1])[..., None]
             is_usable = is_finite(checksum) | tf.equal(logits, -math.inf)
             logits = tf.where(is_usable, logits, tf.constant(math.nan, logits.dtype))
         self._branch_logits = tf.split(logits, self.branches, -1)
@@ -103,9 +105,10 @@ class DependentCategorical(Chain):
             embeddings, kernel = self._weights
             # Multiply by one-hots, because the gradient of a gather would be sparse.
             chosen = branch_layout(self.branches[:branch]).one_hot(earlier, logits.dtype)
-            hidden = tf.nn.relu(self._context + _product(chosen, embeddings[: chosen.shape[-1]]))
+            embedded = _product(chosen, embeddings[..., : chosen.shape[-1], :])
+            hidden = tf.nn.relu(self._context + embedded)
             first = self._starts[branch] - self.branches[0]
-            logits += _product(hidden, kernel[:, first : first + self.branches[branch]])
+            logits += _product(hidden, kernel[..., first : first + self.branches[branch]])
         return choose(~self._tables.allowed(earlier), -math.inf, logits)
 
     def _draw(self, noise: Noise, pathwise: bool) -> Draw:
@@ -175,25 +178,30 @@ class _NoiseForRows(Noise):
 
 
 def _product(vectors: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:
+    """`vectors` [..., X] times `matrix`, which is [X, Y] or has one for each row, [..., X, Y]."""
+    if matrix.shape.rank > 2:
+        # Einsum joins the axes that only `vectors` has into one product for each row.
+        extra = "abcdefgh"[: max(vectors.shape.rank + 1 - matrix.shape.rank, 0)]
+        return tf.einsum(f"{extra}...x,...xy->{extra}...y", vectors, matrix)
     product = tf.matmul(tf.reshape(vectors, [-1, matrix.shape[0]]), matrix)
     return tf.reshape(product, [*leading_shape(vectors), matrix.shape[1]])
 
 
 def _checked_weights(
-    embeddings: TensorLike, kernel: TensorLike, branches: Sequence[int], dtype: tf.DType
+    embeddings: TensorLike, kernel: TensorLike, branches: Sequence[int], like: tf.Tensor
 ) -> tuple[tf.Tensor, ...]:
     if embeddings is None and kernel is None:
         return ()
     rows, columns = sum(branches[:-1]), sum(branches[1:])
-    weights = tuple(
-        None if weight is None else float_tensor(weight, name, dtype)
+    weights = {
+        name: None if weight is None else float_tensor(weight, name, like.dtype)
         for name, weight in (("embeddings", embeddings), ("kernel", kernel))
-    )
-    shapes = [None if weight is None else weight.shape.as_list() for weight in weights]
+    }
+    shapes = [None if each is None else each.shape.as_list()[-2:] for each in weights.values()]
     size = shapes[0] and shapes[0][-1]
     if shapes != [[rows, size], [size, columns]]:
         raise ValueError(
             f"For the branches {list(branches)}, `embeddings` must be [{rows}, H] and `kernel` "
             f"[H, {columns}]. Received shapes {shapes[0]} and {shapes[1]}. Give both or neither."
         )
-    return weights
+    return tuple(rows_of(weight, like, name, member_rank=2) for name, weight in weights.items())

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.distributions.arguments import TensorLike, float_tensor
+from tf_policy_dists.distributions.arguments import TensorLike, float_tensor, scalar_like
 from tf_policy_dists.distributions.base import Draw
 from tf_policy_dists.distributions.discrete.branches import branch_layout
 from tf_policy_dists.distributions.discrete.categorical import MultiCategorical
@@ -62,7 +62,7 @@ class EpsilonGreedy(MultiCategorical):
     ) -> None:
         check_epsilon(epsilon)
         scores = float_tensor(scores, "scores")
-        epsilon = tf.cast(tf.convert_to_tensor(epsilon, dtype_hint=scores.dtype), scores.dtype)
+        epsilon = scalar_like(epsilon, scores)
         ranked = MultiCategorical(tf.stop_gradient(scores), branches, action_mask)
         layout = branch_layout(ranked.branches)
         self._best = ranked.deterministic_sample()

@@ -8,8 +8,9 @@ import tensorflow as tf
 
 from tf_policy_dists.distributions.arguments import (
     TensorLike,
-    check_rows_broadcast,
     float_tensor,
+    rows_of,
+    scalar_like,
     with_width,
 )
 from tf_policy_dists.distributions.base import Distribution, Draw
@@ -39,7 +40,8 @@ class GumbelSoftmax(MultiCategorical):
         logits: [..., N], the branches' logits side by side.
         branches: The K branch sizes, which sum to N. By default there is one branch.
         action_mask: 1 or True where allowed. Flat, [..., N], or a list with one array per branch.
-        temperature: Of the relaxation: a positive scalar, which may be a variable.
+        temperature: Of the relaxation: a positive scalar. It may be a variable; one that has left
+            this range makes every row invalid.
         reparameterize: Whether gradients flow through `raw_sample`.
         validate_args: Whether to raise for an invalid row. See `assert_valid`.
 
@@ -62,8 +64,12 @@ class GumbelSoftmax(MultiCategorical):
         validate_args: bool = False,
     ) -> None:
         check_temperature(temperature)
-        super().__init__(logits, branches, action_mask, validate_args=validate_args)
-        self.temperature = tf.convert_to_tensor(temperature, dtype_hint=self.params.dtype)
+        logits = float_tensor(logits, "logits")
+        self.temperature = scalar_like(temperature, logits)
+        # The action's own temperature is 1. This one is out of range whenever the relaxation's is.
+        is_usable = (self.temperature > 0) & (self.temperature < math.inf)
+        one_or_zero = tf.cast(is_usable, logits.dtype)
+        super().__init__(logits, branches, action_mask, one_or_zero, validate_args)
         self.reparameterize = reparameterize
 
     def _draw(self, noise: Noise, pathwise: bool) -> Draw:
@@ -115,7 +121,7 @@ class GumbelSoftmax(MultiCategorical):
             scored = super().score(action)
             return scored._replace(raw_sample=self._one_hot(scored.sample))
         vector = tf.cast(action, self.params.dtype)
-        check_rows_broadcast(vector, self.params, "action")
+        vector = rows_of(vector, self.params, "action")
         return self._score_vector(self._argmax(vector), vector)
 
     def straight_through(self, raw_sample: TensorLike) -> tf.Tensor:

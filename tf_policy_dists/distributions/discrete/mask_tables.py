@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.distributions.arguments import TensorLike, check_rows_broadcast, leading_shape
+from tf_policy_dists.distributions.arguments import TensorLike, leading_shape
 from tf_policy_dists.distributions.masks import TENSORS
 from tf_policy_dists.specs.masks import flatten_tables
+from tf_policy_dists.specs.numbers import python_number
 
 MAX_TABLE_SIZE = 2**24
 
@@ -28,7 +29,8 @@ def table_parents(mask_parents: Any, branches: Sequence[int]) -> Parents:
         f"branches in ascending order, such as [[], [0], [0, 1]]. Received: {mask_parents!r}."
     )
     if not isinstance(mask_parents, Sequence) or not all(
-        isinstance(entry, Sequence) and all(isinstance(i, numbers.Integral) for i in entry)
+        isinstance(entry, Sequence)
+        and all(isinstance(python_number(i), numbers.Integral) for i in entry)
         for entry in mask_parents
     ):
         raise TypeError(rule)
@@ -144,7 +146,6 @@ def _read_tables(
 ) -> list[tf.Tensor]:
     """One flattened bool table per branch, all with the same leading shape."""
     sizes = [math.prod(shape) for shape in shapes]
-    mask = flatten_tables(action_mask, shapes, TENSORS)
-    check_rows_broadcast(mask, like, "action_mask")
+    mask = flatten_tables(action_mask, shapes, TENSORS.for_rows_of(like))
     # Slices, since LiteRT can't split bools.
     return [mask[..., end - size : end] for size, end in zip(sizes, accumulate(sizes), strict=True)]

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tf_policy_dists.distributions.arguments import (
     TensorLike,
-    check_rows_broadcast,
+    rows_of,
     static_bounds,
 )
 from tf_policy_dists.distributions.math.expected_softplus import expected_softplus_pair
@@ -175,5 +175,4 @@ def _bound_tensor(bound: TensorLike, name: str, like: tf.Tensor) -> tf.Tensor:
             f"`{name}` must have width {like.shape[-1]} (one per dimension) or 1. "
             f"Received shape {tensor.shape}."
         )
-    check_rows_broadcast(tensor, like, name)
-    return tensor
+    return rows_of(tensor, like, name)

@@ -4,6 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import tensorflow as tf
 
+from tf_policy_dists.distributions.random.callers import is_being_saved
+
 # An odd number, so that no two replicas share a seed.
 _REPLICA_STRIDE = 0x5851F42D4C957F2D
 
@@ -19,6 +21,8 @@ def next_seed(counter: tf.Variable) -> tf.Tensor:
     One op reads and advances the counter under the variable's lock, so threads never see the same
     value. `tf.vectorized_map` also repeats that op for each element, unlike a plain read.
     """
+    if is_being_saved():
+        return _seed_for_each_load()
     if tf.distribute.in_cross_replica_context():
         counter = tf.distribute.get_strategy().experimental_local_results(counter)[0]
     state = tf.raw_ops.RngReadAndSkip(
@@ -36,6 +40,8 @@ def fresh_seed() -> tf.Tensor:
     def random_int64() -> tf.Tensor:
         return tf.random.uniform((), 0, tf.int64.max, tf.int64)
 
+    if is_being_saved():
+        return _seed_for_each_load()
     if tf.executing_eagerly() or not tf.compat.v1.executing_eagerly_outside_functions():
         return _for_this_replica(random_int64())
     # XLA's random ops ignore the global seed. So each draw in a traced function gets a counter,
@@ -47,6 +53,14 @@ def fresh_seed() -> tf.Tensor:
         counter = pool.submit(tf.Variable, start, trainable=False, name="unseeded_draws").result()
     tf.compat.v1.add_to_collection("tf_policy_dists", counter)  # The graph keeps it alive.
     return next_seed(counter)
+
+
+def _seed_for_each_load() -> tf.Tensor:
+    """A seed for a SavedModel, where a stored counter would replay its draws after every load."""
+    # With both of its seeds 0, the op is seeded by the operating system.
+    low, high = tf.constant(0, tf.int64), tf.constant(tf.int64.max, tf.int64)
+    shape = tf.constant([], tf.int32)
+    return tf.raw_ops.RandomUniformInt(shape=shape, minval=low, maxval=high, seed=0, seed2=0)
 
 
 def _for_this_replica(seed: tf.Tensor) -> tf.Tensor:

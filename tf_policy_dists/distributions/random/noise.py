@@ -12,8 +12,10 @@ import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists.distributions.arguments import leading_shape, per_row
+from tf_policy_dists.distributions.random.callers import refuse_if_recomputed
 from tf_policy_dists.distributions.random.counter import fresh_seed
 from tf_policy_dists.distributions.random.splitmix import advance, splitmix64, unit_interval
+from tf_policy_dists.specs.numbers import python_number
 
 # None, one integer, one integer per row, or a `Noise`.
 Seed: TypeAlias = Any
@@ -66,7 +68,17 @@ class SeededNoise(Noise):
         return unit_interval(splitmix64(state, position), like.dtype)
 
 
+class UnseededNoise(SeededNoise):
+    """Noise from a seed that the caller didn't choose, so a second run can't repeat it."""
+
+    def uniform(self, like: tf.Tensor, width: int) -> tf.Tensor:
+        if width:
+            refuse_if_recomputed()
+        return super().uniform(like, width)
+
+
 def _as_uint64(seed: Any) -> tf.Tensor:
+    seed = python_number(seed)
     if isinstance(seed, numbers.Integral) and not isinstance(seed, bool):
         return tf.constant(int(seed) % 2**64, tf.uint64)
     tensor = tf.convert_to_tensor(seed)
@@ -97,8 +109,8 @@ def unseeded_draws_from(noise: Noise) -> Iterator[None]:
 
 def as_noise(seed: Seed, sample_shape: Sequence[int] = ()) -> Noise:
     """The source that `seed` stands for. With None, it differs on every call."""
-    if seed is None:
-        seed = _unseeded_source.get() or fresh_seed()
+    if seed is None and (seed := _unseeded_source.get()) is None:
+        return UnseededNoise(fresh_seed(), sample_shape)
     if not isinstance(seed, Noise):
         return SeededNoise(seed, sample_shape)
     return _RepeatedNoise(seed, sample_shape) if sample_shape else seed

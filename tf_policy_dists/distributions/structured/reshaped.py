@@ -6,7 +6,12 @@ from typing import Any, Self
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.distributions.arguments import TensorLike, check_member_shape, leading_shape
+from tf_policy_dists.distributions.arguments import (
+    TensorLike,
+    check_member_shape,
+    leading_shape,
+    uncast_tensor,
+)
 from tf_policy_dists.distributions.base import Distribution, Draw
 from tf_policy_dists.distributions.math.numerics import clamp
 from tf_policy_dists.distributions.random.noise import Noise, Seed
@@ -139,7 +144,7 @@ class Reshaped(Distribution):
 
     def _as_member(self, action: TensorLike) -> tf.Tensor:
         hint = tf.float64 if self._format.dtype.is_floating else tf.int64
-        action = tf.convert_to_tensor(action, dtype_hint=None if hasattr(action, "dtype") else hint)
+        action = uncast_tensor(action, hint)
         check_member_shape(action, self._format.shape, self.params, "action")
         self._refuse_one_hots(action)
         return action

@@ -9,6 +9,7 @@ import tensorflow as tf
 from tf_policy_dists.distributions.arguments import positive_int
 from tf_policy_dists.distributions.math.numerics import softplus
 from tf_policy_dists.layers.head import PolicyHead
+from tf_policy_dists.specs.numbers import python_number
 
 
 class ConcentrationHead(PolicyHead):
@@ -18,6 +19,7 @@ class ConcentrationHead(PolicyHead):
         self, size: int, reparameterize: bool, min_concentration: float, **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
+        min_concentration = python_number(min_concentration)
         is_number = isinstance(min_concentration, numbers.Real)
         if not (is_number and 0 < min_concentration < math.inf):
             raise ValueError(

@@ -38,6 +38,8 @@ class DeterministicHead(PolicyHead):
         [[0.5, 1.0]]
     """
 
+    _optional_setting = "noise_sigma"
+
     def __init__(
         self,
         size: int,
@@ -57,9 +59,9 @@ class DeterministicHead(PolicyHead):
         lows, highs = static_bounds(*clamp_bounds(tanh_squash, low, high), self.size)
         self.low = None if low is None else lows
         self.high = None if high is None else highs
-        self.noise_sigma = (
-            None if noise_sigma is None else self._add_setting("noise_sigma", float(noise_sigma))
-        )
+        self.noise_sigma = None
+        if noise_sigma is not None:
+            self.noise_sigma = self._add_setting("noise_sigma", float(noise_sigma), check_noise)
         self.noise_clip = None if noise_clip is None else float(noise_clip)
 
     @property

@@ -13,6 +13,7 @@ from tf_policy_dists.distributions.arguments import positive_int
 from tf_policy_dists.distributions.math import large_batches
 from tf_policy_dists.distributions.math.numerics import smooth_clip
 from tf_policy_dists.layers.head import PolicyHead
+from tf_policy_dists.specs.numbers import python_number
 
 
 class NormalHead(PolicyHead):
@@ -89,6 +90,7 @@ class NormalHead(PolicyHead):
 
     def _clip_log_sigma(self, log_sigma: tf.Tensor) -> tf.Tensor:
         """Limits `log_sigma` to this head's range, with a hard or a smooth clip."""
+        check_clip(self.log_sigma_min, self.log_sigma_max, self.log_sigma_clip)  # If reassigned.
         clip = smooth_clip if self.log_sigma_clip == "smooth" else tf.clip_by_value
         return clip(log_sigma, self.log_sigma_min, self.log_sigma_max)
 
@@ -106,6 +108,7 @@ class NormalHead(PolicyHead):
 
 def check_clip(low: Any, high: Any, kind: str) -> None:
     """Raises unless the limits and the kind of a log-sigma clip make sense together."""
+    low, high = python_number(low), python_number(high)
     received = f"Received: log_sigma_min={low!r}, log_sigma_max={high!r}."
     if not (isinstance(low, numbers.Real) and isinstance(high, numbers.Real)):
         raise TypeError(f"The log-sigma limits must be numbers; infinity means none. {received}")

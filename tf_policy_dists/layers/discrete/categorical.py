@@ -20,7 +20,7 @@ class MultiCategoricalHead(BranchedHead):
     Args:
         branches: The branch sizes, such as [3, 2, 4].
         temperature: If given, the logits are divided by it, and `head.temperature.assign(value)`
-            changes it without retracing. It must stay above 0.
+            changes it without retracing. A value of 0 or less is refused.
 
     Example:
         >>> head = tpd.MultiCategoricalHead([3, 2])
@@ -28,14 +28,15 @@ class MultiCategoricalHead(BranchedHead):
         array([[2, 0]])
     """
 
+    _optional_setting = "temperature"
+
     def __init__(
         self, branches: Sequence[int], temperature: float | None = None, **kwargs: Any
     ) -> None:
         super().__init__(branches, **kwargs)
         self.temperature = None
         if temperature is not None:
-            check_temperature(temperature)
-            self.temperature = self._add_setting("temperature", temperature)
+            self.temperature = self._add_setting("temperature", temperature, check_temperature)
 
     def _has_rows_innermost(self) -> bool:
         return max(self.branches) <= SHORT_WIDTH

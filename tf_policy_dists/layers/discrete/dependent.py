@@ -2,27 +2,27 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import keras
 import tensorflow as tf
 
-from tf_policy_dists.distributions.arguments import positive_int
+from tf_policy_dists.distributions.arguments import leading_shape, positive_int
 from tf_policy_dists.distributions.discrete.dependent import DependentCategorical
 from tf_policy_dists.distributions.discrete.mask_tables import table_parents, table_shapes
+from tf_policy_dists.distributions.math.parts import join_parts
 from tf_policy_dists.layers.discrete.branched import BranchedHead
-from tf_policy_dists.layers.head import register_head
+from tf_policy_dists.layers.head import params_are_current, register_head
 
 
 @register_head
 class DependentCategoricalHead(BranchedHead):
     """K branches sampled in order, as int64 [..., K]: a piece, then a square that it can reach.
 
-    `params` is [..., N + H]: the logits, then the context for the embedding. `log_probs`, [..., N],
-    is conditioned on the earlier entries of `sample`. The output has `entropy` up to 4096 joint
-    actions, and `entropy_estimate` past that. With an embedding, `distribution` reads the head's
-    current weights, so the head must be built. See `PolicyHead` for the call and for further
-    arguments, and `DependentCategorical` for the maths.
+    `params` holds the N logits, the embedding's context of width H, and then the embedding's two
+    weights, flattened. `log_probs`, [..., N], is conditioned on the earlier entries of `sample`.
+    The output has `entropy` up to 4096 joint actions, and `entropy_estimate` past that. See
+    `PolicyHead` for the call and for further arguments, and `DependentCategorical` for the maths.
 
     Args:
         branches: The branch sizes, in the order of choosing, such as [6, 64].
@@ -31,6 +31,8 @@ class DependentCategoricalHead(BranchedHead):
             those flattened and joined, [..., `mask_size`]. By default the mask is [..., N].
         embedding_size: The width H of the learned embedding through which each branch sees every
             earlier action. With None, only the masks depend on them.
+        weights_in_params: False leaves the embedding's weights, up to 2 N H numbers a row, out of
+            `params`, which makes an export's replies smaller. `distribution` is then refused.
 
     Example:
         >>> head = tpd.DependentCategoricalHead([2, 3], mask_parents=[[], [0]])
@@ -44,6 +46,7 @@ class DependentCategoricalHead(BranchedHead):
         branches: Sequence[int],
         mask_parents: Sequence[Sequence[int]] | None = None,
         embedding_size: int | None = 32,
+        weights_in_params: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(branches, **kwargs)
@@ -56,10 +59,23 @@ class DependentCategoricalHead(BranchedHead):
         self.embedding_size = (
             None if embedding_size is None else positive_int(embedding_size, "embedding_size")
         )
+        self.weights_in_params = bool(weights_in_params)
+
+    @property
+    def projection_size(self) -> int:
+        return sum(self.branches) + (self.embedding_size or 0)
 
     @property
     def params_size(self) -> int:
-        return sum(self.branches) + (self.embedding_size or 0)
+        return self.projection_size + sum(map(math.prod, self._shapes_in_params()))
+
+    def _weight_shapes(self) -> list[tuple[int, int]]:
+        """The shapes of `embeddings` and `embedding_kernel`, if the head has them."""
+        size = self.embedding_size
+        return [(sum(self.branches[:-1]), size), (size, sum(self.branches[1:]))] if size else []
+
+    def _shapes_in_params(self) -> list[tuple[int, int]]:
+        return self._weight_shapes() if self.weights_in_params else []
 
     @property
     def mask_size(self) -> int:
@@ -69,32 +85,60 @@ class DependentCategoricalHead(BranchedHead):
         super().build(features_shape)
         if self.embedding_size:
             self.embeddings = self.add_weight(
-                shape=(sum(self.branches[:-1]), self.embedding_size),
+                shape=self._weight_shapes()[0],
                 # At unit scale, different actions activate different hidden units from the start.
                 initializer=keras.initializers.RandomNormal(stddev=1.0),
                 autocast=False,
                 name="embeddings",
             )
             self.embedding_kernel = self.add_weight(
-                shape=(self.embedding_size, sum(self.branches[1:])),
+                shape=self._weight_shapes()[1],
                 initializer=self.kernel_initializer,
                 regularizer=self.kernel_regularizer,
                 autocast=False,
                 name="embedding_kernel",
             )
 
+    def compute_params(self, features: tf.Tensor) -> tf.Tensor:
+        params = super().compute_params(features)
+        if not self._shapes_in_params():
+            return params
+        weights = (self.embeddings, self.embedding_kernel)
+        flat = [tf.reshape(keras.ops.cast(weight, self.params_dtype), [-1]) for weight in weights]
+        return join_parts([params, tf.concat(flat, 0)])
+
     def make_distribution(self, params: tf.Tensor, action_mask: Any) -> DependentCategorical:
-        if self.embedding_size and not self.built:
+        own, weights = params[..., : self.projection_size], self._weights_for(params)
+        options = (self.branches, action_mask, self.mask_parents, *weights)
+        distribution = DependentCategorical(own, *options)
+        distribution.params = params
+        return distribution
+
+    def _weights_for(self, params: tf.Tensor) -> list[tf.Tensor]:
+        """The embedding's two weights as they were when `params` was computed."""
+        if not self.embedding_size:
+            return []
+        if params_are_current():
+            return [self.embeddings, self.embedding_kernel]  # Faster than a copy for each row.
+        if not self.weights_in_params:
             raise ValueError(
-                "`distribution` needs this head's embedding, and the head isn't built. Call it on "
-                "features first, or load it from a file."
+                "These `params` lack the embedding's weights, which may have changed since, so "
+                "they don't determine a distribution. Use `PolicyModel.distribution`; or make a "
+                "head with `weights_in_params=True`, and give it this one's `get_weights()`."
             )
-        weights = (self.embeddings, self.embedding_kernel) if self.embedding_size else ()
-        return DependentCategorical(params, self.branches, action_mask, self.mask_parents, *weights)
+        shapes, rows = self._weight_shapes(), leading_shape(params)
+        _, *flat = tf.split(params, [self.projection_size, *map(math.prod, shapes)], -1)
+        return [tf.reshape(x, [*rows, *shape]) for x, shape in zip(flat, shapes, strict=True)]
 
     def get_config(self) -> dict[str, Any]:
         return {
             **super().get_config(),
             "mask_parents": [list(parents) for parents in self.mask_parents],
             "embedding_size": self.embedding_size,
+            "weights_in_params": self.weights_in_params,
         }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        # A model that was stored without this key keeps the width of `params` that it had.
+        return super().from_config({"weights_in_params": False, **config})

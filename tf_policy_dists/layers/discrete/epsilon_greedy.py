@@ -33,8 +33,7 @@ class EpsilonGreedyHead(BranchedHead):
 
     def __init__(self, branches: Sequence[int], epsilon: float = 0.1, **kwargs: Any) -> None:
         super().__init__(branches, **kwargs)
-        check_epsilon(epsilon)
-        self.epsilon = self._add_setting("epsilon", epsilon)
+        self.epsilon = self._add_setting("epsilon", epsilon, check_epsilon)
 
     def make_distribution(self, params: tf.Tensor, action_mask: Any) -> EpsilonGreedy:
         return EpsilonGreedy(params, self.branches, action_mask, tf.convert_to_tensor(self.epsilon))

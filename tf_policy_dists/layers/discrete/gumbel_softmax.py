@@ -23,7 +23,7 @@ class GumbelSoftmaxHead(BranchedHead):
     Args:
         branches: The branch sizes, such as [3, 2, 4].
         temperature: That of `raw_sample`; `sample` follows softmax(logits) whatever it is.
-            `head.temperature.assign(value)` changes it without retracing. It must stay above 0.
+            `head.temperature.assign(value)` changes it without retracing. 0 or less is refused.
         reparameterize: Whether gradients flow through `raw_sample` and `sample_onehot`. If not,
             the log-prob's gradient is the score function.
 
@@ -42,8 +42,7 @@ class GumbelSoftmaxHead(BranchedHead):
         **kwargs: Any,
     ) -> None:
         super().__init__(branches, **kwargs)
-        check_temperature(temperature)
-        self.temperature = self._add_setting("temperature", temperature)
+        self.temperature = self._add_setting("temperature", temperature, check_temperature)
         self.reparameterize = reparameterize
 
     def make_distribution(self, params: tf.Tensor, action_mask: Any) -> GumbelSoftmax:

@@ -36,7 +36,7 @@ class ReshapedHead(DelegatingHead):
     def make_distribution(self, params: tf.Tensor, action_mask: Any) -> Reshaped:
         shape = self._members.shape
         if self._members.is_binary and masks.is_per_bit(action_mask, shape):
-            action_mask = masks.flatten_bits(action_mask, shape, TENSORS)
+            action_mask = masks.flatten_bits(action_mask, shape, TENSORS.for_rows_of(params))
         action_mask = masks.unnest_branches(action_mask, shape, self.mask_size)
         return Reshaped(self._heads[0].distribution(params, action_mask), self._members)
 
