@@ -120,7 +120,7 @@ class Recall:
 
     def __init__(self, random):
         self.goal = 2.0 * random.integers(2) - 1
-        self._positions, self._steps = np.zeros(2), 0
+        self._positions, self._steps = np.zeros(self.actions.continuous_size * 2), 0
 
     def observe(self):
         return [np.array([self.goal if self._steps < 2 else 0.0])]
@@ -135,10 +135,21 @@ class Recall:
         return 1.06 * self.goal * self._positions.mean(), True
 
 
+class Corner(Recall):
+    """`Recall` with four positions that move by up to 0.8 a step, and a goal that always shows."""
+
+    actions = ActionSpec(2, (2, 2))
+    STRIDE = 0.8
+
+    def observe(self):
+        return [np.array([self.goal])]
+
+
 TASKS = {
     "vector": Reach,
     "image": ImageReach,
     "hybrid": HybridReach,
     "memory": Recall,
     "variable_length": EntityReach,
+    "corner": Corner,
 }

@@ -33,6 +33,7 @@ _Section = TypeVar("_Section", bound=Section)
 _OPTIONAL_BLOCKS = ("memory", "evaluation", "self_play", "behavioral_cloning")
 # A file changes these sections key by key. It replaces others, such as `agents`, whole.
 _RUN_SECTIONS = ("env_settings", "engine_settings", "checkpoint_settings")
+_MAX_BEHAVIORS = 5000
 _MAX_INHERITED_VALUES = 5 * MAX_VALUES
 
 
@@ -59,6 +60,8 @@ def load_settings(
     defaults = _validated(Settings, stated_defaults, source).defaults
     inherits = not is_flat(given)
     if not inherits:
+        largest = max(_size(entry, source) for entry in given.values())
+        _check_inherited_size(len(given), largest, source)
         given = from_flat(given, source)
 
     base = run_defaults(defaults) if resumed is None else _read_record(resumed)
@@ -80,11 +83,7 @@ def load_settings(
 
     shared, recorded_shared = given.get("default_settings"), base.get("default_settings")
     entries = _entries(given, base, source)
-    if _size(shared, source) * len(entries) > _MAX_INHERITED_VALUES:
-        raise ValueError(
-            f"Can't use {source}: its {len(entries):,} behaviours would inherit more than "
-            f"{_MAX_INHERITED_VALUES:,} values from 'default_settings'."
-        )
+    _check_inherited_size(len(entries), _size(shared, source), source)
     if shared is not None or recorded_shared or not entries:
         stated = {} if shared is None else shared
         resolved["default_settings"] = behavior(stated, recorded_shared, "default_settings")
@@ -171,6 +170,15 @@ def _size(data: Any, source: str) -> int:
     return count
 
 
+def _check_inherited_size(behaviors: int, inherited_values: int, source: str) -> None:
+    if behaviors > _MAX_BEHAVIORS or behaviors * inherited_values > _MAX_INHERITED_VALUES:
+        raise ValueError(
+            f"Can't use {source}: {behaviors:,} behaviours would each inherit {inherited_values:,} "
+            f"keys and values. The limits are {_MAX_BEHAVIORS:,} behaviours, and "
+            f"{_MAX_INHERITED_VALUES:,} in all."
+        )
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {python_number(key): _plain(part) for key, part in value.items()}
@@ -235,7 +243,7 @@ def _validated(section: type[_Section], given: Any, source: str, *place: str) ->
     try:
         return section.model_validate(given)
     except pydantic.ValidationError as error:
-        faults = "".join(f"\n  {_describe(fault, place)}" for fault in error.errors()[:10])
+        faults = "".join(f"\n  {_describe(fault, place):.1000}" for fault in error.errors()[:10])
         raise ValueError(f"Can't use {source}:{faults}") from None
 
 

@@ -23,6 +23,7 @@ from tf_policy_dists.training.settings.section import (
     listed_spelling,
     with_booleans,
 )
+from tf_policy_dists.training.settings.yaml_text import MAX_DEPTH
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +62,7 @@ def from_flat(given: Mapping[str, Any], source: str) -> dict[str, Any]:
 def _entry(given: Mapping[str, Any], name: str) -> Mapping[str, Any]:
     """An entry may be the name of another entry."""
     entry = given.get(name)
-    for _ in given:
+    for _ in range(MAX_DEPTH):
         if isinstance(entry, str) and entry in given:
             entry = given[entry]
     if not isinstance(entry, Mapping | None):

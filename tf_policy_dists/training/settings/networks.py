@@ -82,11 +82,10 @@ class NetworkSettings(Section):
 
     @pydantic.model_validator(mode="after")
     def _check_observations(self) -> Self:
-        for key in self.goal_observations:
-            if key in self.variable_length_observations:
-                raise ValueError(
-                    f"the observation {key!r} can't be both a goal and of variable length"
-                )
+        if both := {*self.goal_observations} & {*self.variable_length_observations}:
+            raise ValueError(
+                f"the observation {min(both)!r} can't be both a goal and of variable length"
+            )
         return self
 
     @pydantic.model_validator(mode="after")

@@ -39,7 +39,9 @@ def _as_number(value: Any) -> Any:
         # Counts are often written "5e5", which only float() reads.
         return float(value) if isinstance(value, str) else value
     except ValueError:
-        raise ValueError(f"must be a number such as 0.5, 20000 or 5e5, not {value!r}") from None
+        raise ValueError(
+            f"must be a number such as 0.5, 20000 or 5e5, not {value!r:.100}"
+        ) from None
 
 
 def _as_integer(value: Any) -> Any:
@@ -136,7 +138,7 @@ class Section(pydantic.BaseModel):
                     value, Mapping
                 ):  # A block can't be meant for a key that takes a word.
                     known = [name for name in fields if not _choices(fields[name].annotation)]
-                raise ValueError(f"unknown key {key!r}. {_suggestion(str(key), known)}")
+                raise ValueError(f"unknown key {key!r:.100}. {_suggestion(str(key), known)}")
             if key in cls.refused and cls._turns_feature_on(with_booleans(value)):
                 raise ValueError(
                     f"{key!r} asks for {cls.refused[key]}, which this trainer lacks. "
@@ -146,6 +148,8 @@ class Section(pydantic.BaseModel):
                 logger.warning("The setting %r has no effect here, and is ignored.", key)
         return {
             key: listed_spelling(value, _choices(fields[key].annotation))
+            if isinstance(value, str)
+            else value
             for key, value in given.items()
             if key in fields
         }

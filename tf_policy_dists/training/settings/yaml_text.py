@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML, MappingNode, ScalarNode, SequenceNode, YAMLError
-from ruamel.yaml.composer import MaxDepthExceededError
+from ruamel.yaml.composer import Composer, MaxDepthExceededError
 from ruamel.yaml.reader import Reader, ReaderError
 
 from tf_policy_dists.training.settings.section import DOTTED_THOUSANDS
@@ -16,6 +16,8 @@ from tf_policy_dists.training.settings.section import DOTTED_THOUSANDS
 MAX_BYTES = 256 * 1024
 MAX_VALUES = 100_000
 MAX_DEPTH = 20
+# The parser's time goes by values, and no real file has this many in MAX_BYTES.
+MAX_WRITTEN_VALUES = 30_000
 
 # The values of these keys are names, so `run_id: 007` must not become the number 7.
 _KEYS_OF_NAMES = (
@@ -36,7 +38,7 @@ _KEYS_OF_COUNTS = re.compile(
 _HINTS = {
     r"^```": "is a Markdown fence. Remove it.",
     r"^ *\w+:[^\s:/\\]": "needs a space after its colon.",
-    r'^[^#\n]*: +".*\\': "has a backslash in double quotes. Put a Windows path in single quotes.",
+    r'^(?>[^#\n]*?: +").*\\': "has a backslash in double quotes. Put a Windows path in single quotes.",
 }
 _TAG = "tag:yaml.org,2002:"
 _TAGS_OF_LOOKALIKES = {_TAG + kind for kind in ("int", "float", "bool", "timestamp")}
@@ -55,13 +57,18 @@ def read_yaml(path: Path) -> Any:
             f"Can't read {path}: it isn't plain UTF-8 text, at position {error.position} "
             f"({error.reason}). Save it as UTF-8."
         ) from None
-    return parse_yaml(text, str(path), keys_are_text=True)
+    return parse_yaml(text, str(path), keys_are_text=True, max_values=MAX_WRITTEN_VALUES)
 
 
-def parse_yaml(text: str, source: str, keys_are_text: bool = False) -> Any:
+def parse_yaml(
+    text: str, source: str, keys_are_text: bool = False, max_values: int = MAX_VALUES
+) -> Any:
     """Returns the data in `text`. An error names `source` as the place of the fault."""
+    yaml = _yaml()
+    yaml.Composer = _CountingComposer
+    yaml.composer.max_values, yaml.composer.warn_double_anchors = max_values, False
     try:
-        root = _yaml().compose(_without_tabs(_with_plain_spaces(text)))
+        root = yaml.compose(_without_tabs(_with_plain_spaces(text)))
         for mapping in _mappings_within_limits(root):
             _check_for_repeats(mapping)
             if keys_are_text:
@@ -79,6 +86,19 @@ def as_yaml(data: Any) -> str:
     text = io.StringIO()
     _yaml().dump(data, text)
     return text.getvalue()
+
+
+class _CountingComposer(Composer):
+    """Stops parsing at the first value over the limit."""
+
+    max_values = MAX_VALUES
+    _count = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self._count += 1
+        if self._count > self.max_values:
+            raise ValueError(f"it holds more than {self.max_values:,} keys and values.")
+        return super().compose_node(parent, index)
 
 
 def _yaml() -> YAML:
