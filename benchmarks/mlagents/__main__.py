@@ -10,7 +10,7 @@ ML-Agents needs an environment of its own, with Python 3.10:
     uv venv --python 3.10 .venv-mlagents
     uv pip install --python .venv-mlagents mlagents==1.1.0 torch==2.8.0 "setuptools<80"
 
-A row is a task and an algorithm. Each library trains a row's five seeds in one process, on one
+A row is a task and an algorithm. Each library trains a row's seeds in one process, on one
 thread, with the environment in that process. A run's return is the mean of its last 100 training
 episodes, or the mean score of its last 400 games. Its time is the process's CPU time from the call
 that starts training to the environment's last step. That covers reading the settings, building,
@@ -33,10 +33,13 @@ from tf_policy_dists.training.settings.file import load_settings
 
 HERE = Path(__file__).parent
 ROWS = [f"{task}_{algorithm}" for task in TASKS for algorithm in ("ppo", "sac")]
+ROWS.remove("corner_sac")
 ROWS += ["group_poca", "self_play_ppo"]
 # Run only by name, and not in the table: it is group_poca with PPO, to show what POCA adds.
 CONTROLS = ["group_ppo"]
 SEEDS = (1, 2, 3, 4, 5)
+# Whether a run on this task has learned by its last step varies much with the seed.
+MORE_SEEDS = {"corner_ppo": range(1, 11)}
 RETURN_MARGIN, SPEED_TARGET = 0.03, 3.0
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
@@ -56,8 +59,14 @@ def result_file(folder, row, library):
 
 
 def measure(python, library, row):
-    steps = load_settings(settings_file(row)).behaviors[BEHAVIOR].max_steps
-    arguments = [library, row.rpartition("_")[0], settings_file(row), steps, *SEEDS]
+    steps = load_settings(settings_file(row), defaults="mlagents").behaviors[BEHAVIOR].max_steps
+    arguments = [
+        library,
+        row.rpartition("_")[0],
+        settings_file(row),
+        steps,
+        *MORE_SEEDS.get(row, SEEDS),
+    ]
     done = subprocess.run(
         [python, "-m", "benchmarks.mlagents.worker", *map(str, arguments)],
         cwd=HERE.parents[1],

@@ -18,6 +18,8 @@ default_settings:
     lambd: 0.8
     clip_value_loss: false
     max_gradient_norm: 0.5
+    ratio: total
+    entropy: total
     normalize_rewards: false
   network_settings:
     hidden_units: 128

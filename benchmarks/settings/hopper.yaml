@@ -15,6 +15,8 @@ default_settings:
     beta: 0
     clip_value_loss: false
     max_gradient_norm: 0.5
+    ratio: total
+    entropy: total
     normalize_rewards: true
   network_settings:
     normalize: true

@@ -15,6 +15,8 @@ default_settings:
     beta: 0.05
     clip_value_loss: false
     max_gradient_norm: 0.5
+    ratio: total
+    entropy: total
     normalize_rewards: true
   network_settings:
     hidden_units: 64

@@ -97,3 +97,21 @@ def test_an_output_that_no_loss_reads_is_left_as_it_was(train, trainer_type):
     train(Guess, config(trainer_type, hyper=hyper, max_steps=128, jit_compile=False), model=model)
     np.testing.assert_equal(extra.get_weights(), extra_before)
     assert (head.get_weights()[0] != head_before[0]).all()
+
+
+@pytest.mark.parametrize(("way", "gaussians"), [("total", 3), ("per_dimension", 1)])
+def test_the_entropy_per_dimension_averages_only_continuous_parts(train, way, gaussians):
+    class Mixed(Guess):
+        action_space = spaces.Dict(
+            move=spaces.Box(-np.inf, np.inf, (3,)), press=spaces.MultiDiscrete([2, 5])
+        )
+
+        def score(self, action):
+            return 0.0
+
+    head = tpd.head_for_space(Mixed.action_space, kernel_initializer="zeros")
+    hyper, metrics = {"learning_rate": 0, "entropy": way}, Metrics()
+    settings = config(hyper=hyper, max_steps=128, jit_compile=False)
+    train(Mixed, settings, head=head, callbacks=[metrics])
+    expected = gaussians * 0.5 * np.log(2 * np.pi * np.e) + np.log(2) + np.log(5)
+    assert metrics.seen[0]["Policy/Entropy"] == pytest.approx(expected, rel=1e-5)

@@ -197,6 +197,8 @@ def laughs(levels):
         (b"[" * 5000, "nests deeper"),
         (laughs(9), "expands to more"),
         (b"#" * 300_000, "limit"),
+        (b'a: "' * 60_000, "as YAML"),
+        (b"a: [" + b"1," * 120_000, "more than 30,000 keys and values"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

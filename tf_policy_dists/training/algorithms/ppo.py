@@ -11,6 +11,8 @@ import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists import losses
+from tf_policy_dists.distributions.base import Distribution
+from tf_policy_dists.distributions.structured.composite import Composite
 from tf_policy_dists.training.algorithms.algorithm import Algorithm, Setup, entropy_of, gradients_of
 from tf_policy_dists.training.algorithms.recurrence import with_recomputed_states
 from tf_policy_dists.training.algorithms.value_function import ValueFunction
@@ -219,12 +221,24 @@ class Ppo(Algorithm):
                 self.policy, inputs, steps.actions, is_real, self.sequence_length
             )
         run = self.policy.contract.run(inputs, given_action=steps.actions)
-        log_probs = tf.cast(
-            run.distribution.score_raw(steps.raw_actions).log_prob_terms, tf.float32
-        )
+        draw = run.distribution.score_raw(steps.raw_actions)
+        if self.hyperparameters.entropy == "total":
+            entropy = entropy_of(run.distribution, steps.seeds)
+        else:
+            entropy = _entropy_per_dimension(run.distribution, draw.sample, steps.seeds)
         # A separate critic reads the stored state, so that it doesn't train the policy's memory.
         values = self._value_function(steps.members or steps.inputs, run)
-        return _Scores(log_probs, entropy_of(run.distribution, steps.seeds), values)
+        return _Scores(tf.cast(draw.log_prob_terms, tf.float32), entropy, values)
+
+
+def _entropy_per_dimension(distribution: Distribution, action: Any, seeds: tf.Tensor) -> tf.Tensor:
+    """ML-Agents' entropy [B]: branches are summed, and a continuous part's dimensions averaged."""
+    if type(distribution) is Composite:  # A subclass may weigh its parts instead of adding them.
+        keys = action if isinstance(action, Mapping) else range(len(action))
+        return sum(_entropy_per_dimension(distribution[key], action[key], seeds) for key in keys)
+    is_continuous = tf.is_tensor(action) and action.dtype.is_floating
+    dimensions = action.shape[1:].num_elements() if is_continuous else 1
+    return entropy_of(distribution, seeds) / dimensions
 
 
 def _mean(values: tf.Tensor, is_real: tf.Tensor | None) -> tf.Tensor:

@@ -70,14 +70,24 @@ class Curriculum(Callback):
             names |= {name for name in named if name and without_team(name) == run.behavior}
         window = max([1, *(each.min_lesson_length for each in criteria if each.behavior in names)])
         self._progress[run.behavior] = _Progress(run, names, window)
-        if len(self._progress) == 1:
-            present = self._environments[0].behaviors
-            known = {*names, *self._settings.behaviors, *present, *map(without_team, present)}
-            for name in named - known:
+        if len(self._progress) == 1 and not self._settings.checkpoint_settings.inference:
+            self._check_awaited(named - names)
+
+    def _check_awaited(self, names: set[str | None]) -> None:
+        """A lesson that waits for a behaviour which never appears would never end."""
+        environment = self._environments[0]
+        present = list(environment.behaviors)
+        for name in names - {*present, *map(without_team, present)}:
+            if environment.has_fixed_behaviors:
+                raise ValueError(
+                    f"A lesson waits for the behaviour {name!r}, so it would never end. Set the "
+                    f"`behavior` of its completion_criteria to one of {present}."
+                )
+            if name not in self._settings.behaviors:
                 logger.warning(
                     "A lesson waits for the behaviour %r, and won't end unless that appears. The "
                     "environment has %s so far.",
-                    *(name, list(present)),
+                    *(name, present),
                 )
 
     def on_start(self, run: BehaviorRun) -> None:

@@ -1,7 +1,7 @@
 """The values of the keys that settings leave out, which depend on the kind of environment.
 
-The classes of settings declare ML-Agents' defaults, which are made for Unity scenes with many
-agents and long runs. The tables here replace some of them for other environments.
+The classes of settings declare ML-Agents' default for each of its keys, and for each added key the
+value that a run recorded without that key had. The tables here replace some of those.
 """
 
 from __future__ import annotations
@@ -22,7 +22,11 @@ Defaults = Literal["mlagents", "gymnasium"]
 
 _SEQUENCES_PER_BATCH = 4
 # The values for a class also apply to its subclasses, except for keys that they declare anew.
-_GYMNASIUM: dict[type, dict[str, Any]] = {
+_Table = dict[type, dict[str, Any]]
+# ML-Agents' own loss, for which the `epsilon` and `beta` of its files are tuned.
+_MLAGENTS: _Table = {PpoHyperparameters: {"ratio": "per_dimension", "entropy": "per_dimension"}}
+# ML-Agents' values suit scenes with many agents and long runs, and these suit small tasks.
+_GYMNASIUM: _Table = {
     BehaviorSettings: {
         "max_steps": 100_000,
         "time_horizon": 1024,
@@ -59,11 +63,12 @@ def behavior_defaults(
     defaults: Defaults, trainer: type[BehaviorSettings], stated: Any
 ) -> dict[str, Any]:
     """The values to put under the keys `stated` for a behaviour, chosen to fit those keys."""
+    hyperparameters = trainer.hyperparameters_class()
     if defaults == "mlagents":
-        return {}
-    values, hyperparameters = _values_for(trainer), trainer.hyperparameters_class()
+        return {"hyperparameters": _values_for(hyperparameters, _MLAGENTS)}
+    values = _values_for(trainer, _GYMNASIUM)
     sizes = {key: field.default for key, field in hyperparameters.model_fields.items()}
-    changed = _values_for(hyperparameters)
+    changed = _values_for(hyperparameters, _GYMNASIUM)
     sizes |= changed
 
     batch_size = _count(stated, "hyperparameters", "batch_size")
@@ -77,6 +82,8 @@ def behavior_defaults(
         values["network_settings"] = values["network_settings"] | memory
     # An algorithm from outside the package may leave its sizes without defaults.
     if isinstance(sizes["batch_size"], int) and isinstance(sizes["buffer_size"], int):
+        if "buffer_size" not in changed:  # The algorithm's own default, which ours must fit.
+            buffer_size = buffer_size or max(sizes["buffer_size"], batch_size or 1)
         wanted = max(sizes["batch_size"], _SEQUENCES_PER_BATCH * length if has_memory else 1)
         changed["batch_size"] = batch_size or min(wanted, buffer_size or wanted)
         changed["buffer_size"] = max(sizes["buffer_size"], changed["batch_size"])
@@ -96,12 +103,12 @@ def _self_play(stated: dict[str, Any], max_steps: int) -> dict[str, int]:
     return values
 
 
-def _values_for(section: type) -> dict[str, Any]:
+def _values_for(section: type, table: _Table) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for base in reversed(section.__mro__):
         declared = inspect.get_annotations(base)
         values = {key: value for key, value in values.items() if key not in declared}
-        values |= _GYMNASIUM.get(base, {})
+        values |= table.get(base, {})
     return values
 
 

@@ -56,8 +56,9 @@ def load_settings(
     """
     defaults = defaults or ("gymnasium" if config is None else "mlagents")
     source, given = _read({} if config is None else config)
-    stated_defaults = {"defaults": given.pop("defaults", None) or defaults}
-    defaults = _validated(Settings, stated_defaults, source).defaults
+    if (stated_defaults := given.pop("defaults", None)) is None:
+        stated_defaults = defaults
+    defaults = _validated(Settings, {"defaults": stated_defaults}, source).defaults
     inherits = not is_flat(given)
     if not inherits:
         largest = max(_size(entry, source) for entry in given.values())

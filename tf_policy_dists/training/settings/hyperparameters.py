@@ -46,7 +46,9 @@ class PpoHyperparameters(Hyperparameters):
     num_epoch: Annotated[Count, at_most(10_000)] = 3
     shared_critic: bool = False
 
+    # A Unity run gets "per_dimension" for these two, from defaults.py.
     ratio: Literal["total", "per_dimension"] = "total"
+    entropy: Literal["total", "per_dimension"] = "total"
     clip_value_loss: bool = True
     value_coefficient: NonNegative = 0.5
     max_gradient_norm: Positive | None = None

@@ -38,7 +38,9 @@ _KEYS_OF_COUNTS = re.compile(
 _HINTS = {
     r"^```": "is a Markdown fence. Remove it.",
     r"^ *\w+:[^\s:/\\]": "needs a space after its colon.",
-    r'^(?>[^#\n]*?: +").*\\': "has a backslash in double quotes. Put a Windows path in single quotes.",
+    r'^(?>[^#\n]*?: +").*\\': (
+        "has a backslash in double quotes. Put a Windows path in single quotes."
+    ),
 }
 _TAG = "tag:yaml.org,2002:"
 _TAGS_OF_LOOKALIKES = {_TAG + kind for kind in ("int", "float", "bool", "timestamp")}
