@@ -25,10 +25,11 @@ def values_after_each(returns, parameters, cluster=None):
     """The parameters' values after each of up to 10 steps. A return of None ends no episode."""
     settings = load_settings({"environment_parameters": parameters})
     curriculum, sent, values = Curriculum(settings, {}, cluster or Cluster()), [], []
-    curriculum.add_environment(SimpleNamespace(set_parameters=sent.append, behaviors={}))
+    env = SimpleNamespace(set_parameters=sent.append, behaviors={}, has_fixed_behaviors=False)
+    curriculum.add_environment(env)
     own_settings = SimpleNamespace(max_steps=10, self_play=None)
     run = SimpleNamespace(behavior="A?team=0", steps=0, settings=own_settings)
-    run.header, run.statistics = Header(trainer_type="ppo"), RecordedStatistics()
+    run.header, run.statistics = Header.model_construct(), RecordedStatistics()
     curriculum.add_behavior(run, is_only=False)
     curriculum.on_start(run)
     for episode_return in returns:
@@ -147,3 +148,15 @@ def test_a_missing_attribute_is_an_error_before_anything_is_written(train, env, 
     with pytest.raises(ValueError, match="has 'cost', but Guess has no"):
         train(env, {**config(), "environment_parameters": {"cost": 1}}, eval_env=eval_env)
     assert not Path("results").exists()
+
+
+@pytest.mark.slow
+def test_a_lesson_that_waits_for_an_absent_behaviour_is_refused(train):
+    class Tunable(Guess):
+        x = 0
+
+    settings = config()
+    settings["behaviors"] = {"Tunable": {}, "Other": {}}
+    settings["environment_parameters"] = {"x": lessons({"behavior": "Other"})}
+    with pytest.raises(ValueError, match="waits for the behaviour 'Other', so it would never end"):
+        train(Tunable, settings)

@@ -13,7 +13,7 @@ REAL_FILE = Path(__file__).parents[1] / "data" / "ml_agents.yaml"
 
 
 def behavior(**keys):
-    return load_settings({"behaviors": {"A": keys}}).behaviors["A"]
+    return load_settings({"behaviors": {"A": keys}}, defaults="mlagents").behaviors["A"]
 
 
 def from_bytes(tmp_path, content):
@@ -96,7 +96,7 @@ def test_the_record_that_ml_agents_writes_of_a_run_loads():
         "torch_settings": {"device": None},
         "debug": False,
     }
-    settings = load_settings(record)
+    settings = load_settings(record, defaults="mlagents")
     assert settings.behaviors["A"] == behavior()
     assert settings.checkpoint_settings.run_id == "7"
 

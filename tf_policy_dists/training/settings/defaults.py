@@ -48,7 +48,6 @@ _GYMNASIUM: _Table = {
     },
     SacHyperparameters: {"learning_rate": 1e-3},
 }
-SMALL_TASK_DEFAULTS = {"defaults": "gymnasium"}
 
 
 def run_defaults(defaults: Defaults) -> dict[str, Any]:

@@ -41,7 +41,7 @@ def load_settings(
     config: Config | None,
     behavior_overrides: Mapping[str, Any] | None = None,
     *,
-    defaults: Defaults | None = None,
+    defaults: Defaults = "gymnasium",
     resumed: str | None = None,
     **section_overrides: Mapping[str, Any],
 ) -> Settings:
@@ -54,7 +54,6 @@ def load_settings(
         resumed: The text of a run's configuration.yaml. Its values take the place of all defaults.
         **section_overrides: Values for top-level sections such as `env_settings`, by name.
     """
-    defaults = defaults or ("gymnasium" if config is None else "mlagents")
     source, given = _read({} if config is None else config)
     if (stated_defaults := given.pop("defaults", None)) is None:
         stated_defaults = defaults
