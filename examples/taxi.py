@@ -46,17 +46,18 @@ print(f"The clone earns a mean return of {tpd.evaluate(policy, env, 50, seed=100
 # 2. Improve it with PPO.
 envs = gym.make_vec("Taxi-v4", TAXIS)
 optimizer = keras.optimizers.Adam(0.1)
-act = tf.function(policy)
+act, critic = tf.function(policy), keras.Model(state_input, outputs["value"])
 
 
 @tf.function(reduce_retracing=True)
-def train_step(state, mask, action, old_log_prob, advantage, target):
+def train_step(state, mask, raw_sample, old_log_prob, advantage, target):
     with tf.GradientTape() as tape:
-        out = policy([state, mask], given_action=action)
+        distribution = policy.distribution([state, mask])
+        log_prob = distribution.raw_log_prob(raw_sample)
         loss = tf.reduce_mean(
-            tpd.losses.clipped_surrogate(out["total_log_probs"][:, 0], old_log_prob, advantage)
-            + 0.5 * tpd.losses.value_loss(out["value"], target)
-            - 0.1 * out["entropy"]
+            tpd.losses.clipped_surrogate(log_prob, old_log_prob, advantage)
+            + 0.5 * tpd.losses.value_loss(critic(state), target)
+            - 0.1 * distribution.entropy()
         )
     optimizer.apply(tape.gradient(loss, policy.trainable_weights), policy.trainable_weights)
 
@@ -66,7 +67,7 @@ for _ in range(UPDATES):
     rollout = []
     for _ in range(STEPS):
         out = act([state, info["action_mask"]])
-        step = [state, info["action_mask"], out["sample"], out["total_log_probs"][:, 0]]
+        step = [state, info["action_mask"], out["raw_sample"], out["total_log_probs"][:, 0]]
         state, reward, terminated, truncated, info = envs.step(out["sample"].numpy())
         # A vector environment spends the step after an episode on its reset: no real transition.
         rollout.append((*step, out["value"], reward, terminated, truncated, ~has_ended))

@@ -21,7 +21,8 @@ class HeadOutput(TypedDict):
         entropy: [...], of the distribution that `sample` follows. A head with no exact entropy
             gives `entropy_estimate` in its place.
         params: [..., P]. With the mask, `head.distribution` rebuilds the distribution from it.
-        valid: Bool [...]. False for a row with NaN parameters or a wholly masked branch.
+        valid: Bool [...]. False for NaN parameters, a wholly masked branch or a setting out of
+            range.
         sample_onehot: [..., N], the branches' one-hots side by side. Discrete heads only.
         branch_log_probs: [..., K], of the chosen action in each branch. Discrete heads only.
         part_log_probs: [...] for each part. Composite heads only.

@@ -31,7 +31,8 @@ class Setting(keras.Variable):
 
     def assign(self, value: Any) -> Any:
         value = keras.ops.convert_to_tensor(value, self.dtype)
-        if (known := tf.get_static_value(value)) is not None:
+        known = tf.get_static_value(value)
+        if known is not None:
             self._check(known)
         return super().assign(value)
 

@@ -109,7 +109,9 @@ def unseeded_draws_from(noise: Noise) -> Iterator[None]:
 
 def as_noise(seed: Seed, sample_shape: Sequence[int] = ()) -> Noise:
     """The source that `seed` stands for. With None, it differs on every call."""
-    if seed is None and (seed := _unseeded_source.get()) is None:
+    if seed is None:
+        seed = _unseeded_source.get()
+    if seed is None:
         return UnseededNoise(fresh_seed(), sample_shape)
     if not isinstance(seed, Noise):
         return SeededNoise(seed, sample_shape)
