@@ -12,6 +12,8 @@ from tests.checks import assert_close
 from tests.layers.cases import FEATURES, all_cases
 from tests.model import models
 
+pytestmark = pytest.mark.filterwarnings("ignore:Left out")
+
 # Under `bias_policy`, whatever the observation.
 LOGITS = np.array([0.0, 1.0, 2.0])
 ALL, NO_LAST = special.softmax(LOGITS), np.append(special.softmax(LOGITS[:2]), 0)
@@ -96,7 +98,7 @@ def test_replicas_take_the_step_of_the_whole_batch():
 def test_data_sets_validation_and_callbacks():
     policy, _ = bias_policy(rate=0.0)
     data = tf.data.Dataset.from_tensor_slices((tuple(INPUTS), ACTIONS, [1.0, 0, 0, 0])).batch(2)
-    stop = keras.callbacks.EarlyStopping("val_log_prob", mode="max", patience=1)
+    stop = keras.callbacks.EarlyStopping("val_log_prob", patience=1)
     history = policy.fit(
         data, validation_data=(INPUTS, ACTIONS), epochs=9, callbacks=[stop], shuffle=False
     ).history
@@ -111,7 +113,7 @@ def test_own_loss_and_metrics():
     )
     metrics = evaluate(policy, INPUTS, ACTIONS)
     assert_close(metrics["loss"], -np.exp(KEPT_LOG_PROBS).mean())
-    assert_close([metrics["accuracy"], metrics["mae"]], [1 / 3, np.mean([0, 1, 1, 1])])
+    assert_close([metrics["accuracy"], metrics["mae"]], [1 / 3, np.mean([0, 1, 1])])
 
 
 def test_several_heads_and_a_critic_that_gets_no_gradient():
@@ -143,8 +145,19 @@ def test_a_nested_action_has_one_weight_for_each_row(arrange):
     log_probs = special.log_softmax([0, 1])[[1, 0]] + stats.norm.logpdf([0, 1]).sum()
     history = policy.fit(inputs, actions, sample_weight=weights, verbose=0).history
     assert_close(history["loss"], [-np.mean(weights * log_probs)])
-    with pytest.raises(tf.errors.InvalidArgumentError, match="one array for all parts"):
-        policy.fit(inputs, actions, sample_weight=nested(weights, 2 * weights), verbose=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("xla", [False, True])
+def test_each_part_of_an_action_may_have_its_own_weights(xla):
+    space = spaces.Dict(move=spaces.Discrete(3), wait=spaces.Tuple([spaces.Discrete(2)]))
+    head = tpd.head_for_space(space)
+    policy = tpd.PolicyModel(keras.Sequential([keras.Input((1,)), head]))
+    policy.compile("sgd", jit_compile=xla)
+    actions = {"wait": (np.array([0, 1]),), "move": np.array([0, 1])}
+    weights = {"wait": (np.array([1.0, 2.0]),), "move": np.array([0.0, 5.0])}
+    metrics = evaluate(policy, np.zeros((2, 1)), actions, sample_weight=weights)
+    assert_close(metrics["loss"], 1.5 * np.log(2) + 2.5 * np.log(3))
 
 
 def test_a_continuous_action_has_no_accuracy_and_none_outside_its_bounds():

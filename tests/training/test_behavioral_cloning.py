@@ -71,7 +71,7 @@ def test_shares_on_a_simplex_are_not_moved_off_it(train, caplog):
     assert (
         np.mean(train(Share, cloning(demos, num_epoch=20), head=tpd.DirichletHead(2)).returns) > 0.9
     )
-    assert "not cloned" not in caplog.text
+    assert "Left out" not in caplog.text
 
 
 @pytest.mark.slow
@@ -90,6 +90,15 @@ def test_the_rate_falls_to_zero_and_samples_per_update_limits_an_epoch(train, mo
     train(MaskedGuess, settings)
     np.testing.assert_allclose(calls, [(4 * 16, 0.005 * x) for x in (1, 0.75, 0.5, 0.25)])
     assert "10 of the 30 actions" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_recording_of_mostly_masked_actions_is_refused(train):
+    records = [
+        record([1], discrete=[1 + bool(n % 4), 0], masked=[0, 0, 1, 0, 0]) for n in range(41)
+    ]
+    with pytest.raises(ValueError, match=r"30 of the 40 actions in .*a\.demo.* is masked"):
+        train(MaskedGuess, cloning(write_demo("a.demo", records, branches=[3, 2])))
 
 
 @pytest.mark.slow

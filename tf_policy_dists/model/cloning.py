@@ -1,23 +1,90 @@
 """The loss and the metrics of `PolicyModel.fit`, which trains a policy on logged actions."""
 
+import collections
+import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.distributions.math.numerics import IMPOSSIBLE
+from tf_policy_dists.distributions.math.numerics import IMPOSSIBLE, keep_where
+from tf_policy_dists.distributions.off_bounds import off_bounds
+from tf_policy_dists.layers.interception import HeadCall, intercept_heads
 from tf_policy_dists.losses import cloning_loss
 from tf_policy_dists.model.contract import Contract, ModelRun
-from tf_policy_dists.specs.names import leaves
+from tf_policy_dists.model.dropped_rows import Cause, RowTally
+from tf_policy_dists.specs.names import leaves, names_like
 
 
-class BatchLoss(NamedTuple):
-    """The weighted sum of a batch's losses, and the number of rows that count."""
+def scoring_off_bounds() -> contextlib.AbstractContextManager[Any]:
+    """Makes each head score its `given_action` as `off_bounds` moves it."""
+
+    def move(call: HeadCall) -> HeadCall:
+        moved = off_bounds(call.distribution, call.given_action)
+        return dataclasses.replace(call, given_action=moved)
+
+    return intercept_heads(move)
+
+
+def total_log_prob(run: ModelRun) -> tf.Tensor:
+    """The log-prob of each row's action, over all heads."""
+    return _sum_over_heads([output["total_log_probs"][..., 0] for output in run.head_outputs])
+
+
+def unusable_rows(run: ModelRun) -> dict[Cause, tf.Tensor]:
+    """For each cause that the heads show, the rows whose given action can't be cloned."""
+    log_prob = total_log_prob(run)
+    found = dict.fromkeys(Cause, tf.zeros_like(log_prob, tf.bool))
+    for call, output in zip(run.head_calls, run.head_outputs, strict=True):
+        own = output["total_log_probs"][..., 0]
+        # A wholly masked branch is invalid with a finite log-prob. NaN parameters give NaN.
+        found[Cause.NO_ACTION] |= ~output["valid"] & tf.math.is_finite(own)
+        found[Cause.OUT_OF_RANGE if call.action_mask is None else Cause.MASKED] |= own <= IMPOSSIBLE
+    found[Cause.NO_GRADIENT] = ~tf.math.is_finite(log_prob)
+    return found
+
+
+def by_first_cause(found: Mapping[Cause, Any], among: Any) -> tuple[dict[Cause, Any], Any]:
+    """The rows of `among` under the first cause that each has; and those that have none."""
+    dropped = {}
+    for cause in Cause:
+        dropped[cause], among = among & found[cause], among & ~found[cause]
+    return dropped, among
+
+
+class ScoredBatch(NamedTuple):
+    """One batch, of whose rows only some count.
+
+    Attributes:
+        total: The weighted sum of the losses of the rows that count.
+        counts: Bool for each row: false if it is padding, or is dropped.
+        is_step: Bool for each row: false in the padding that a sequence mask marks.
+        has_weight: Bool for each row: false at a weight of 0, with which users also mark padding.
+        dropped: Bool for each row, by cause.
+        inputs: The inputs, with 0 in place of each bad number.
+        actions: The logged actions, shaped like the heads' samples.
+        weights: The rows' weights for each array of `actions`, in the order of `tf.nest.flatten`.
+    """
 
     total: tf.Tensor
-    count: tf.Tensor
+    counts: tf.Tensor
+    is_step: tf.Tensor
+    has_weight: tf.Tensor
+    dropped: dict[Cause, tf.Tensor]
+    inputs: Any
+    actions: Any
+    weights: list[tf.Tensor]
+
+    def add_to(self, tally: RowTally, is_lost: Any = False) -> None:
+        """Counts the rows. `is_lost` says that the batch's gradient couldn't be used."""
+        lost = self.counts & is_lost
+        dropped = self.dropped | {Cause.NO_GRADIENT: self.dropped[Cause.NO_GRADIENT] | lost}
+        dropped = {cause: rows & self.has_weight for cause, rows in dropped.items()}
+        tally.update_state(self.is_step, self.counts & ~lost & self.has_weight, dropped)
 
 
 class Cloning:
@@ -26,61 +93,171 @@ class Cloning:
     Args:
         entropy_bonus: The weight of the entropy, which is subtracted from each row's loss.
         loss: Gives each row's loss from the actions and the model's outputs. None for the default.
+        accuracies: The names under which to report accuracy, and whether each is weighted.
     """
 
-    def __init__(self, entropy_bonus: float, loss: Callable[[Any, Any], tf.Tensor] | None) -> None:
-        self.entropy_bonus, self.loss = entropy_bonus, loss
-        names = ("log_prob", "entropy", "forbidden_share", "accuracy")
+    def __init__(
+        self,
+        entropy_bonus: float,
+        loss: Callable[[Any, Any], tf.Tensor] | None,
+        accuracies: Mapping[str, bool],
+    ) -> None:
+        self.entropy_bonus, self.loss, self.accuracies = entropy_bonus, loss, accuracies
+        names = ("log_prob", "entropy", "forbidden_share", *accuracies)
         self._means = {name: keras.metrics.Mean(name=name) for name in names}
         self._has_accuracy = True
+        self.training_rows, self.test_rows = RowTally("training rows"), RowTally("evaluated rows")
+        self._classes: list[int] = []
+        self._class_weights: tf.Variable | None = None
 
     @property
     def metrics(self) -> list[keras.Metric]:
         """The running means. Accuracy goes once the action is known to have no discrete part."""
-        return [x for name, x in self._means.items() if name != "accuracy" or self._has_accuracy]
+        gone = () if self._has_accuracy else self.accuracies
+        return [mean for name, mean in self._means.items() if name not in gone]
+
+    def set_class_weight(self, class_weight: Mapping[int, float]) -> bool:
+        """Sets the weights for training. Returns whether the step must be traced again."""
+        classes = sorted(class_weight)
+        weights = [class_weight[index] for index in classes]
+        if classes != self._classes:
+            self._classes = classes
+            self._class_weights = tf.Variable(weights, trainable=False) if classes else None
+            return True
+        if self._class_weights is not None:
+            self._class_weights.assign(weights)
+        return False
 
     def score(
         self, contract: Contract, inputs: Any, actions: Any, sample_weight: Any, training: bool
-    ) -> BatchLoss:
+    ) -> ScoredBatch:
         """Runs the model on one batch, updates the means, and returns the loss."""
         _check_trainable(contract, actions)
-        run = contract.call(inputs, {"given_action": actions}, training)
+        inputs, bad_inputs = _without_bad_numbers(contract, inputs)
+        with scoring_off_bounds():
+            run = contract.call(inputs, {"given_action": actions}, training)
         logged = _logged_actions(contract, run, actions)
-        outputs = run.head_outputs
-        log_prob = _sum_over_heads([output["total_log_probs"][..., 0] for output in outputs])
+        outputs, log_prob = run.head_outputs, total_log_prob(run)
         entropy = _sum_over_heads([x.get("entropy", x.get("entropy_estimate")) for x in outputs])
 
+        found = unusable_rows(run)
+        for is_bad in bad_inputs:
+            found[Cause.BAD_OBSERVATION] |= _per_row(is_bad, log_prob, "Each input") > 0
+        shares, weights = _weighted_parts(contract, run, sample_weight, log_prob)
+        if training and self._class_weights is not None:
+            shares, of_classes = self._weighted_branches(run, logged, log_prob)
+            weights = weights * of_classes
+        is_number = _can_be_squared(weights)
+        found[Cause.BAD_WEIGHT] = ~tf.reduce_all(is_number, -1)
+        has_weight = tf.reduce_any(tf.not_equal(weights, 0), -1)
+        weights = keep_where(is_number, weights, 0.0)
+        row_weights = tf.reduce_mean(weights, -1)
+
+        if self.loss is None:
+            losses = tf.reduce_sum(weights * cloning_loss(shares), -1)
+        else:
+            losses = _per_row(self.loss(logged, run.outputs), log_prob, "The result of `loss`")
+            losses *= row_weights
+        if self.entropy_bonus:
+            # Not weighted: an advantage below 0 must not turn the bonus into a penalty.
+            losses -= self.entropy_bonus * entropy
+        found[Cause.NO_GRADIENT] |= ~tf.math.is_finite(losses)
+
         is_step = _SequenceMask()(outputs[0]["valid"])
-        is_forbidden = _is_forbidden(log_prob, [output["valid"] for output in outputs])
-        counts = is_step & ~is_forbidden
+        dropped, counts = by_first_cause(found, is_step)
         self._update("log_prob", log_prob, counts)
         self._update("entropy", entropy, counts)
-        self._update("forbidden_share", is_forbidden, is_step)
+        self._update("forbidden_share", ~counts, is_step)
         greedy = [call.distribution.deterministic_sample() for call in run.head_calls]
         is_correct = _discrete_parts_agree(
             contract.action_space, contract.heads.join(greedy), logged, log_prob.shape.rank
         )
         self._has_accuracy = is_correct is not None
         if is_correct is not None:
-            self._update("accuracy", is_correct, counts)
+            for name, is_weighted in self.accuracies.items():
+                self._update(name, is_correct, counts, row_weights if is_weighted else 1.0)
 
-        if self.loss is None:
-            losses = cloning_loss(log_prob)
-        else:
-            losses = _per_row(self.loss(logged, run.outputs), log_prob, "The result of `loss`")
-        if sample_weight is not None:
-            losses *= _row_weights(sample_weight, log_prob)
-        if self.entropy_bonus:
-            # Not weighted: an advantage below 0 must not turn the bonus into a penalty.
-            losses -= self.entropy_bonus * entropy
-        losses = tf.where(counts, losses, tf.zeros_like(losses))
-        return BatchLoss(tf.reduce_sum(losses), tf.reduce_sum(tf.cast(counts, losses.dtype)))
+        total = tf.reduce_sum(keep_where(counts, losses, 0.0))
+        parts = len(tf.nest.flatten(logged))
+        by_part = tf.unstack(weights, axis=-1) if weights.shape[-1] == parts else [row_weights]
+        return ScoredBatch(total, counts, is_step, has_weight, dropped, inputs, logged, by_part)
 
-    def _update(self, name: str, values: tf.Tensor, counts: tf.Tensor) -> None:
+    def _weighted_branches(
+        self, run: ModelRun, logged: Any, rows: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """The log-prob of each branch, and the weight of the class that it took. Both [..., K]."""
+        rule = "`class_weight` needs an action that is one array of indices, each with a log-prob."
+        if tf.nest.is_nested(logged) or run.head_outputs[0]["sample"].dtype.is_floating:
+            raise ValueError(f"{rule} For a continuous or nested action, give `sample_weight`.")
+        terms = run.distribution.score(logged).log_prob_terms
+        count = logged.shape[rows.shape.rank :].num_elements()
+        if count != terms.shape[-1]:
+            raise ValueError(f"{rule} This head scores them together, so give `sample_weight`.")
+        indices = tf.reshape(tf.cast(logged, tf.int64), tf.shape(terms))
+        is_class = tf.equal(indices[..., None], tf.constant(self._classes, tf.int64))
+        listed = tf.reduce_sum(
+            keep_where(is_class, tf.cast(self._class_weights, rows.dtype), 0.0), -1
+        )
+        return terms, keep_where(tf.reduce_any(is_class, -1), listed, 1.0)
+
+    def _update(self, name: str, values: tf.Tensor, counts: tf.Tensor, weights: Any = 1.0) -> None:
         # Selecting, because a weight of 0 would not remove a NaN or an infinity.
         values = tf.where(counts, tf.cast(values, tf.float32), 0.0)
-        weights = tf.cast(counts, tf.float32)
+        weights = tf.cast(counts, tf.float32) * tf.cast(weights, tf.float32)
         self._means[name].update_state(tf.reshape(values, [-1]), tf.reshape(weights, [-1]))
+
+
+def _can_be_squared(values: tf.Tensor) -> tf.Tensor:
+    """False at NaN and infinity, and where a variance or an optimizer's moment would overflow."""
+    wide = values if values.dtype == tf.float64 else tf.cast(values, tf.float32)
+    return tf.math.is_finite(tf.square(wide))
+
+
+def _without_bad_numbers(contract: Contract, inputs: Any) -> tuple[Any, list[tf.Tensor]]:
+    """`inputs` with 0 for each number that the model can't take; and bool [B] for each input.
+
+    Leaving a row out of the loss is not enough: its NaN would still reach the gradients, and the
+    statistics of a batch normalisation.
+    """
+    names: Iterable[str]
+    if isinstance(inputs, Mapping):
+        names = keras.tree.flatten(names_like(inputs, ()))
+    else:
+        own_names = collections.defaultdict(str, {name: name for name in contract.finite_inputs})
+        names = keras.tree.flatten(contract.nest(own_names))
+    # With `run_eagerly`, `train_on_batch` passes the user's arrays on as they are.
+    flat = [tf.constant(x) if isinstance(x, np.ndarray) else x for x in keras.tree.flatten(inputs)]
+    bad_rows = []
+    for index, (name, values) in enumerate(zip(names, flat, strict=False)):
+        is_float = isinstance(values, tf.Tensor) and values.dtype.is_floating
+        if is_float and name in contract.finite_inputs:
+            is_number = _can_be_squared(values)
+            flat[index] = keep_where(is_number, values, 0.0)
+            bad_rows.append(~tf.reduce_all(is_number, list(range(1, values.shape.rank))))
+    return keras.tree.pack_sequence_as(inputs, flat), bad_rows
+
+
+def _weighted_parts(
+    contract: Contract, run: ModelRun, sample_weight: Any, log_prob: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """The log-probs that sum to `log_prob`, and the weight of each. Both [..., P].
+
+    Keras gives a nested action one array of weights for each part. Otherwise P is 1.
+    """
+    if sample_weight is None:
+        return log_prob[..., None], tf.ones_like(log_prob)[..., None]
+    weights = [_per_row(x, log_prob, "`sample_weight`") for x in tf.nest.flatten(sample_weight)]
+    parts = [log_prob]
+    if len(weights) > 1:
+        by_head = (x.get("part_log_probs", x["total_log_probs"][..., 0]) for x in run.head_outputs)
+        nested = contract.heads.join(by_head)
+        if dict(leaves(nested)).keys() != dict(leaves(sample_weight)).keys():
+            raise ValueError(
+                "`sample_weight` must be one array, or be nested like the action: "
+                f"{names_like(nested, ())}. Received: {names_like(sample_weight, ())}."
+            )
+        parts = [tf.cast(part, log_prob.dtype) for part in tf.nest.flatten(nested)]
+    return tf.stack(parts, -1), tf.stack(weights, -1)
 
 
 class _SequenceMask(keras.layers.Layer):
@@ -142,21 +319,6 @@ def _sum_over_heads(values: list[tf.Tensor]) -> tf.Tensor:
             f"{[value.shape for value in values]}."
         )
     return sum(tf.cast(value, values[0].dtype) for value in values)
-
-
-def _is_forbidden(log_prob: tf.Tensor, valid: list[tf.Tensor]) -> tf.Tensor:
-    # A wholly masked branch is invalid with a finite log-prob. A NaN row stays in the loss.
-    is_wholly_masked = ~functools.reduce(tf.logical_and, valid) & tf.math.is_finite(log_prob)
-    return (log_prob <= IMPOSSIBLE) | is_wholly_masked
-
-
-def _row_weights(sample_weight: Any, rows: tf.Tensor) -> tf.Tensor:
-    """Keras repeats an array of weights for each part of a nested action. This undoes that."""
-    first, *others = (_per_row(x, rows, "`sample_weight`") for x in tf.nest.flatten(sample_weight))
-    rule = "`sample_weight` weighs whole actions, so give one array for all parts, without NaN."
-    for other in others:
-        tf.debugging.assert_equal(first, other, rule)
-    return first
 
 
 def _per_row(values: Any, rows: tf.Tensor, name: str) -> tf.Tensor:

@@ -5,14 +5,27 @@ from __future__ import annotations
 import inspect
 import math
 import numbers
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import keras
 import tensorflow as tf
 
+from tf_policy_dists.model.dropped_rows import Cause, RowTally
+from tf_policy_dists.model.float64_arrays import with_data_sets
+from tf_policy_dists.model.metrics import (
+    is_of_keras,
+    needs_probabilities,
+    set_direction,
+    split_metrics,
+)
+from tf_policy_dists.model.normalizers import record_fitting
+from tf_policy_dists.model.sublayers import layers_within
+from tf_policy_dists.specs.numbers import python_number
+
 if TYPE_CHECKING:
-    from tf_policy_dists.model.cloning import Cloning
+    from tf_policy_dists.model.cloning import Cloning, ScoredBatch
     from tf_policy_dists.model.contract import Contract
 
 
@@ -22,6 +35,7 @@ class CloningModel(keras.Model):
     model: keras.Model
     _contract: Callable[[Any], Contract]
     _cloning: Cloning | None = None
+    _has_user_metrics = False
 
     def compile(
         self,
@@ -34,21 +48,24 @@ class CloningModel(keras.Model):
         """Prepares `fit(inputs, actions, sample_weight=None)` and `evaluate`.
 
         The loss is the mean over rows of `-sample_weight * log_prob - entropy_bonus * entropy`,
-        plus the model's regularisers. A row whose action can't occur, because of its mask or the
-        action's range, is left out. So is a step that a Keras sequence mask marks as padding. A
-        nested action has one weight for each row, not one for each part.
+        plus the model's regularisers. An action on a bound that its head only approaches is scored
+        0.5% of the range inside. A step that a Keras sequence mask marks as padding doesn't count.
 
-        The metrics are unweighted: `log_prob`, `entropy`, `forbidden_share` (of rows whose action
-        can't occur) and, if the action has discrete parts, `accuracy` (of rows in which the greedy
-        action has them all right).
+        A row is left out, with a warning, if its action is masked or out of range, or its
+        observation or weight is not a finite number. If that is more than a tenth of the rows and
+        more than ten, or all of them, `fit` and `evaluate` raise ValueError with the cause.
+
+        The metrics are unweighted: `log_prob`, `entropy`, `forbidden_share` (of rows left out)
+        and, if the action has discrete parts, `accuracy` (of rows in which the greedy action has
+        them all right).
 
         Args:
             optimizer: As for any Keras model.
             loss: A function in place of minus the log-prob. It takes the actions and the outputs of
                 `policy(inputs, given_action=actions)`, and returns the loss of each row.
             entropy_bonus: The weight of the entropy.
-            kwargs: As for any Keras model. Further `metrics` compare the logged action with the
-                greedy one.
+            kwargs: As for any Keras model. Further `metrics` and `weighted_metrics` compare the
+                logged action with the greedy one, in the rows that count.
         """
         from tf_policy_dists.model.cloning import Cloning
 
@@ -57,28 +74,82 @@ class CloningModel(keras.Model):
                 "Leave out `loss` to minimise minus the log-prob of the actions, or give a "
                 f"function of (actions, outputs). Received: {loss!r}."
             )
+        entropy_bonus = python_number(entropy_bonus)
         if not isinstance(entropy_bonus, numbers.Real) or not math.isfinite(entropy_bonus):
             raise ValueError(f"`entropy_bonus` must be a number. Received: {entropy_bonus!r}.")
         if kwargs.get("loss_weights") is not None:
             raise ValueError("A policy has one loss, so leave out `loss_weights`.")
-        if isinstance(kwargs.get("metrics"), list | tuple):
-            # Keras would take indices for probabilities, and hide our own accuracy behind that.
-            kwargs["metrics"] = [x for x in kwargs["metrics"] if x not in ("accuracy", "acc")]
-        kwargs["metrics"] = kwargs.get("metrics") or None
-        self._has_user_metrics: bool = bool(kwargs["metrics"] or kwargs.get("weighted_metrics"))
-        self._cloning = Cloning(float(entropy_bonus), loss)
-        super().compile(optimizer, **kwargs)
+        asked = {key: kwargs.pop(key, None) for key in ("metrics", "weighted_metrics")}
+        for_keras, accuracies = split_metrics(**asked)
+        # Keras keeps the metrics of an earlier `compile` unless it is given others.
+        self._has_user_metrics |= any(for_keras.values())
+        self._cloning = Cloning(float(entropy_bonus), loss, accuracies)
+        self._serialize_metrics = lambda: keras.saving.serialize_keras_object(asked)
+        super().compile(optimizer, **for_keras, **kwargs)
 
     @property
     def metrics(self) -> list[keras.Metric]:
         return [*super().metrics, *(self._cloning.metrics if self._cloning else ())]
 
+    def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
+        """As for any Keras model, with the logged actions as `y`. See `compile`."""
+        if self._cloning is None:
+            return super().fit(*args, **kwargs)  # Asks for `compile`.
+        arguments = self._arguments(super().fit, args, kwargs)
+        self._set_class_weight(arguments.pop("class_weight", None))
+        callbacks = arguments.pop("callbacks", None) or []
+        if isinstance(callbacks, keras.callbacks.CallbackList):
+            callbacks = callbacks.callbacks
+        callbacks = keras.tree.flatten(callbacks)
+        directions = dict.fromkeys(["log_prob", *self._cloning.accuracies], "max")
+        for callback in callbacks:
+            set_direction(callback, directions | {"forbidden_share": "min"})
+        # The check comes first, so that no callback saves an epoch that is refused.
+        check = _RowCheck(self._cloning.training_rows)
+        return super().fit(**arguments, callbacks=[check, *callbacks])
+
+    def train_on_batch(
+        self,
+        x: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        class_weight: Mapping[int, float] | None = None,
+        return_dict: bool = False,
+    ) -> Any:
+        """As for any Keras model, with the logged actions as `y`. See `compile`."""
+        self._set_class_weight(class_weight)
+        tally = self._cloning and self._cloning.training_rows
+        return _checked(tally, super().train_on_batch, x, y, sample_weight, None, return_dict)
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        """As for any Keras model, with the logged actions as `y`. See `compile`."""
+        tally = self._cloning and self._cloning.test_rows
+        return _checked(tally, super().evaluate, **self._arguments(super().evaluate, args, kwargs))
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        """As for any Keras model."""
+        return super().predict(**self._arguments(super().predict, args, kwargs))
+
+    def test_on_batch(self, *args: Any, **kwargs: Any) -> Any:
+        """As for any Keras model, with the logged actions as `y`. See `compile`."""
+        tally = self._cloning and self._cloning.test_rows
+        return _checked(tally, super().test_on_batch, *args, **kwargs)
+
     @tf.autograph.experimental.do_not_convert
     def train_step(self, data: Any) -> dict[str, tf.Tensor]:
-        inputs, actions, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
+        assert self._cloning is not None
+        self._contract(keras.utils.unpack_x_y_sample_weight(data)[0])  # Builds the model.
+        record_fitting(self.model)
+        # An overflow spoils these in the forward pass, before any gradient shows it.
+        statistics = [
+            (variable, tf.convert_to_tensor(variable))
+            for layer in layers_within(self.model, keras.layers.BatchNormalization)
+            for variable in layer.non_trainable_weights
+            if layer.trainable
+        ]
         with tf.GradientTape() as tape:
-            loss = self.optimizer.scale_loss(self._loss(inputs, actions, sample_weight, True))
-        metrics = self.compute_metrics(inputs, actions, None, sample_weight)
+            loss, batch = self._loss(data, training=True)
+            loss = self.optimizer.scale_loss(loss)
         weights = self.trainable_weights
         # Zeros for weights that the loss doesn't reach, such as a critic's, would still decay them.
         reached = [
@@ -88,53 +159,156 @@ class CloningModel(keras.Model):
         ]
         if not reached:
             raise ValueError("The log-probs depend on no trainable weight, so `fit` can't learn.")
+
+        is_lost = ~tf.math.is_finite(sum(_squared_norm(gradient) for gradient, _ in reached))
+        if isinstance(self.optimizer, keras.optimizers.LossScaleOptimizer):
+            # This optimizer needs to see an overflow that its own scale caused, and skips the step.
+            is_lost &= tf.reduce_any(batch.dropped[Cause.NO_GRADIENT])
+        batch.add_to(self._cloning.training_rows, is_lost)
+        for variable, before in statistics:
+            variable.assign(tf.where(tf.math.is_finite(variable), variable, before))
+        metrics = self._metrics_after(batch)
         if not self.optimizer.built:
             self.optimizer.build(weights)
-        self.optimizer.apply_gradients(reached)
+        self.optimizer.apply_gradients([(_zero_if(is_lost, x), weight) for x, weight in reached])
         return metrics
 
     @tf.autograph.experimental.do_not_convert
     def test_step(self, data: Any) -> dict[str, tf.Tensor]:
-        inputs, actions, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-        self._loss(inputs, actions, sample_weight, False)
-        return self.compute_metrics(inputs, actions, None, sample_weight)
+        assert self._cloning is not None
+        _, batch = self._loss(data, training=False)
+        batch.add_to(self._cloning.test_rows)
+        return self._metrics_after(batch)
 
     def compute_metrics(
         self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None
     ) -> dict[str, tf.Tensor]:
-        greedy = None
-        if self._has_user_metrics:
-            greedy = self._contract(x).call(x, {"deterministic": True}).sample
+        # Under a distribution strategy, Keras builds the user's metrics through this method.
+        greedy = self._greedy(x) if self._has_user_metrics else None
         return super().compute_metrics(x, y, greedy, sample_weight)
 
     def get_compile_config(self) -> dict[str, Any]:
         if self._cloning is None:
             return {}
-        return super().get_compile_config() | {
+        return {
+            **super().get_compile_config(),
+            **self._serialize_metrics(),
             "loss": keras.saving.serialize_keras_object(self._cloning.loss),
             "entropy_bonus": self._cloning.entropy_bonus,
         }
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
-        self.compile(**keras.saving.deserialize_keras_object(config))
+        config = keras.saving.deserialize_keras_object(config)
+        for key in ("metrics", "weighted_metrics"):
+            # An earlier release accepted such metrics, and its files must still open.
+            if any(map(needs_probabilities, keras.tree.flatten(config.get(key)))):
+                config[key] = None
+        self.compile(**config)
         if self.optimizer is not None and self.built:
             self.optimizer.build(self.trainable_weights)
 
-    def _loss(self, inputs: Any, actions: Any, sample_weight: Any, training: bool) -> tf.Tensor:
-        """This replica's share of the batch's loss. Also updates the metrics."""
+    def _arguments(self, method: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:
+        """All the arguments of a call by name, in a form that keeps a model's float64 exact."""
+        bound = inspect.signature(method).bind(*args, **kwargs)
+        bound.apply_defaults()
+        arguments = dict(bound.arguments)
+        arguments |= arguments.pop("kwargs", {})
+        dtypes = [self.model.compute_dtype]
+        if self.built:
+            contract = self._contract(None)
+            specs = contract.input_specs, [head.sample for head in contract.heads]
+            dtypes += [spec.dtype.name for spec in tf.nest.flatten(specs)]
+        return with_data_sets(arguments) if "float64" in dtypes else arguments
+
+    def _set_class_weight(self, class_weight: Mapping[int, float] | None) -> None:
+        """Keras itself would take an action of several branches for a one-hot."""
+        try:
+            weights = {int(key): float(x) for key, x in (class_weight or {}).items()}
+        except (AttributeError, TypeError, ValueError):
+            weights = {0: math.nan}
+        if not all(map(math.isfinite, weights.values())):
+            raise ValueError(
+                f"`class_weight` must map indices to finite numbers. Received: {class_weight!r}."
+            )
+        if self._cloning is not None and self._cloning.set_class_weight(weights):
+            self.make_train_function(force=True)
+
+    def _loss(self, data: Any, training: bool) -> tuple[tf.Tensor, ScoredBatch]:
+        """This replica's share of the batch's loss. Also updates the built-in metrics."""
         assert self._cloning is not None
+        inputs, actions, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
         contract = self._contract(inputs)
-        total, count = self._cloning.score(contract, inputs, actions, sample_weight, training)
+        batch = self._cloning.score(contract, inputs, actions, sample_weight, training)
+        total, count = batch.total, tf.reduce_sum(tf.cast(batch.counts, batch.total.dtype))
         penalty = sum(tf.cast(tf.reduce_sum(x), total.dtype) for x in self.model.losses)
         mean = next(metric for metric in self.metrics if metric.name == "loss")
         mean.update_state(tf.math.divide_no_nan(total, count) + penalty, count)
         # The optimizer sums gradients over replicas, each of which may have left out other rows.
         replicas = tf.distribute.get_replica_context()
         count = replicas.all_reduce("SUM", count) if replicas.num_replicas_in_sync > 1 else count
-        return tf.math.divide_no_nan(total, count) + penalty / replicas.num_replicas_in_sync
+        return tf.math.divide_no_nan(total, count) + penalty / replicas.num_replicas_in_sync, batch
+
+    def _greedy(self, inputs: Any) -> Any:
+        return self._contract(inputs).call(inputs, {"deterministic": True}).sample
+
+    def _metrics_after(self, batch: ScoredBatch) -> dict[str, tf.Tensor]:
+        """Updates the user's metrics with the rows that count, and returns all the metrics."""
+        if not self._has_user_metrics:
+            return self.get_metrics_result()
+        rows = tf.where(batch.counts)
+        kept = tf.nest.map_structure(
+            lambda x: tf.gather_nd(x, rows),
+            (batch.actions, self._greedy(batch.inputs), batch.weights),
+        )
+        return super().compute_metrics(batch.inputs, *kept)
+
+
+class _RowCheck(keras.callbacks.Callback):
+    """Refuses an epoch that dropped too many rows, and warns of the first that dropped any."""
+
+    def __init__(self, tally: RowTally) -> None:
+        super().__init__()
+        self._tally, self._has_warned = tally, False
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._tally.reset_state()
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        self._check()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._check()
+
+    def _check(self) -> None:
+        if (notice := self._tally.report()) and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(notice, stacklevel=1)
+
+
+def _checked(tally: RowTally | None, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Calls `method`, then refuses or warns of the rows that it dropped."""
+    if tally is None:
+        return method(*args, **kwargs)  # Asks for `compile`.
+    tally.reset_state()
+    result = method(*args, **kwargs)
+    if notice := tally.report():
+        warnings.warn(notice, stacklevel=3)
+    return result
+
+
+def _squared_norm(gradient: Any) -> tf.Tensor:
+    """In float32. If it overflows, so would the moments of an optimizer such as Adam."""
+    values = gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
+    return tf.reduce_sum(tf.square(tf.cast(values, tf.float32)))
+
+
+def _zero_if(condition: tf.Tensor, gradient: Any) -> Any:
+    if isinstance(gradient, tf.IndexedSlices):
+        values = _zero_if(condition, gradient.values)
+        return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
+    return tf.where(condition, tf.zeros_like(gradient), gradient)
 
 
 def _is_user_function(loss: Any) -> bool:
     """False for Keras's own losses, which compare arrays and can't read a head's outputs."""
-    module = getattr(inspect.getmodule(loss), "__name__", "")
-    return callable(loss) and not isinstance(loss, keras.Loss) and not module.startswith("keras.")
+    return callable(loss) and not isinstance(loss, keras.Loss) and not is_of_keras(loss)

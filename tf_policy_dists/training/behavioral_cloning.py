@@ -9,18 +9,23 @@ import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists import losses
-from tf_policy_dists.distributions.math.numerics import IMPOSSIBLE
 from tf_policy_dists.model import graphs
+from tf_policy_dists.model.cloning import (
+    by_first_cause,
+    scoring_off_bounds,
+    total_log_prob,
+    unusable_rows,
+)
+from tf_policy_dists.model.contract import ModelRun
+from tf_policy_dists.model.dropped_rows import Cause, report_dropped
 from tf_policy_dists.spaces.description import describe_space
 from tf_policy_dists.training.algorithms.algorithm import Setup
 from tf_policy_dists.training.algorithms.recurrence import with_recomputed_states
 from tf_policy_dists.training.demonstrations.loading import read_recording
 from tf_policy_dists.training.demonstrations.matching import (
-    array_spaces,
     require_unchanged_actions,
     steps_for,
 )
-from tf_policy_dists.training.demonstrations.recording import refusal
 from tf_policy_dists.training.gradient_loop import (
     GradientLoop,
     Metrics,
@@ -35,9 +40,6 @@ logger = logging.getLogger(__name__)
 LOSS = "Losses/Pretraining Loss"
 # ML-Agents' number of epochs for an algorithm that has none of its own.
 DEFAULT_EPOCHS = 3
-# A keyboard gives actions on the bounds, which a squashed head only reaches at infinity. They are
-# moved inside by this share of the range.
-BOUND_MARGIN = 0.005
 
 
 class BehavioralCloning:
@@ -56,21 +58,18 @@ class BehavioralCloning:
 
         recording = read_recording(self._settings.demo_path)
         expert = steps_for(recording, self._policy, describe_space(setup.action_space))
-        actions, is_possible = self._learnable_actions(expert.inputs, expert.actions)
-        if not is_possible.any():
-            raise refusal(
-                recording.source,
-                "have no action that the policy can take. Check its head and masks.",
-            )
-        if not is_possible.all():
-            logger.warning(
-                "%d of the %d actions in %s are masked or impossible, and are not cloned.",
-                *(np.sum(~is_possible), recording.size, recording.source),
-            )
-        # Padding reads the last row, whose weight is 0.
-        steps = {"inputs": expert.inputs, "actions": actions}
-        steps = tf.nest.map_structure(lambda x: np.concatenate([x, x[:1]]), steps)
-        steps["weights"] = np.append(is_possible, False).astype(np.float32)
+        steps = {"inputs": expert.inputs, "actions": expert.actions}
+        *by_cause, is_kept = RowScorer(self._fates)(steps).T
+        dropped = dict(zip(Cause, by_cause, strict=True))
+        counts = {cause: rows.sum() for cause, rows in dropped.items()}
+        if notice := report_dropped(is_kept.sum(), counts, f"actions in {recording.source}"):
+            logger.warning(notice)
+        # A weight of 0 doesn't stop a NaN, so a usable row stands in for one that gives NaN, and
+        # for the padding, which reads a further row.
+        is_stand_in = np.append(dropped[Cause.NO_GRADIENT], True)
+        rows = np.where(is_stand_in, is_kept.argmax(), np.arange(len(is_stand_in)))
+        steps = tf.nest.map_structure(lambda x: x[rows], steps)
+        steps["weights"] = np.append(is_kept, False).astype(np.float32)
         self._steps = tf.nest.map_structure(tf.constant, steps)
 
         batch_size, length = self._settings.batch_size or hyper.batch_size, 1
@@ -98,37 +97,29 @@ class BehavioralCloning:
         schedule = self._sequences[chosen].reshape(len(chosen), -1)
         return self._loop(self._steps, schedule, rate, random)
 
-    def _learnable_actions(self, inputs: Any, actions: Any) -> tuple[Any, np.ndarray]:
-        """The actions, moved inside their bounds; and bool [T], whether each is possible."""
-        scorer = RowScorer(self._log_probs)
-        spaces = array_spaces(self._policy.contract.action_space)
-        inside = tf.nest.pack_sequence_as(
-            actions, list(map(_inside_bounds, tf.nest.flatten(actions), spaces))
-        )
-        # A head such as the Dirichlet has further constraints, which the move may break.
-        can_move = scorer({"inputs": inputs, "actions": inside}) > IMPOSSIBLE
-        actions = tf.nest.map_structure(
-            lambda moved, given: np.where(can_move, moved.T, given.T).T, inside, actions
-        )
-        return actions, scorer({"inputs": inputs, "actions": actions}) > IMPOSSIBLE
+    def _fates(self, steps: Any) -> tf.Tensor:
+        """Bool [B, causes + 1]: why each row is dropped, and last whether it is kept."""
+        dropped, is_kept = by_first_cause(unusable_rows(self._run(steps)), tf.constant(True))
+        return tf.stack([*dropped.values(), is_kept], -1)
 
     def _loss(self, steps: Any, seed: tf.Tensor) -> tuple[tf.Tensor, Metrics]:
         """The loss of a minibatch, which holds one sequence after another."""
-        log_probs, weights = self._log_probs(steps, self._sequences.shape[1]), steps["weights"]
+        run, weights = self._run(steps, self._sequences.shape[1]), steps["weights"]
+        log_probs = tf.cast(total_log_prob(run), tf.float32)
         total = tf.reduce_sum(weights * losses.cloning_loss(log_probs))
         loss = total / tf.maximum(tf.reduce_sum(weights), 1.0)
         return loss + self._policy.regularization_loss(), {LOSS: loss}
 
-    def _log_probs(self, steps: Any, length: int = 1) -> tf.Tensor:
-        """The log-prob of each action, in sequences of `length` that start with zero state."""
+    def _run(self, steps: Any, length: int = 1) -> ModelRun:
+        """Scores each action, in sequences of `length` that start with zero state."""
         policy, inputs, actions = self._policy, dict(steps["inputs"]), steps["actions"]
         count = graphs.batch_size(inputs)
         for name in policy.contract.roles.states:
             spec = policy.input_specs[name]
             inputs[name] = tf.zeros([count, *spec.shape[1:]], spec.dtype)
         inputs = with_recomputed_states(policy, inputs, actions, tf.ones([count], tf.bool), length)
-        distribution = policy.contract.run(inputs, given_action=actions).distribution
-        return tf.cast(distribution.log_prob(actions), tf.float32)
+        with scoring_off_bounds():
+            return policy.contract.run(inputs, given_action=actions)
 
 
 def sequences(starts_sequence: np.ndarray, length: int) -> np.ndarray:
@@ -142,12 +133,3 @@ def sequences(starts_sequence: np.ndarray, length: int) -> np.ndarray:
         rows = np.arange(start, end, len(offsets))[:, None] + offsets
         pieces.append(np.where(rows < end, rows, count))
     return np.concatenate(pieces).astype(np.int32)
-
-
-def _inside_bounds(actions: np.ndarray, space: Any) -> np.ndarray:
-    if not space.is_continuous:
-        return actions
-    span = space.high - space.low
-    margin = BOUND_MARGIN * np.where(np.isfinite(span), span, 1.0)
-    rows = actions.reshape(len(actions), -1).clip(space.low + margin, space.high - margin)
-    return rows.reshape(actions.shape).astype(actions.dtype)

@@ -1,0 +1,84 @@
+"""The rule for rows that cloning can't learn from: a few are dropped, and more are refused."""
+
+import enum
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+MAX_SHARE = 0.1
+# A single batch may hold more than its share by chance, so this many rows are always a few.
+FEW_ROWS = 10
+
+
+class Cause(enum.Enum):
+    """Why a row is dropped, and the remedy. A row counts under the first cause that it has."""
+
+    BAD_OBSERVATION = "an observation is NaN, infinite or huge: clean or clip it"
+    BAD_WEIGHT = "the `sample_weight` is NaN, infinite or huge: clip the weights"
+    NO_ACTION = (
+        "a branch is wholly masked: give a mask of True where an action is allowed, "
+        "with at least one in each branch"
+    )
+    MASKED = (
+        "the action is masked or out of range: give a mask of True where an action is "
+        "allowed, and the action that was taken under it"
+    )
+    OUT_OF_RANGE = (
+        "the action is outside the head's bounds or support: give the head the range of the "
+        "actions, or rescale them"
+    )
+    NO_GRADIENT = (
+        "the loss or the batch's gradient is not finite: look for NaN or huge "
+        "values in the inputs, the model's weights and your own `loss`, or lower the learning rate"
+    )
+
+
+def report_dropped(kept: int, dropped: Mapping[Cause, int], rows: str) -> str | None:
+    """What to tell the user, if any row was dropped. Raises ValueError for more than a few.
+
+    Args:
+        kept: The number of rows that were learned from or scored.
+        dropped: The number of the other rows, by cause.
+        rows: What to call them all, such as "training rows".
+    """
+    count = sum(dropped.values())
+    if not count:
+        return None
+    share = f"{count} of the {count + kept} {rows}"
+    causes = " ".join(f"In {number}, {cause.value}." for cause, number in dropped.items() if number)
+    if not kept or count > max(FEW_ROWS, MAX_SHARE * (count + kept)):
+        raise ValueError(f"{share} can't be used, which is too many to leave out. {causes}")
+    return f"Left out {share}. {causes}"
+
+
+class RowTally(keras.Metric):
+    """Counts what became of the rows, in compiled steps and across replicas.
+
+    XLA drops assertions, so a step can't raise. It counts, and `report` raises afterwards.
+    """
+
+    def __init__(self, rows: str) -> None:
+        super().__init__(name="row_tally", dtype="float32")
+        self._rows = rows
+        self._counts = self.add_variable((3 + len(Cause),), "zeros", name="counts")
+
+    def update_state(self, is_step: Any, is_kept: Any, dropped: Mapping[Cause, Any]) -> None:
+        """Adds a batch, from bools for its rows. `is_step` is false in padding."""
+        flags = [tf.ones_like(is_step), is_step, is_kept, *(dropped[cause] for cause in Cause)]
+        flat = tf.reshape(tf.stack(flags, -1), [-1, len(flags)])
+        self._counts.assign_add(tf.reduce_sum(tf.cast(flat, tf.float32), 0))
+
+    def result(self) -> tf.Tensor:
+        return tf.convert_to_tensor(self._counts)
+
+    def report(self) -> str | None:
+        """As `report_dropped`, for the rows since `reset_state`."""
+        rows, steps, kept, *dropped = map(int, self.result().numpy())
+        if rows and not steps:
+            raise ValueError(
+                f"The model's sequence mask marks all {rows} {self._rows} as padding. Check the "
+                "`mask_value` of its Masking layer, or `mask_zero` of its Embedding."
+            )
+        return report_dropped(kept, dict(zip(Cause, dropped, strict=True)), self._rows)
