@@ -107,6 +107,53 @@ def test_a_full_disk_leaves_an_earlier_file_as_it_was(tmp_path):
     assert path.read_bytes() == b"first"
 
 
+WRITERS = {
+    "policy.keras": lambda policy, path: policy.save(path),
+    "folder": lambda policy, path: policy.save(path, zipped=False),
+    "policy.weights.h5": lambda policy, path: policy.save_weights(path),
+    "shards.weights.json": lambda policy, path: policy.save_weights(path, max_shard_size=0.001),
+    "policy.tflite": tpd.export_litert,
+    "policy.onnx": tpd.export_onnx,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_full_disk_is_blamed_and_spares_every_kind_of_earlier_file(tmp_path, name):
+    def files():
+        return {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
+
+    policy = tpd.PolicyModel(keras.Sequential([keras.Input((40_000,)), tpd.BernoulliHead(2)]))
+    WRITERS[name](policy, tmp_path / name)
+    earlier = files()
+    with room_for(100_000), pytest.raises(OSError, match=f"{name}: File too large.*that disk"):
+        WRITERS[name](policy, tmp_path / name)
+    assert files() == earlier
+
+
+@pytest.mark.parametrize("name", list(WRITERS)[:4])
+def test_a_safely_saved_model_loads(tmp_path, name):
+    policy = tpd.PolicyModel(keras.Sequential([keras.Input((2,)), tpd.BernoulliHead(1)]))
+    for bias in (1.0, 2.0, 3.0):
+        policy.weights[1].assign([bias])
+        if bias < 3:
+            WRITERS[name](policy, tmp_path / name)
+    if "weights" in name:
+        policy.load_weights(tmp_path / name)
+    else:
+        policy = keras.saving.load_model(tmp_path / name)
+    assert policy.weights[1].numpy().tolist() == [2.0]
+
+
+def test_replacing_a_file_keeps_its_permissions_and_the_links_to_it(tmp_path):
+    file, link = tmp_path / "file", tmp_path / "link"
+    file.touch(0o600)
+    link.symlink_to(file)
+    storage.write_atomically(link, b"new")
+    assert (link.is_symlink(), file.read_bytes()) == (True, b"new")
+    assert file.stat().st_mode & 0o777 == 0o600
+
+
 def test_a_home_folder_is_expanded(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     assert storage.local_path("~/models") == tmp_path / "models"

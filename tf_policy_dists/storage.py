@@ -1,10 +1,11 @@
-"""Writes exports so that a reader sees a whole one or none, whatever happens to the writer."""
+"""Writes files so that a reader sees a whole one or none, whatever happens to the writer."""
 
+import contextlib
 import errno
 import os
 import shutil
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 PathLike = str | os.PathLike[str]
@@ -42,30 +43,65 @@ def check_writable(folder: Path) -> None:
 
 def publish_version(base: Path, write: Callable[[Path], None]) -> Path:
     """Lets `write` fill a hidden folder, then renames that to the next version in `base`."""
-    staging = _staging_path(base)
-    staging.mkdir(parents=True)
-    try:
-        write(staging)
-        for entry in (*staging.rglob("*"), staging):
-            _flush(entry)
-        version = _rename_to_next_version(staging)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
-    _flush(base)
-    return version
+    with _staged(base, write, f"a new version in {base}") as staging:
+        return _rename_to_next_version(staging)
+
+
+def replace_safely(path: Path, write: Callable[[Path], object]) -> None:
+    """Lets `write` write a hidden path that is named like `path`, then moves the result in place.
+
+    If writing fails, an earlier file stays as it was. `write` may also make a folder, or further
+    files beside its path: none is moved until all are on the disk.
+    """
+    # Resolving keeps a symbolic link, and replaces the file that it points to.
+    with _staged(path.resolve().parent, lambda folder: write(folder / path.name), path) as staging:
+        for entry in sorted(staging.rglob("*")):
+            target = (path.parent / entry.relative_to(staging)).resolve()
+            if entry.is_dir():
+                target.mkdir(exist_ok=True)
+                continue
+            if target.is_file():
+                shutil.copymode(target, entry)
+            entry.replace(target)
 
 
 def write_atomically(path: Path, content: bytes) -> None:
     """Puts `content` at `path` in one step. If that fails, an earlier file stays as it was."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    staging = _staging_path(path.parent)
+    replace_safely(path, lambda staging: staging.write_bytes(content))
+
+
+def raise_if_disk_is_full(error: BaseException, subject: object) -> None:
+    """Raises an OSError that blames the disk, if that is what caused `error`.
+
+    TensorFlow and HDF5 give the operating system's reason only as text, in errors of their own.
+    """
+    for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if os.strerror(code) in str(error):
+            raise OSError(
+                code,
+                f"Can't write {subject}: {os.strerror(code)}. Earlier files are unchanged. Free "
+                "some space on that disk, or choose another.",
+            ) from error
+    if cause := error.__cause__ or error.__context__:
+        raise_if_disk_is_full(cause, subject)
+
+
+@contextlib.contextmanager
+def _staged(folder: Path, write: Callable[[Path], object], subject: object) -> Iterator[Path]:
+    """Yields a hidden folder in `folder` once `write` has filled it, and removes what is left."""
+    staging = _staging_path(folder)
     try:
-        staging.write_bytes(content)
-        _flush(staging)
-        staging.replace(path)
+        staging.mkdir(parents=True)
+        write(staging)
+        for entry in (*staging.rglob("*"), staging):
+            _flush(entry)
+        yield staging
+    except Exception as error:
+        raise_if_disk_is_full(error, subject)
+        raise
     finally:
-        staging.unlink(missing_ok=True)
-    _flush(path.parent)
+        shutil.rmtree(staging, ignore_errors=True)
+    _flush(folder)
 
 
 def _numbered(base: Path) -> list[Path]:

@@ -12,7 +12,7 @@ from tf_policy_dists.extras import needing_full_install
 from tf_policy_dists.serving.runtime.litert import LiteRTRuntime
 from tf_policy_dists.serving.runtime.onnx import OnnxRuntime
 from tf_policy_dists.serving.runtime.saved_model import SavedModelRuntime
-from tf_policy_dists.storage import PathLike, local_path, version_folders
+from tf_policy_dists.storage import PathLike, local_path, raise_if_disk_is_full, version_folders
 
 # Keras's message may hold the model's whole config.
 _LONGEST_REASON = 500
@@ -73,6 +73,7 @@ def _load_keras_file(source: Path) -> Policy:
     try:
         model = load_uncompiled(source)
     except (OSError, ValueError, TypeError, KeyError, zipfile.BadZipFile, zlib.error) as error:
+        raise_if_disk_is_full(error, f"a temporary copy of {source}")
         raise ValueError(
             f"Keras can't load {source}. If the file is whole, import the module that registers "
             f"its custom layers first. The cause: {str(error)[:_LONGEST_REASON]}"
