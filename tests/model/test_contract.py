@@ -26,7 +26,7 @@ def describe(model, **options):
 
 
 def roles(description):
-    types = ("shape", "dtype", "head_dtype")
+    types = ("shape", "dtype", "head_dtype", "model_dtype")
     return {
         name: {key: value for key, value in entry.items() if key not in types}
         for name, entry in description["inputs"].items()
@@ -166,5 +166,5 @@ def test_a_subclassed_model_needs_weights_and_a_signature():
     with pytest.raises(TypeError, match=r"keras\.Input or tf\.TensorSpec"):
         describe(model, input_signature=(None, 2))
     entry = describe(model, input_signature=signature)["inputs"]["legal"]
-    role = {"role": "mask", "part": "", "head_dtype": "int8"}
+    role = {"role": "mask", "part": "", "head_dtype": "int8", "model_dtype": "int8"}
     assert entry == {"dtype": "int32", "shape": [None, 3], **role}

@@ -98,6 +98,13 @@ def test_an_input_of_codes_takes_codes_and_flags(dtype, cast):
         policy([logits, np.ones((1, 3), bool)])
 
 
+@pytest.mark.parametrize(("dtype", "wrong"), [("float32", CODES), ("int32", CODES), ("int8", 3)])
+def test_in_a_graph_a_mask_without_a_meaning_makes_its_row_invalid(dtype, wrong):
+    mask = np.array([[2, 2, 0], np.broadcast_to(wrong, 3), [1, 1, 0]], dtype)
+    outputs = tf.function(bits_policy(dtype).model)([np.zeros((3, 3)), mask])
+    assert outputs["valid"].numpy().tolist() == [True, False, True]
+
+
 def test_a_mask_for_each_sequence_is_not_read_along_time():
     x, mask = keras.Input((None, 3)), keras.Input((None, 3))
     head = tpd.MultiCategoricalHead([3], project=False)

@@ -51,7 +51,7 @@ def _array_decoder(space: Space, name: str) -> Decoder:
 
     def decode(outputs: Arrays, leading: tuple[int, ...], row: tuple[int, ...]) -> Any:
         actions = outputs[name].astype(dtype, copy=False).reshape(leading + shape)
-        if bounds:  # An export gives float32, and rounding can push an action past its bound.
+        if bounds:  # A head that computes in float32 can round an action past its bound.
             actions = actions.clip(*bounds)
         # Gymnasium wants a scalar for Discrete, and an array even for a Box of shape ().
         return actions[row] if is_scalar else np.asarray(actions[row])

@@ -12,6 +12,10 @@ class InputSlot:
         self.name = name
         self.dtype = np.dtype(entry["dtype"])
         self.shape = tuple(entry["shape"][1:])
+        # The model may cast to a narrower dtype. NumPy has no bfloat16, whose range is float32's.
+        self._narrowest = np.dtype(
+            entry.get("model_dtype", entry["dtype"]).replace("bfloat16", "f4")
+        )
 
     def __str__(self) -> str:
         return f"{self.name!r} of shape {self.shape}"
@@ -48,25 +52,35 @@ class InputSlot:
         )
 
     def cast(self, value: Any) -> np.ndarray:
-        """Returns `value` in the input's dtype. Raises if that would change an integer's value."""
+        """Returns `value` in the input's dtype. A float may round; any other change raises."""
         try:
             array = np.asarray(value)
         except ValueError as error:
             raise ValueError(f"Input {self} must be a regular array: {error}") from error
-        if array.dtype == self.dtype:
-            return array
+        if array.dtype == self._narrowest:
+            return array.astype(self.dtype, copy=False)
+        if array.dtype.name == "bfloat16":
+            array = array.astype(np.float32)
         if array.dtype.kind not in "biuf":
             raise TypeError(f"Input {self} must hold numbers. Received: {value!r}.")
-        if self.dtype.kind != "i":
-            return array.astype(self.dtype)
-        with np.errstate(invalid="ignore"):
-            cast = array.astype(self.dtype)
-        if (cast != array).any():
+        if self.dtype == np.uint64 and array.dtype.kind == "f":
+            # NumPy has rounded a list of integers that lie on both sides of 2**63.
+            exact = np.array(value, object)
+            array = exact if ((exact >= 0) & (exact < 2**64)).all() else array
+        with np.errstate(invalid="ignore", over="ignore"):
+            narrow = array.astype(self._narrowest)
+        if self.dtype.kind == "f":
+            rule, is_changed = "numbers", np.isinf(narrow)
+            if np.count_nonzero(is_changed):
+                is_changed &= np.isfinite(array)
+        else:
+            rule, is_changed = "whole numbers", narrow != array
+        if np.count_nonzero(is_changed):
             raise ValueError(
-                f"Input {self} must hold whole numbers that fit {self.dtype}. "
-                f"Received: {array[cast != array].flat[0]}."
+                f"Input {self} must hold {rule} that fit {self._narrowest}. "
+                f"Received: {array[is_changed].flat[0]}."
             )
-        return cast
+        return narrow if self.dtype == self._narrowest else array.astype(self.dtype)
 
 
 def flagged_rows(flags: np.ndarray) -> list[int]:

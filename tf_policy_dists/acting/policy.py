@@ -98,7 +98,7 @@ class Policy:
             action_mask: As for `act`.
 
         Returns:
-            A float32 scalar, or [B] for a batch, summed over every part of the action. It is -1e30,
+            A scalar, or [B] for a batch, summed over every part of the action. It is -1e30,
             whose exp is 0, for an action that is masked or outside the action space.
 
         Raises:

@@ -15,7 +15,7 @@ from tf_policy_dists.specs.names import tensor_name
 from tf_policy_dists.specs.nesting import Nesting
 
 # The log-prob that every distribution gives to an action that can't occur.
-IMPOSSIBLE = np.float32(-1e30)
+IMPOSSIBLE = -1e30
 # A head may rebuild the action that it scores. This allows for that rounding and nothing more.
 _ECHO_TOLERANCE = 1e-4
 
@@ -80,11 +80,12 @@ class ActionScorer:
             spec = self._specs[name]
             shape = (*logged.leading, *spec["shape"][len(logged.leading) :])
             part = logged.parts[output] if output in logged.parts else np.zeros(shape)
-            inputs[name] = part.reshape(shape).astype(spec["dtype"])
+            with np.errstate(over="ignore"):  # An infinity is as impossible as what overflowed.
+                inputs[name] = part.reshape(shape).astype(spec["dtype"])
         return inputs
 
     def log_probs(self, logged: LoggedActions, inputs: Arrays, reply: Arrays) -> np.ndarray:
-        """Returns the log-prob of each whole action, float32 in the shape `logged.leading`."""
+        """Returns the log-prob of each whole action, in the shape `logged.leading`."""
         total = sum(reply[name].reshape(logged.leading) for name in self._totals)
         total = np.where(logged.is_outside, IMPOSSIBLE, np.maximum(total, IMPOSSIBLE))
         for output, is_given in logged.is_given.items():
@@ -157,7 +158,7 @@ def _one_of_encoder(space: Space, names: Any, place: str) -> _Encoder:
 def _array_encoder(space: Space, name: str, place: str) -> _Encoder:
     members = ArraySpace(space)
     exact_dtype = "uint64" if members.dtype == np.uint64 else "int64"
-    dtype = "float32" if members.is_continuous else exact_dtype
+    dtype = "float64" if members.is_continuous else exact_dtype
     slot = InputSlot(place, {"dtype": dtype, "shape": [None, *members.shape]})
     # Logs hold an action of one number both with and without an axis for it.
     member_shapes = [members.shape, (), (1,)] if members.size == 1 else [members.shape]

@@ -124,6 +124,8 @@ class Contract:
         inputs = describe_specs(wire_specs(self.input_specs))
         for name, entry in inputs.items():
             entry |= self.roles.describe(name)
+            if (dtype := self.input_specs[name].dtype.name) != entry["dtype"]:
+                entry["model_dtype"] = dtype
             if name in self.roles.masks:
                 entry["head_dtype"] = self.head_dtypes[name]
             elif name in self.bounds:

@@ -56,9 +56,9 @@ def batch_size(inputs: Tensors) -> tf.Tensor:
 
 
 def wire_dtype(dtype: tf.DType) -> tf.DType:
-    """The dtype that an export uses for `dtype`. Clients send only float32, int32, int64, bool."""
+    """The dtype in which an export takes and gives `dtype`: a usual one that holds every value."""
     if dtype.is_floating:
-        return tf.float32
+        return tf.float64 if dtype == tf.float64 else tf.float32
     if dtype.is_integer:
-        return tf.int32 if dtype.max <= tf.int32.max else tf.int64
+        return next(wide for wide in (tf.int32, tf.int64, tf.uint64) if dtype.max <= wide.max)
     return dtype

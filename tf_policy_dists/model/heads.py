@@ -28,6 +28,7 @@ class ModelHead:
         sample: A `tf.TensorSpec` for each part of the head's action, nested like it.
         row_rank: The number of leading axes: 1 for [B], 2 for [B, T].
         has_density: Whether the head's log-probs can be trained.
+        computes_mask: Whether the model works out the head's mask, and doesn't just pass it on.
         is_action_changed: Whether the model returns other values in place of the head's `sample`.
     """
 
@@ -38,6 +39,7 @@ class ModelHead:
     sample: Any
     row_rank: int
     has_density: bool
+    computes_mask: bool
     is_action_changed: bool
 
     def names(self, output: str) -> Any:
@@ -136,6 +138,10 @@ def _describe_head(
         sample=tf.nest.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), output["sample"]),
         row_rank=output["valid"].shape.rank,
         has_density=call.distribution.has_density,
+        computes_mask=any(
+            tf.is_symbolic_tensor(source := graphs.origin(mask)) and source.op.type != "Placeholder"
+            for _, mask in leaves(call.action_mask)
+        ),
         is_action_changed=any(
             graphs.origin(returned[tensor_name((prefix, "sample", *path))], graphs.LAYOUT_OPS)
             is not graphs.origin(part, graphs.LAYOUT_OPS)

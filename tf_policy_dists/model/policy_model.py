@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import keras
@@ -11,8 +13,12 @@ import tensorflow as tf
 
 from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.random.noise import Seed
+from tf_policy_dists.layers.training_record import KeepsTrainingRecord
 from tf_policy_dists.model import signature as signatures
 from tf_policy_dists.model.fitting import CloningModel
+from tf_policy_dists.model.normalizers import behind_normalizers, missing_normalizers
+from tf_policy_dists.model.sublayers import layers_within
+from tf_policy_dists.storage import replace_safely
 
 # Importing any head also registers this class with Keras, so what it needs loads on first use.
 if TYPE_CHECKING:
@@ -27,7 +33,10 @@ class _Knowledge:
     signature: Any
     state: dict[str, str] | None
     contract: Contract | None = None
+    has_guessed_dtypes: bool = False
     actor: Policy | None = None
+    # The normalisers that each head had been trained behind when `actor` was made.
+    normalizers: dict[KeepsTrainingRecord, Any] = dataclasses.field(default_factory=dict)
 
 
 @keras.saving.register_keras_serializable(package="tf_policy_dists")
@@ -156,18 +165,28 @@ class PolicyModel(CloningModel):
 
         It uses the current weights, and carries recurrent state from call to call until `reset`.
         """
-        return self._actor().act(observation, action_mask, deterministic, seed)
+        return self._actor(observation).act(observation, action_mask, deterministic, seed)
 
     def log_prob(self, observation: Any, action: Any, action_mask: Any = None) -> Any:
         """The log-prob of a logged action, or of a batch, in NumPy, as `Policy.log_prob` gives it.
 
         It is -1e30 for a masked or out-of-space action. It shares the recurrent state of `act`.
         """
-        return self._actor().log_prob(observation, action, action_mask)
+        return self._actor(observation).log_prob(observation, action, action_mask)
 
     def reset(self, rows: Any = None) -> None:
         """Forgets the recurrent state of `act`: all of it, or that of `rows`."""
         self._actor().reset(rows)
+
+    def save(self, filepath: Any, overwrite: bool = True, *args: Any, **kwargs: Any) -> None:
+        """As for any Keras model, but a write that fails leaves an earlier file as it was."""
+        _save_safely(super().save, filepath, overwrite, *args, **kwargs)
+
+    def save_weights(
+        self, filepath: Any, overwrite: bool = True, *args: Any, **kwargs: Any
+    ) -> None:
+        """As for any Keras model, but a write that fails leaves an earlier file as it was."""
+        _save_safely(super().save_weights, filepath, overwrite, *args, **kwargs)
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
         """None, so that each output keeps the sequence mask that `model` gave it."""
@@ -210,9 +229,10 @@ class PolicyModel(CloningModel):
 
             signature = known.signature
             if signature is None and inputs is not None:
-                signature = signatures.signature_like(inputs)
+                signature = signatures.signature_like(inputs, self.model)
             elif signature is None:
                 signature = signatures.signature_as_built(self.model)
+                known.has_guessed_dtypes = True
             known.contract = Contract(self.model, signature, known.state)
             known.signature = signature
             self.built = True
@@ -222,10 +242,32 @@ class PolicyModel(CloningModel):
             check_masks(known.contract, inputs)
         return known.contract
 
-    def _actor(self) -> Policy:
-        if self._known.actor is None:
-            self._known.actor = live_policy(self)
-        return self._known.actor
+    def _actor(self, observation: Any = None) -> Policy:
+        known = self._known
+        if known.actor is None or any(
+            _normalizers_of(head) != then for head, then in known.normalizers.items()
+        ):
+            heads = layers_within(self.model, KeepsTrainingRecord)
+            known.actor = live_policy(self)
+            known.normalizers = {head: _normalizers_of(head) for head in heads}
+        if known.has_guessed_dtypes and observation is not None:
+            signatures.check_floats_hold(observation, self.model)
+        return known.actor
+
+
+def _normalizers_of(head: KeepsTrainingRecord) -> list[Any]:
+    return list(head.training_record.normalizers.values()) if head.training_record else []
+
+
+def _save_safely(
+    save: Callable[..., None], filepath: Any, overwrite: bool, *args: Any, **kwargs: Any
+) -> None:
+    if not isinstance(filepath, str | os.PathLike) or "://" in str(filepath):
+        save(filepath, overwrite, *args, **kwargs)
+        return
+    path = Path(filepath)
+    if overwrite or not path.exists() or input(f"Overwrite {path}? [y/n] ").strip().lower() == "y":
+        replace_safely(path, lambda staging: save(str(staging), True, *args, **kwargs))
 
 
 def contract_of(
@@ -251,10 +293,20 @@ def contract_of(
     return PolicyModel(model, state, input_signature=input_signature)._contract()
 
 
+def deployed_contract(
+    model: keras.Model, input_signature: Any = None, state: Mapping[str, str] | None = None
+) -> Contract:
+    """Like `contract_of`, behind any normalisers that `train` put in front of `model`."""
+    contract = contract_of(model, input_signature, state)
+    if normalizers := missing_normalizers(contract):
+        return contract_of(behind_normalizers(contract, normalizers), state=contract.roles.states)
+    return contract
+
+
 def live_policy(model: keras.Model) -> Policy:
     """A `Policy` that acts with the current weights of `model`, and has its own recurrent state."""
     from tf_policy_dists.acting.policy import Policy
     from tf_policy_dists.model.live_runtime import LiveRuntime
 
     policy = model if isinstance(model, PolicyModel) else PolicyModel(model)
-    return Policy(LiveRuntime(policy._contract()))
+    return Policy(LiveRuntime(deployed_contract(policy)))

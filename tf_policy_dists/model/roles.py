@@ -72,8 +72,9 @@ def _check_state(state: Mapping[str, str], inputs: Specs, outputs: Specs) -> Non
 
 def _can_feed(next_state: tf.TensorSpec, state: tf.TensorSpec) -> bool:
     # Under mixed precision, a float32 input comes back as float16.
+    are_floats = state.dtype.is_floating and next_state.dtype.is_floating
     return (
-        wire_dtype(state.dtype) == wire_dtype(next_state.dtype)
+        (are_floats or wire_dtype(state.dtype) == wire_dtype(next_state.dtype))
         and state.shape[1:].is_fully_defined()
         and state.shape.is_compatible_with(next_state.shape)
     )

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists import __version__
@@ -17,9 +16,6 @@ from tf_policy_dists.model.inference import for_inference
 from tf_policy_dists.model.input_checks import check_inputs, only_in_rows
 from tf_policy_dists.specs.description import Description
 from tf_policy_dists.specs.names import leaves, names_like, tensor_name
-
-# Stands in for an unknown image or sequence size: large enough for a stack of convolutions.
-_EXAMPLE_SIZE = 64
 
 
 class ServedModel:
@@ -38,17 +34,17 @@ class ServedModel:
 
     def __init__(self, contract: Contract, convertible: bool = False) -> None:
         _check_tensors(contract)
-        self.contract = contract
+        self.contract, self._convertible = contract, convertible
         self._inference = for_inference(contract, convertible)
         self.input_specs = wire_specs(contract.input_specs)
         self.output_specs = wire_specs(contract.output_specs)
-        self._action_specs: Specs = {}
+        action_specs: Specs = {}
         for head in contract.heads:
             names = (given_action_names(head), head.names("sample"))
             for given, output, sample in zip(*map(_flat, (*names, head.sample)), strict=True):
                 _check_is_action(self.output_specs[output], sample)
-                self._action_specs[given] = sample
-        self.given_action_specs = wire_specs(self._action_specs)
+                action_specs[given] = sample
+        self.given_action_specs = wire_specs(action_specs)
 
     def __call__(
         self, inputs: Tensors, noise: Noise, deterministic: Any = False, evaluate: bool = False
@@ -57,31 +53,17 @@ class ServedModel:
 
         Each head's `valid` is also false for the rows that `check_inputs` finds unusable.
         """
-        inputs, usable_rows = check_inputs(self.contract, inputs)
+        inputs, usable_rows = check_inputs(self.contract, inputs, self._convertible)
         heads, given_action = self.contract.heads, None
         if evaluate:
-            given_action = tf.nest.map_structure(
-                lambda name: tf.cast(inputs[name], self._action_specs[name].dtype),
-                heads.join(map(given_action_names, heads)),
-            )
+            # Not cast to the action's own dtype, which could wrap a wrong integer into the space.
+            names = heads.join(map(given_action_names, heads))
+            given_action = tf.nest.map_structure(inputs.__getitem__, names)
         named = self._inference.run(inputs, noise, deterministic, given_action).named
         if usable_rows is not None:
             for name in (tensor_name((head.prefix, "valid")) for head in heads):
                 named[name] = only_in_rows(named[name], usable_rows)
         return {name: tf.cast(named[name], spec.dtype) for name, spec in self.output_specs.items()}
-
-    def example_inputs(self, batch_size: int) -> dict[str, np.ndarray]:
-        """Inputs that any policy accepts: zeros or the lowest index, and masks that allow all."""
-        values = {name: bounds["low"] for name, bounds in self.contract.bounds.items()}
-        values |= dict.fromkeys(self.contract.roles.masks, 1)
-        return {
-            name: np.full(
-                [batch_size, *(_EXAMPLE_SIZE if size is None else size for size in spec.shape[1:])],
-                values.get(name, 0),
-                spec.dtype.as_numpy_dtype,
-            )
-            for name, spec in self.input_specs.items()
-        }
 
     def describe(self, added_inputs: Mapping[str, Specs], outputs: Specs) -> Description:
         """An export's description, given the inputs that each of its signatures adds."""

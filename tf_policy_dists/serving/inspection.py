@@ -17,7 +17,7 @@ from tf_policy_dists.specs.description import Description
 from tf_policy_dists.storage import PathLike
 
 _FILE_FORMATS = {".tflite": "LiteRT", ".onnx": "ONNX", ".keras": "Keras"}
-# Stands in for an unknown image or sequence size: large enough for a stack of convolutions.
+# The size for an open axis that exports without an `example_shape` were tried with.
 _EXAMPLE_SIZE = 64
 # Linux passes a program no argument of more than 128 kB.
 _LONGEST_ARGUMENT = 100_000
@@ -141,7 +141,8 @@ def _example_row(description: Description) -> dict[str, Any]:
     """Returns inputs that the model accepts: the values nearest to 0, and masks that allow all."""
     arrays = {}
     for name, entry in description["inputs"].items():
-        shape = [1, *(_EXAMPLE_SIZE if size is None else size for size in entry["shape"][1:])]
+        sizes = entry.get("example_shape", entry["shape"])[1:]
+        shape = [1, *(_EXAMPLE_SIZE if size is None else size for size in sizes)]
         bounds = entry.get("bounds", {"low": 0, "high": 0})
         arrays[name] = np.full(shape, np.clip(0, bounds["low"], bounds["high"]), entry["dtype"])
     for name, slot in MaskReader(description).slots.items():

@@ -42,6 +42,10 @@ class ArrayOps:
         """Where `array` equals `value`."""
         return array == value
 
+    def any_in_row(self, flags: Any) -> Any:
+        """Bool [..., 1]: whether any of `flags` [..., N] is set."""
+        return flags.any(axis=-1, keepdims=True)
+
     def merge_last_axes(self, array: Any, count: int) -> Any:
         """`array` with its last `count` axes flattened into one."""
         rank = array.ndim - count
@@ -141,12 +145,22 @@ def bit_axes(mask_shape: Shape, shape: Shape) -> int:
 
 
 def _bit_pairs(bits: Any, ops: ArrayOps) -> Any:
+    """Entries that have no meaning allow nothing, so that their row is invalid."""
     if bits.dtype == np.int8:
-        pairs = [~ops.equal(bits, BIT_ON), ~ops.equal(bits, BIT_OFF)]
+        is_free = ops.equal(bits, BIT_FREE)
+        pairs = [ops.equal(bits, BIT_OFF) | is_free, ops.equal(bits, BIT_ON) | is_free]
     else:
         _refuse_gymnasium_codes(ops.values(bits))
         may_be_on = ops.allowed(bits)
         pairs = [may_be_on | True, may_be_on]
+        if bits.dtype != np.bool_:  # A graph can't raise for Gymnasium's codes in another dtype.
+            has_on, has_free = (
+                ops.any_in_row(
+                    bits == code if "float" in bits.dtype.name else ops.equal(bits, code)
+                )
+                for code in (BIT_ON, BIT_FREE)
+            )
+            pairs = [flags & ~(has_on & has_free) for flags in pairs]
     return ops.merge_last_axes(ops.stack(pairs), 2)
 
 

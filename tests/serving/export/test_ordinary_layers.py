@@ -5,6 +5,7 @@ import functools
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers
 
 import tf_policy_dists as tpd
@@ -85,6 +86,24 @@ def images():
     )
 
 
+def channels_first():
+    x, first = keras.Input((4, 5, 6), name="x"), {"data_format": "channels_first"}
+    outputs = applied(
+        x,
+        layers.BatchNormalization(axis=1),
+        layers.Conv2D(2, 3, strides=2, padding="same", activation="softmax", **first),
+        layers.Conv2D(4, 2, groups=2, **first),
+        layers.Conv2DTranspose(2, 3, strides=2, **first),
+        layers.DepthwiseConv2D(3, **first),
+        layers.MaxPooling2D(**first),
+        layers.SeparableConv2D(2, 3, **first),
+    )
+    outputs["1d"] = layers.Conv1D(2, 2, padding="causal", **first)(layers.Reshape((4, 30))(x))
+    outputs["3d"] = layers.Conv3D(2, 2, **first)(layers.Reshape((2, 2, 5, 6))(x))
+    outputs["lstm"] = layers.ConvLSTM1D(2, 2, dropout=0.2, **first)(x[:, :2])
+    return {"x": x}, outputs
+
+
 def sequences():
     x = keras.Input((2, 4), name="x")
     dropout = {"dropout": 0.2, "recurrent_dropout": 0.2}
@@ -127,11 +146,13 @@ def case(group):
     }
     batch["x"][0, -1] = 0  # A step that `Masking` skips, and the corner of many activations.
     batch["x"][1] *= 15  # Where a careless exponential overflows.
-    return model, batch, model(batch, training=False)["layer"]
+    # A CPU runs some channels-first convolutions only through XLA.
+    call = tf.function(model, jit_compile=True) if group is channels_first else model
+    return model, batch, call(batch, training=False)["layer"]
 
 
 @pytest.mark.parametrize("suffix", models.EXPORTERS)
-@pytest.mark.parametrize("group", [activations, vectors, images, sequences])
+@pytest.mark.parametrize("group", [activations, vectors, images, channels_first, sequences])
 def test_every_layer_gives_the_keras_models_values(group, suffix, tmp_path):
     model, batch, expected = case(group)
     path = models.EXPORTERS[suffix](model, tmp_path / f"policy{suffix}")

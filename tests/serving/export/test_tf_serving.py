@@ -165,15 +165,17 @@ def test_a_model_that_uses_xla_is_exported_without_it(tmp_path):
     assert reply["sample"].tolist() == [[0, 0]]
 
 
-@pytest.mark.parametrize("policy", ["mixed_bfloat16", "float64"])
-def test_other_precisions_are_served_as_float32(tmp_path, policy):
+@pytest.mark.parametrize(
+    ("policy", "served"), [("mixed_bfloat16", "float32"), ("float64", "float64")]
+)
+def test_half_precision_is_served_as_float32_and_float64_as_it_is(tmp_path, policy, served):
     observation = keras.Input((3,), dtype="float16", name="observation")
     features = keras.layers.Dense(4, dtype=policy)(observation)
     outputs = tpd.GaussianHead(2, dtype=policy)(features) | {"features": features}
     session = Session(tpd.export_saved_model(keras.Model(observation, outputs), tmp_path))
-    ones = {"observation": np.ones((1, 3), np.float32), "given_action": np.ones((1, 2), np.float32)}
+    ones = {"observation": np.ones((1, 3), np.float32), "given_action": np.ones((1, 2), served)}
     dtypes = {array.dtype.name for array in session.run("evaluate", ones).values()}
-    assert dtypes == {"float32", "bool"}
+    assert dtypes == {served, "bool"}
 
 
 @pytest.mark.slow

@@ -68,8 +68,8 @@ def test_tensorflow_is_refused_in_a_worker_instead_of_hanging(monkeypatch, tmp_p
     monkeypatch.setattr(forks, "_tensorflow_process", [os.getppid()])
     for call in (
         lambda: saved.act([0] * 5, [1] * 5),
-        lambda: saved.log_prob([0] * 5, [0, 0]),
-        lambda: live.act([0] * 5),
+        lambda: saved.log_prob([0] * 5, [0, 0], [1] * 5),
+        lambda: live.act([0] * 5, [1] * 5),
         lambda: tpd.load_policy(models.FORMAT_1 / "saved_model"),
         lambda: tpd.load_policy(tmp_path / "policy.keras"),
     ):

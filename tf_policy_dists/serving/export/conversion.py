@@ -15,14 +15,15 @@ from tf_policy_dists.layers.interception import HeadCall, intercept_heads
 from tf_policy_dists.model import graphs, naming
 from tf_policy_dists.model.graphs import Specs, Tensors
 from tf_policy_dists.model.heads import ModelHead
-from tf_policy_dists.model.policy_model import contract_of
+from tf_policy_dists.model.policy_model import deployed_contract
 from tf_policy_dists.model.served import ServedModel
 from tf_policy_dists.serving.export.noise import runtime_uniforms
 from tf_policy_dists.serving.export.servable import check_servable
+from tf_policy_dists.serving.export.trial import find_example, repeated
 from tf_policy_dists.specs.checksums import BLANK_CHECKSUM, seal_file
 from tf_policy_dists.specs.description import Description, encode_description
 from tf_policy_dists.specs.names import tensor_name
-from tf_policy_dists.storage import PathLike, local_path
+from tf_policy_dists.storage import PathLike, local_path, raise_if_disk_is_full
 
 # Two sizes, neither of them 1, show a graph in which the converter has fixed the batch size.
 _TRIAL_BATCH_SIZES = (2, 3)
@@ -54,6 +55,7 @@ class Conversion:
     Attributes:
         target: The file that the user asked for.
         served: The model, as the file serves it.
+        example: One row of inputs that the model acts on.
         description: What the file will say of itself.
     """
 
@@ -72,7 +74,7 @@ class Conversion:
                 f"`path` must name a file that ends in {file_format.suffix}. "
                 f"Received: {self.target}."
             )
-        contract = contract_of(model, input_signature, state)
+        contract = deployed_contract(model, input_signature, state)
         self.served = served = ServedModel(contract, convertible=True)
         for name, spec in served.input_specs.items():
             if not spec.shape[1:].is_fully_defined():
@@ -90,6 +92,7 @@ class Conversion:
             served.input_specs,
         )
         check_servable(self._act_greedily)
+        self.example = find_example(served, self._act_greedily)
         self._noise_width = counter.columns_used
         self._added_inputs: Specs = {
             "deterministic": tf.TensorSpec([None], tf.bool, "deterministic")
@@ -148,6 +151,8 @@ class Conversion:
             content = seal_file(self._format.convert(traced, description))
             self._try_out(self._format.open(content, self.target), list(outputs))
         except Exception as error:  # Converters and runtimes raise errors of any class.
+            # LiteRT's converter writes the model to a temporary folder.
+            raise_if_disk_is_full(error, f"a temporary file for {self.target}")
             raise _ConversionError(error.__cause__ or error) from error
         return content
 
@@ -168,7 +173,7 @@ class Conversion:
     def _try_out(self, runtime: Runtime, outputs: list[str]) -> None:
         """Raises unless the file runs, and scores its greedy action as TensorFlow does."""
         for batch_size in _TRIAL_BATCH_SIZES:
-            inputs = self.served.example_inputs(batch_size)
+            inputs = repeated(self.example, batch_size)
             expected = self._act_greedily(inputs)
             for name, spec in self._added_inputs.items():
                 inputs[name] = np.ones([batch_size, *spec.shape[1:]], spec.dtype.as_numpy_dtype)

@@ -10,16 +10,18 @@ import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists.acting.actions import output_names
+from tf_policy_dists.acting.runtime import Arrays
 from tf_policy_dists.distributions.math.session_ops import tracing_for_session
 from tf_policy_dists.distributions.random.noise import SeededNoise
 from tf_policy_dists.model import graphs, naming
 from tf_policy_dists.model.graphs import Specs, Tensors
-from tf_policy_dists.model.policy_model import contract_of
+from tf_policy_dists.model.policy_model import contract_of, deployed_contract
 from tf_policy_dists.model.served import ServedModel, given_action_names, row_control_specs
 from tf_policy_dists.notices import without_needless_notices
 from tf_policy_dists.serving.export.noise import request_noise
 from tf_policy_dists.serving.export.servable import check_servable
 from tf_policy_dists.serving.export.session_graph import optimize_for_sessions
+from tf_policy_dists.serving.export.trial import find_example
 from tf_policy_dists.serving.export.warmup import write_warmup
 from tf_policy_dists.specs.checksums import describe_folder
 from tf_policy_dists.specs.description import DESCRIPTION_FILE, encode_description
@@ -43,8 +45,9 @@ def export_saved_model(
     | `seeded` | `seed` int64 [B], `deterministic` bool [B] | a replayable draw |
     | `evaluate` | `given_action` | that action's log-probs, and the entropy |
 
-    Every tensor has a leading batch axis and is float32, int32, int64 or bool. Nested names are
-    joined with `/`. A version appears whole or not at all, and is never overwritten.
+    Every tensor has a leading batch axis, and keeps its dtype or takes a wider one. Nested names
+    are joined with `/`. A version appears whole or not at all, and is never overwritten. A broken
+    model, such as one with NaN weights, is refused with a `ValueError`.
 
     Args:
         model: A Keras model that ends in one or more heads, or a `PolicyModel`.
@@ -62,7 +65,7 @@ def export_saved_model(
     '1'
     """
     base = versions_folder(path)
-    served = ServedModel(contract_of(model, input_signature, state))
+    served = ServedModel(deployed_contract(model, input_signature, state))
     signatures = _signatures(served)
     archive = keras.export.ExportArchive()
     archive.track(served.contract.model)
@@ -72,10 +75,14 @@ def export_saved_model(
         traced[name] = _trace_servable(function, specs)
         archive.add_endpoint(name, _caller_of(traced[name]), [specs])
     functions = {name: function.get_concrete_function() for name, function in traced.items()}
-    requests = _warmup_requests(served, functions["deterministic"])
+    example = find_example(served, functions["deterministic"])
+    requests = _warmup_requests(served, example, functions["deterministic"])
     description = served.describe(
         {name: added_inputs for name, (_, added_inputs) in signatures.items()}, served.output_specs
     )
+    for name, entry in description["inputs"].items():
+        if None in entry["shape"][1:]:
+            entry["example_shape"] = example[name].shape
 
     def write(folder: Path) -> None:
         try:
@@ -158,9 +165,8 @@ def _caller_of(traced: Any) -> Callable[[Tensors], Tensors]:
 
 
 def _warmup_requests(
-    served: ServedModel, act_greedily: Callable[[Any], Tensors]
-) -> dict[str, dict[str, np.ndarray]]:
-    inputs = served.example_inputs(batch_size=1)
+    served: ServedModel, inputs: Arrays, act_greedily: Callable[[Any], Tensors]
+) -> dict[str, Arrays]:
     # A failed warm-up request stops a version from loading, so score an action that is legal.
     outputs = act_greedily(keras.tree.map_structure(tf.constant, inputs))
     given_action = {}

@@ -12,6 +12,10 @@ _UNSERVABLE_OPS = {
         "changes a variable, which all requests would share. Pass state in and out, "
         "and leave random draws to the heads",
     ),
+    **dict.fromkeys(
+        ("CudnnRNN", "CudnnRNNV2", "CudnnRNNV3"),
+        "runs only on a GPU. Give that layer use_cudnn=False",
+    ),
 }
 
 

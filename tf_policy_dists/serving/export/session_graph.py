@@ -28,6 +28,7 @@ def optimize_for_sessions(folder: Path, functions: Mapping[str, Any]) -> None:
     file = folder / "saved_model.pb"
     saved_model = saved_model_pb2.SavedModel.FromString(file.read_bytes())
     (meta_graph,) = saved_model.meta_graphs
+    _unpin_from_gpus(meta_graph.graph_def)
     constant_names: dict[int, str] = {}
     for name, function in functions.items():
         values = _captured_values(function)
@@ -41,6 +42,14 @@ def optimize_for_sessions(folder: Path, functions: Mapping[str, Any]) -> None:
         constants = [constant_names[id(capture)] for capture in function.captured_inputs]
         _inline(meta_graph, name, function, constants)
     file.write_bytes(saved_model.SerializeToString(deterministic=True))
+
+
+def _unpin_from_gpus(graph: Any) -> None:
+    """A `tf.device` inside the model would stop a server without that GPU from loading it."""
+    for nodes in (graph.node, *(function.node_def for function in graph.library.function)):
+        for node in nodes:
+            if "GPU" in node.device:
+                node.device = ""
 
 
 def _captured_values(function: Any) -> list[np.ndarray] | None:

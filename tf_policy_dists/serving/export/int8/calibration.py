@@ -104,4 +104,5 @@ def _play(
                 inputs["noise"] = generator.random((rows, noise["shape"][1]), np.float32)
             outputs = run(**inputs)
             yield outputs
-            inputs |= {name: np.roll(outputs[out], 1, axis=0) for name, out in states.items()}
+            for name, output in states.items():
+                inputs[name] = np.roll(outputs[output], 1, axis=0).astype(inputs[name].dtype)

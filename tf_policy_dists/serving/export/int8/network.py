@@ -22,7 +22,7 @@ _PROBE = "int8_probe"
 
 def convert_to_int8(conversion: Conversion, representative_data: Any) -> tuple[bytes, str]:
     """Returns the file's content, and a sentence on how well it agrees with the float model."""
-    data = read_representative_data(representative_data, conversion.served)
+    data = read_representative_data(representative_data, conversion.served, conversion.example)
     description = conversion.description
     float_content = conversion.convert(_probe_heads)
     model = flatbuffer.parse(float_content)

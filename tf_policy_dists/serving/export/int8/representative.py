@@ -9,14 +9,16 @@ import tensorflow as tf
 from tf_policy_dists.acting.runtime import Arrays
 from tf_policy_dists.model.input_checks import check_inputs
 from tf_policy_dists.model.served import ServedModel
+from tf_policy_dists.serving.export.trial import repeated
 
 
-def read_representative_data(data: Any, served: ServedModel) -> Arrays:
+def read_representative_data(data: Any, served: ServedModel, example: Arrays) -> Arrays:
     """Returns one batch of every input, by flat name.
 
     Args:
         data: A batch nested like the model's argument, or a dict by flat name, or the one
-            observation input. An absent mask allows everything, and absent state is zeros.
+            observation input.
+        example: One row of inputs, which stands in for an absent mask or state.
     """
     contract, specs = served.contract, served.input_specs
     observations = contract.roles.observations
@@ -40,7 +42,7 @@ def read_representative_data(data: Any, served: ServedModel) -> Arrays:
             f"that differ. Received {sizes[observations[0]]} rows, none unlike another. Collect a "
             "few hundred while the policy plays."
         )
-    batch = served.example_inputs(sizes[observations[0]]) | batch
+    batch = repeated(example, sizes[observations[0]]) | batch
     _, usable = check_inputs(contract, {name: tf.constant(x) for name, x in batch.items()})
     if usable is not None and not np.all(usable):
         raise ValueError(

@@ -1,0 +1,136 @@
+"""No value changes on its way into or out of a model, live or in any format."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from gymnasium import spaces
+
+import tf_policy_dists as tpd
+from tests.checks import assert_close
+from tests.serving import models
+
+pytestmark = pytest.mark.slow
+
+# For each dtype, a number near which the next narrower dtype would round or wrap.
+ORIGINS = {
+    "float64": 1.7e9,
+    "int64": 2**60,
+    "uint64": 2**64 - 100,
+    "uint32": 2**32 - 100,
+    "uint8": 200,
+    "float16": 1000,
+    "bfloat16": 128,
+}
+
+
+def around_origin(dtype):
+    return np.array(ORIGINS[dtype], dtype) + np.array([10, 50], dtype)
+
+
+class Echo(keras.Model):
+    """Returns each input, and how far it lies from its origin."""
+
+    def __init__(self):
+        super().__init__(autocast=False)
+        self.head = tpd.BernoulliHead(1)
+
+    def call(self, inputs):
+        offsets = {
+            dtype: tf.cast(x - tf.constant(np.array(ORIGINS[dtype], dtype)), tf.float32)
+            for dtype, x in inputs.items()
+        }
+        return self.head(offsets["int64"]) | {"offset": offsets, "echo": inputs}
+
+
+def echo(dtypes, is_functional=True):
+    inputs = {dtype: keras.Input((2,), dtype=dtype, name=dtype) for dtype in dtypes}
+    if not is_functional:
+        return tpd.PolicyModel(Echo(), input_signature=inputs)
+    return keras.Model(inputs, Echo()(inputs))
+
+
+def loaded(model, path):
+    models.EXPORTERS.get(path.suffix, keras.saving.save_model)(model, path)
+    return tpd.load_policy(path)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "dtypes", "is_functional"),
+    [
+        ("", list(ORIGINS), False),
+        (".onnx", ["float64", "int64", "uint64", "uint32"], True),
+        (".tflite", ["int64"], True),
+    ],
+)
+def test_every_dtype_keeps_its_values_in_and_out(tmp_path, suffix, dtypes, is_functional):
+    policy = loaded(echo(dtypes, is_functional), tmp_path / f"policy{suffix}")
+    outputs = policy.run({dtype: around_origin(dtype) for dtype in dtypes})
+    for dtype in dtypes:
+        assert outputs[f"offset/{dtype}"].tolist() == [10, 50], dtype
+        assert outputs[f"echo/{dtype}"].tolist() == around_origin(dtype).tolist(), dtype
+
+
+def test_litert_refuses_to_compute_in_float64_and_takes_it_for_a_float32_layer(tmp_path):
+    with pytest.raises(ValueError, match=r"LiteRT lacks tf\.Sub"):
+        tpd.export_litert(echo(["int64", "float64"]), tmp_path / "policy.tflite")
+    x = keras.Input((2,), dtype="float64")
+    model = keras.Model(x, tpd.DeterministicHead(2, project=False)(x))
+    assert_close(loaded(model, tmp_path / "policy.tflite").run([0.5, 2])["params"], [0.5, 2])
+
+
+class Clock(keras.Model):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.head = tpd.MultiCategoricalHead([2], project=False)
+
+    def call(self, x):
+        return self.head(tf.cast(x - 1_700_000_000, tf.float32))
+
+
+@pytest.mark.parametrize("options", [{"autocast": False}, {"dtype": "float64"}])
+@pytest.mark.parametrize("is_called_through_the_wrapper", [True, False])
+def test_an_undeclared_float64_input_stays_float64(options, is_called_through_the_wrapper):
+    policy, times = tpd.PolicyModel(Clock(**options)), 1.7e9 + np.array([[10, 50]])
+    (policy if is_called_through_the_wrapper else policy.model)(times)
+    assert_close(policy.log_prob(times, [0]), [-40])
+
+
+def test_an_undeclared_integer_input_is_not_rounded():
+    model, times = Clock(), 1_700_000_000 + np.array([[10, 50]])
+    model(times)
+    with pytest.raises(ValueError, match=r'would round.*dtype="int64"'):
+        tpd.PolicyModel(model).act(times)
+
+
+@pytest.mark.parametrize("suffix", [".tflite", ".onnx"])
+def test_a_number_outside_the_models_dtype_is_refused_or_invalid(tmp_path, suffix):
+    wrong = {"uint8": 256, "int8": -129, "uint32": -1, "float16": 1e5}
+    inputs = {dtype: keras.Input((1,), dtype=dtype, name=dtype) for dtype in wrong}
+    features = keras.ops.concatenate([keras.ops.cast(x, "float32") for x in inputs.values()], -1)
+    model = keras.Model(inputs, tpd.BernoulliHead(1)(keras.ops.tanh(features)))
+    policy = loaded(model, path := tmp_path / f"policy{suffix}")
+    for dtype, value in wrong.items():
+        with pytest.raises(ValueError, match=f"numbers that fit {dtype}"):
+            policy.act(dict.fromkeys(wrong, 0) | {dtype: value})
+    request = {
+        dtype: (value * np.eye(5)[:, [row]]).astype(policy.description["inputs"][dtype]["dtype"])
+        for row, (dtype, value) in enumerate(wrong.items())
+    }
+    assert models.greedy_in_stock_runtime(path, request)["valid"].tolist() == [False] * 4 + [True]
+
+
+def test_a_float64_action_is_drawn_and_scored_in_float64():
+    x, space = keras.Input((1,)), spaces.Box(1.7e9, 1.7e9 + 100, (1,), np.float64)
+    policy = tpd.PolicyModel(keras.Model(x, tpd.head_for_space(space, "uniform")(x)))
+    assert len(np.unique(policy.act(np.zeros((20, 1))))) == 20
+    scores = policy.log_prob(np.zeros((2, 1)), [[1.7e9 + 99], [1.7e9 - 1]])
+    assert_close(scores, [-np.log(100), -1e30])
+
+
+def test_a_server_doesnt_wrap_a_given_action_into_a_narrow_space(tmp_path):
+    x = keras.Input((1,), name="x")
+    model = keras.Model(x, tpd.head_for_space(spaces.Box(0, 3, (1,), np.uint8))(x))
+    evaluate = tf.saved_model.load(tpd.export_saved_model(model, tmp_path)).signatures["evaluate"]
+    reply = evaluate(x=tf.zeros((2, 1)), given_action=tf.constant([[1], [257]]))
+    assert_close(reply["total_log_probs"][:, 0], [-np.log(4), -1e30])

@@ -1,0 +1,115 @@
+"""Tries a model before it is exported: finds inputs that it acts on, or refuses it as broken."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_policy_dists.acting.masks import MaskReader
+from tf_policy_dists.acting.runtime import Arrays
+from tf_policy_dists.model.graphs import Tensors
+from tf_policy_dists.model.heads import ModelHead
+from tf_policy_dists.model.served import ServedModel
+from tf_policy_dists.specs.names import tensor_name
+
+# Stand-ins for an open size. A stack of convolutions needs a large one, a table of positions a
+# small one, and a cut into patches a multiple of the patch.
+_SIZES = (64, 16, 4, 1, 84, 120, 224, 512)
+_MOST_SIZE_CHOICES = 256
+_MOST_ENTRIES = 2**24
+# Stand-ins for a float observation. A sound model may divide by it, or take its logarithm.
+_VALUES = (0.0, 1.0, -1.0, 0.5, 1e3, 1e12)
+_LONGEST_REASON = 500
+
+
+def check_weights(model: keras.Model) -> None:
+    """Raises ValueError if training has left NaN or an infinity in the weights of `model`."""
+    for weight in model.weights:
+        if not tf.as_dtype(weight.dtype).is_floating:
+            continue
+        values = np.asarray(weight).astype(np.float64)
+        is_broken = np.isnan(values)
+        # A constant may be an open bound, and a bias of -inf forbids an action.
+        if weight.trainable or weight.name.endswith(("kernel", "embeddings", "mean", "variance")):
+            is_broken |= np.isposinf(values) if weight.name == "bias" else np.isinf(values)
+        if is_broken.any():
+            raise _broken(f"its weight {weight.path!r} holds {values[is_broken].flat[0]}")
+
+
+def find_example(served: ServedModel, act_greedily: Callable[[Tensors], Tensors]) -> Arrays:
+    """Returns one row of inputs on which the model acts soundly, on a CPU.
+
+    Raises:
+        ValueError: If the model's weights are broken, or there is no such row.
+    """
+    check_weights(served.contract.model)
+    failure, unsound = None, []
+    for inputs in _candidates(served):
+        try:
+            with tf.device("CPU"):  # A GPU overlooks an index that is out of range.
+                outputs = act_greedily(keras.tree.map_structure(tf.constant, inputs))
+        except tf.errors.OpError as error:
+            failure = failure or error
+            continue
+        unsound = [head.label for head in served.contract.heads if not _is_sound(head, outputs)]
+        if not unsound:
+            return inputs
+    if unsound or failure is None:
+        raise _broken(f"{', '.join(unsound)} has no valid action for any input that was tried")
+    raise ValueError(
+        "`model` can't be exported: on a CPU without XLA, it fails for every input that was tried. "
+        "If an input has an open size, fix it with `input_signature`. The cause: "
+        f"{failure.message[-_LONGEST_REASON:]}"
+    ) from failure
+
+
+def repeated(example: Arrays, rows: int) -> Arrays:
+    """A batch of `rows` copies of what `find_example` returned."""
+    return {name: array.repeat(rows, axis=0) for name, array in example.items()}
+
+
+def _candidates(served: ServedModel) -> Iterator[Arrays]:
+    """Yields rows of inputs, with masks that allow all, the lowest indices and a state of zeros."""
+    contract, specs = served.contract, served.input_specs
+    fixed = {name: bounds["low"] for name, bounds in contract.bounds.items()}
+    fixed |= dict.fromkeys(contract.roles.states, 0)
+    fixed |= {name: x.allow_all for name, x in MaskReader(contract.describe()).slots.items()}
+    opened = [name for name, spec in specs.items() if None in spec.shape.as_list()[1:]]
+    # Open sizes are usually one time axis, so equal sizes come first.
+    equal = [(size,) * len(opened) for size in _SIZES]
+    mixed = itertools.islice(itertools.product(_SIZES, repeat=len(opened)), _MOST_SIZE_CHOICES)
+    choices = dict.fromkeys([*equal, *mixed])
+    for value, sizes in itertools.product(_VALUES, choices):
+        size_of = dict(zip(opened, sizes, strict=True))
+        shapes = {
+            name: [1, *(size_of[name] if size is None else size for size in spec.shape[1:])]
+            for name, spec in specs.items()
+        }
+        if all(math.prod(shapes[name]) <= _MOST_ENTRIES for name in opened):
+            yield {
+                name: np.full(
+                    shapes[name],
+                    fixed.get(name, value if spec.dtype.is_floating else value > 0),
+                    spec.dtype.as_numpy_dtype,
+                )
+                for name, spec in specs.items()
+            }
+
+
+def _is_sound(head: ModelHead, outputs: Tensors) -> bool:
+    valid, params = (outputs[tensor_name((head.prefix, key))] for key in ("valid", "params"))
+    if np.all(valid):
+        return True
+    # A model that works out its own mask may rightly allow nothing for a made-up observation.
+    masks_itself = head.computes_mask or np.isneginf(params).any()
+    return bool(masks_itself and np.all(params < math.inf))
+
+
+def _broken(finding: str) -> ValueError:
+    return ValueError(
+        f"`model` is broken, so nothing was written: {finding}. Load the last good weights. If "
+        "training diverged, look for NaN in its data, or lower the learning rate."
+    )
