@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import dataclasses
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ import tensorflow as tf
 
 from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.training.cluster import Cluster
+from tf_policy_dists.training.compilation import compiled
 from tf_policy_dists.training.data.collector import Collector
 from tf_policy_dists.training.data.replay_buffer import ReplayBuffer
 from tf_policy_dists.training.data.trajectory import Trajectory
@@ -145,9 +145,7 @@ class Algorithm(abc.ABC):
     def compiled(self, function: Callable[..., Any]) -> Any:
         """`function` as a TensorFlow function, under XLA if the settings allow it."""
         # XLA can't compile an exchange between workers.
-        jit_compile = self.setup.settings.jit_compile and self.setup.cluster.size == 1
-        # Given a plain method, TensorFlow would take a program's fifth run for retracing, and warn.
-        return tf.function(functools.partial(function), autograph=False, jit_compile=jit_compile)
+        return compiled(function, self.setup.settings.jit_compile and self.setup.cluster.size == 1)
 
     def require_density(self) -> None:
         """Raises unless every head of the policy has log-probs that can be trained."""

@@ -18,6 +18,7 @@ import tensorflow as tf
 
 from tf_policy_dists.distributions.random.block_noise import BlockNoise
 from tf_policy_dists.specs.names import leaves
+from tf_policy_dists.training.compilation import compiled
 from tf_policy_dists.training.data.litert_call import LiteRTCall, is_convertible
 from tf_policy_dists.training.networks.policy_network import PolicyNetwork, nested_spaces
 
@@ -260,7 +261,7 @@ class _TensorFlowCall:
         tensors, count = list(map(tf.constant, arguments)), len(arguments)
         if weights is None:
             if self._own is None:
-                self._own = _trace(functools.partial(self._decide), arguments, self._jit_compile)
+                self._own = _trace(self._decide, arguments, self._jit_compile)
             return [x.numpy() for x in self._own(*tensors)]
         if self._frozen is None:
             self._frozen = _trace(
@@ -281,5 +282,4 @@ def _kernels_transposed(weights: Sequence[keras.Variable], values: Sequence[Any]
 
 def _trace(function: Callable[..., Any], examples: Arrays, jit_compile: bool) -> Any:
     specs = [tf.TensorSpec(array.shape, array.dtype) for array in examples]
-    compiled = tf.function(function, autograph=False, jit_compile=jit_compile)
-    return compiled.get_concrete_function(*specs)
+    return compiled(function, jit_compile).get_concrete_function(*specs)
