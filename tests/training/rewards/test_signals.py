@@ -106,15 +106,19 @@ def test_rewards_follow_their_formulas(finished):
         next_inputs={"observation": after},
         actions=12 + 2 * action,
         ends_episode=ended,
+        terminated=(terminated := np.array([True, False, False])),
     )
     features = [swish(layer("curiosity/encoder/dense", x)) for x in (before, after)]
     hidden = swish(layer("curiosity/forward/dense", features[0], action))
     surprise = np.square(layer("curiosity/forward/dense_1", hidden) - features[1]).sum(1) / 2
     assert surprise[2] > 100
     hidden = swish(layer("gail/encoder/dense", before, action, ended[:, None]))
-    estimate = expit(layer("gail/logit/dense", layer("gail/bottleneck/dense", hidden)))[:, 0]
+    code = layer("gail/bottleneck/dense", hidden)
+    logit, shift = (layer(f"gail/{name}/dense", code)[:, 0] for name in ("logit", "ending"))
+    step, absorbing = (-np.log(2 * (1 - expit(np.float64(x)))) for x in (logit, logit + shift))
+    imitation = step + terminated * absorbing * sum(0.5**later for later in range(1, 60))
     error = swish(layer("rnd/predictor/dense", before)) - swish(layer("rnd/target/dense", before))
-    expected = [np.minimum(surprise, 100), -np.log(1 - estimate), np.square(error).sum(1)]
+    expected = [np.minimum(surprise, 100), imitation, np.square(error).sum(1)]
     found = [signal.rewards(steps) for signal in watcher.run.algorithm.setup.reward_signals[1:]]
     np.testing.assert_allclose(found, expected, rtol=1e-4)
 

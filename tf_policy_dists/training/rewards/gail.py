@@ -21,7 +21,6 @@ from tf_policy_dists.training.demonstrations.matching import (
     steps_for,
 )
 from tf_policy_dists.training.gradient_loop import Metrics
-from tf_policy_dists.training.networks.images import image_layout
 from tf_policy_dists.training.rewards.action_features import ActionFeatures
 from tf_policy_dists.training.rewards.learned_signal import LearnedSignal, Steps, dense
 from tf_policy_dists.training.rewards.reward_signal import SignalSetup
@@ -31,13 +30,21 @@ MAX_REWARD = -math.log(1e-7)
 GRADIENT_PENALTY = 10.0
 CODE_SIZE, TARGET_KL, BETA_RATE = 128, 0.5, 5e-4
 
+# An ending counts as at most this many steps, so that its reward is finite for a gamma of 1.
+MAX_ENDING_STEPS = 1000
+
 LOSS, PENALTY = "Losses/GAIL Loss", "Policy/GAIL Grad Mag Loss"
 POLICY_ESTIMATE, EXPERT_ESTIMATE = "Policy/GAIL Policy Estimate", "Policy/GAIL Expert Estimate"
 KL_LOSS, BETA = "Losses/GAIL KL Loss", "Policy/GAIL Beta"
 
 
 class GailReward(LearnedSignal):
-    """reward = -log(1 - D), where the discriminator D is the chance that a step is the expert's.
+    """reward = -log(2 (1 - D)), where the discriminator D is the chance that a step is expert.
+
+    The reward is 0 where D can't tell. A terminated episode stays in an absorbing state for ever
+    (Kostrikov et al. 2019), so its last step also earns the discounted sum of that state's rewards.
+    D has a second output for the absorbing state, which it judges by the step that led there. So
+    the agent is paid for ending where the expert ends, and pays for ending anywhere else.
 
     D reads the observation and, with `use_actions`, the action and whether the episode ended. With
     `use_vail`, D reads them through a noisy code that carries little information (Peng et al.
@@ -52,7 +59,7 @@ class GailReward(LearnedSignal):
         self._actions = None
         if settings.use_actions:
             require_unchanged_actions(policy, "GAIL's `use_actions`")
-            self._actions = ActionFeatures(policy)
+            self._actions = ActionFeatures(policy, setup.builder.design.pads_one_hots)
         recording = read_recording(settings.demo_path)
         expert = steps_for(recording, policy, describe_space(setup.action_space))
         self._expert = tf.nest.map_structure(tf.constant, self.steps_of(expert))
@@ -71,8 +78,14 @@ class GailReward(LearnedSignal):
         _, extra = self._inputs(tf.nest.map_structure(lambda x: x[:1], self._expert))
         self._encoder = self.encoder(list(self._boxes), sum(part.shape[-1] for part in extra))
         self._bottleneck = _Bottleneck(self._encoder.size) if settings.use_vail else None
-        self._logit = dense(CODE_SIZE if self._bottleneck else self._encoder.size, 1, gain=0.2)
-        weights = {"encoder": self._encoder.model.weights, "logit": self._logit.weights}
+        features = CODE_SIZE if self._bottleneck else self._encoder.size
+        self._logit, self._ending = dense(features, 1, gain=0.2), dense(features, 1, gain=0.2)
+        self._ending.kernel.assign(tf.zeros([features, 1]))
+        weights = {
+            "encoder": self._encoder.model.weights,
+            "logit": self._logit.weights,
+            "ending": self._ending.weights,
+        }
         tags = [LOSS, PENALTY, POLICY_ESTIMATE, EXPERT_ESTIMATE]
         if self._bottleneck:
             weights["bottleneck"] = self._bottleneck.weights
@@ -85,29 +98,36 @@ class GailReward(LearnedSignal):
         """Does nothing: as in ML-Agents, the normalisers hold the expert's statistics."""
 
     def steps_of(self, trajectory: Trajectory | ExpertSteps) -> Steps:
-        steps = {"observations": self.observations(trajectory.inputs)}
+        steps = {
+            "observations": self.observations(trajectory.inputs),
+            "terminated": trajectory.terminated,
+        }
         if self._actions is None:
             return steps
         return steps | {"actions": trajectory.actions, "ends_episode": trajectory.ends_episode}
 
     def score(self, steps: Steps) -> tf.Tensor:
         logits, _ = self._discriminate(self._inputs(steps), seed=None)
-        return tf.minimum(tf.nn.softplus(logits), MAX_REWARD)
+        rewards = tf.minimum(tf.nn.softplus(logits), MAX_REWARD) - math.log(2)
+        step, ending = tf.unstack(rewards, axis=1)
+        ending_steps = self.gamma / max(1 - self.gamma, 1 / MAX_ENDING_STEPS)
+        return step + tf.where(steps["terminated"], ending_steps * ending, 0.0)
 
     def loss(self, steps: Steps, seed: tf.Tensor) -> tuple[tf.Tensor, Metrics]:
         seeds = tf.unstack(tf.random.split(seed, 5))
         count = tf.nest.flatten(steps)[0].shape[0]
         rows = tf.random.stateless_uniform([count], seeds[0], 0, self._expert_size, tf.int32)
-        expert = self._inputs(tf.nest.map_structure(lambda x: tf.gather(x, rows), self._expert))
-        policy = self._inputs(steps)
+        expert_steps = tf.nest.map_structure(lambda x: tf.gather(x, rows), self._expert)
+        policy, expert = self._inputs(steps), self._inputs(expert_steps)
 
         policy_logits, policy_kl = self._discriminate(policy, seeds[1])
         expert_logits, expert_kl = self._discriminate(expert, seeds[2])
         metrics = {
-            LOSS: tf.reduce_mean(tf.nn.softplus(policy_logits) + tf.nn.softplus(-expert_logits)),
+            LOSS: _cross_entropy(-policy_logits, steps)
+            + _cross_entropy(expert_logits, expert_steps),
             PENALTY: GRADIENT_PENALTY * self._gradient_penalty(policy, expert, *seeds[3:]),
-            POLICY_ESTIMATE: tf.reduce_mean(tf.sigmoid(policy_logits)),
-            EXPERT_ESTIMATE: tf.reduce_mean(tf.sigmoid(expert_logits)),
+            POLICY_ESTIMATE: tf.reduce_mean(tf.sigmoid(policy_logits[:, 0])),
+            EXPERT_ESTIMATE: tf.reduce_mean(tf.sigmoid(expert_logits[:, 0])),
         }
         loss = metrics[LOSS] + metrics[PENALTY]
         if self._bottleneck:
@@ -130,25 +150,29 @@ class GailReward(LearnedSignal):
         boxes = {x: tf.cast(observations[x], tf.float32) * self._scale(x) for x in self._boxes}
         for name, members in self._indices.items():
             indices = tf.reshape(tf.cast(observations[name], tf.int64), [-1, members.size])
-            one_hot = tf.one_hot(indices - members.low, max(members.branches))
-            others.append(tf.reshape(one_hot, [-1, members.size * max(members.branches)]))
+            one_hot = self.builder.one_hot(indices - members.low, members.branches)
+            others.append(tf.cast(one_hot, tf.float32))
         if self._actions is not None:
             others.append(self._actions(steps["actions"]))
             others.append(tf.cast(steps["ends_episode"], tf.float32)[:, None])
         return boxes, [tf.concat(others, -1)] if others else []
 
-    def _scale(self, name: str) -> float:
-        layout = image_layout(self._boxes[name], self.builder.channels_last)
-        return 1.0 if layout is None else layout.scale
+    def _scale(self, name: str) -> Any:
+        return self.builder.image_scale(name, self._boxes[name])
 
     def _discriminate(self, inputs: Any, seed: tf.Tensor | None) -> tuple[tf.Tensor, Any]:
-        """The logits [B] of D, and with VAIL the code's KL [B]. With no seed, there is no noise."""
+        """D's logits [B, 2], for the step and for an ending after it, and VAIL's KL [B] or None.
+
+        With no seed, there is no noise.
+        """
         boxes, extra = inputs
         features = self._encoder({x: box / self._scale(x) for x, box in boxes.items()}, *extra)
         kl = None
         if self._bottleneck:
             features, kl = self._bottleneck(features, seed)
-        return self._logit(features)[:, 0], kl
+        # Until D has seen endings, each is worth as much as repeating the last step for ever.
+        step = self._logit(features)
+        return tf.concat([step, step + self._ending(features)], axis=1), kl
 
     def _gradient_penalty(
         self, policy: Any, expert: Any, blend_seed: tf.Tensor, noise_seed: tf.Tensor
@@ -167,12 +191,18 @@ class GailReward(LearnedSignal):
         with tf.GradientTape() as tape:
             tape.watch(blends)
             logits, _ = self._discriminate(tf.nest.pack_sequence_as(policy, blends), noise_seed)
-            estimates = tf.sigmoid(logits)
+            estimates = tf.sigmoid(logits[:, 0])
         squares = [
             tf.reduce_sum(tf.square(tf.reshape(gradient, [gradient.shape[0], -1])), -1)
             for gradient in tape.gradient(estimates, blends)
         ]
         return tf.reduce_mean(tf.square(tf.sqrt(tf.maximum(tf.add_n(squares), 1.0)) - 1))
+
+
+def _cross_entropy(logits: tf.Tensor, steps: Steps) -> tf.Tensor:
+    """The mean of -log sigmoid(`logits` [B, 2]) over steps. An ending counts if it happened."""
+    step, ending = tf.unstack(tf.nn.softplus(-logits), axis=1)
+    return tf.reduce_mean(step + tf.where(steps["terminated"], ending, 0.0))
 
 
 class _Bottleneck:

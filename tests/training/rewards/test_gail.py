@@ -1,0 +1,77 @@
+"""GAIL alone teaches when to end an episode, whether the expert ends early, late or never."""
+
+import shutil
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from tests.training.demonstrations.writers import write_minari
+from tests.training.toy_tasks import STORED_RUNS, config, saved
+
+pytestmark = pytest.mark.slow
+
+LEFT, STAY, RIGHT = range(3)
+
+
+class Hallway(gymnasium.Env):
+    """Both ends terminate: the left one after two steps, and the right one after five.
+
+    The return tells how the episode ended: -1 on the left, 1 on the right, and 0 at the time limit.
+    """
+
+    observation_space = spaces.Discrete(8)
+    action_space = spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        self.place, self.time = 2, 0
+        return self.place, {}
+
+    def step(self, action):
+        self.place, self.time = self.place + int(action) - STAY, self.time + 1
+        end = {0: -1.0, 7: 1.0}.get(self.place, 0.0)
+        return self.place, end, end != 0, end == 0 and self.time == 40, {}
+
+
+class Ledge(Hallway):
+    """Every step looks alike, so only the way an episode ends tells the expert from the agent."""
+
+    def step(self, action):
+        self.time += 1
+        falls = bool(action == LEFT)
+        return self.place, -float(falls), falls, not falls and self.time == 10, {}
+
+
+@pytest.mark.parametrize(
+    ("trainer", "task", "move", "ending"),
+    [
+        ("ppo", Hallway, RIGHT, 1),
+        ("sac", Hallway, RIGHT, 1),
+        ("ppo", Ledge, STAY, 0),
+        ("ppo", Ledge, LEFT, -1),
+    ],
+)
+def test_episodes_end_as_the_experts_do(train, trainer, task, move, ending):
+    gail = {
+        "demo_path": write_minari(".", task(), lambda _: move, episodes=1),
+        "gamma": 0.9,
+        "learning_rate": 0.003,
+        "network_settings": {"hidden_units": 16, "num_layers": 1},
+    }
+    result = train(task, config(trainer, reward_signals={"gail": gail}, max_steps=6000))
+    assert len(result.returns) == 100
+    assert np.mean(np.array(result.returns) == ending) > 0.9
+
+
+def test_a_run_that_was_stored_without_a_judge_of_endings_resumes_whole(train):
+    shutil.copytree(STORED_RUNS / "gail_v2", "results")
+    write_minari(".", Hallway(), lambda _: RIGHT, episodes=1)
+    header, old = saved("results/Hallway")
+    train(Hallway, max_steps=header["steps"] + 8, resume=True)
+    _, new = saved("results/Hallway")
+    np.testing.assert_equal({name: new[name] for name in old}, old)
+    assert not any(new[name].any() for name in new.keys() - old.keys())
+
+    train(Hallway, max_steps=2 * header["steps"], resume=True)
+    assert saved("results/Hallway")[1]["rewards/gail/ending/dense/kernel"].any()
