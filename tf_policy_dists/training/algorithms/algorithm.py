@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import dataclasses
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.training.cluster import Cluster
 from tf_policy_dists.training.compilation import compiled
 from tf_policy_dists.training.data.collector import Collector
+from tf_policy_dists.training.data.memory_limit import memory_limit
 from tf_policy_dists.training.data.replay_buffer import ReplayBuffer
 from tf_policy_dists.training.data.trajectory import Trajectory
 from tf_policy_dists.training.networks.builder import NetworkBuilder
@@ -31,6 +33,8 @@ from tf_policy_dists.training.settings.networks import Memory
 
 # Where ML-Agents' linear schedule ends.
 FINAL_LEARNING_RATE = 1e-10
+# A step that waits in a collector is several Python objects, of at least this size together.
+WAITING_STEP_BYTES = 500
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,6 +150,30 @@ class Algorithm(abc.ABC):
         """`function` as a TensorFlow function, under XLA if the settings allow it."""
         # XLA can't compile an exchange between workers.
         return compiled(function, self.setup.settings.jit_compile and self.setup.cluster.size == 1)
+
+    def buffer_bytes(self, step_bytes: int) -> int:
+        """About the most memory that the run's stored steps take, if one takes `step_bytes`."""
+        steps = min(self.steps_per_update, self.setup.settings.max_steps)
+        # An update copies the steps that were collected.
+        return steps * (2 * step_bytes + WAITING_STEP_BYTES)
+
+    def require_memory(self) -> None:
+        """Raises if the steps that the run will store can't fit in memory."""
+        samples = tf.nest.flatten([head.sample for head in self.policy.contract.heads])
+        specs = [*self.policy.input_specs.values(), *samples]
+        # A step has the inputs before and after it, and the action as played and as drawn.
+        step_bytes = 2 * sum(math.prod(spec.shape[1:]) * spec.dtype.size for spec in specs)
+        needed, limit = self.buffer_bytes(step_bytes), memory_limit()
+        if needed > limit:
+            remedy = "Lower `buffer_size` and `batch_size`, or use smaller observations."
+            if self.replay_buffer is not None:
+                remedy += (
+                    " `save_replay_buffer: false` halves the need, as no checkpoint copies it."
+                )
+            raise ValueError(
+                f"The buffer needs about {needed / 2**30:,.1f} GiB of memory, for steps of "
+                f"{step_bytes:,} bytes, but there are {limit / 2**30:,.1f} GiB. {remedy}"
+            )
 
     def require_density(self) -> None:
         """Raises unless every head of the policy has log-probs that can be trained."""

@@ -33,10 +33,16 @@ from tf_policy_dists.training.networks.variable_names import (
 
 # Updating the normalisers is slow beside one step, so they take this many steps at a time.
 NORMALIZER_BATCH = 128
+# The room that the buffer has for steps beyond `max_steps`.
+OVERSHOOT_STEPS = 1024
 
 
 class _Batch(NamedTuple):
-    """What a gradient step needs. `rewards` and `terminated` have a column for each signal."""
+    """What a gradient step needs. `rewards` and `terminated` have a column for each signal.
+
+    `rates` are the learning rate, tau, and each signal's gamma. As arguments, they let runs that
+    differ in them share one compiled program.
+    """
 
     inputs: Any
     actions: Any
@@ -45,7 +51,7 @@ class _Batch(NamedTuple):
     next_inputs: Any
     terminated: Any
     continues: Any
-    learning_rate: Any
+    rates: Any
     seed: Any
 
 
@@ -66,11 +72,14 @@ class Sac(Algorithm):
         self._signals = setup.reward_signals
         self._parts = parts = ActionParts(self.policy, setup.action_space)
         make_critics: Callable[[], TwinCritics] = functools.partial(TwinCritics, setup, parts)
-        self._buffer = ReplayBuffer(hyper.buffer_size)
+        # The last step of several agents can take a run past `max_steps`.
+        max_steps = setup.settings.max_steps
+        capacity = min(hyper.buffer_size, max_steps + min(max_steps, OVERSHOOT_STEPS))
+        self._buffer = ReplayBuffer(capacity)
         if states := self.policy.contract.roles.states:
             length = self.sequence_length = self.sequence_length_within(hyper.batch_size)
             make_critics = functools.partial(RecurrentTwinCritics, setup, parts, length)
-            self._buffer = SequenceBuffer(hyper.buffer_size, length, states)
+            self._buffer = SequenceBuffer(capacity, length, states)
         self._critics, self._targets = make_critics(), make_critics()
         self._critic_variables = self._critics.trained_variables("critic")
         self._target_variables = self._targets.trained_variables("target")
@@ -117,6 +126,12 @@ class Sac(Algorithm):
             metrics = self._learn(self.learning_rate(step), random)
         return metrics
 
+    def buffer_bytes(self, step_bytes: int) -> int:
+        hyper = self.hyperparameters
+        copies = 2 if hyper.save_replay_buffer else 1
+        steps = min(hyper.buffer_size, self.setup.settings.max_steps)
+        return (copies * steps + hyper.batch_size) * step_bytes
+
     def replayed(self, count: int, random: np.random.Generator) -> Trajectory:
         return self._buffer.sample(count, random)
 
@@ -140,6 +155,7 @@ class Sac(Algorithm):
         else:
             sample = self._buffer.sample(size, random)
         rewards = [signal.rewards(sample) * signal.strength for signal in self._signals]
+        gammas = [signal.gamma for signal in self._signals]
         batch = _Batch(
             sample.inputs,
             sample.actions,
@@ -148,7 +164,7 @@ class Sac(Algorithm):
             sample.next_inputs,
             np.stack([signal.terminated(sample) for signal in self._signals], axis=1),
             continues,
-            np.float32(rate),
+            np.array([rate, self.hyperparameters.tau, *gammas], np.float32),
             random.integers(2**52),
         )
         tensors = [tf.constant(array) for array in tf.nest.flatten(batch)]
@@ -166,6 +182,7 @@ class Sac(Algorithm):
         size = batch.rewards.shape[0]
         seeds = batch.seed + tf.range(size, dtype=tf.int64)
         coefficients = tf.exp(self._log_coefficients)
+        learning_rate, tau = batch.rates[0], batch.rates[1]
 
         taken = self._parts.stored(batch.actions, batch.raw_actions)
         steps = Replayed(batch.inputs, taken, batch.next_inputs, batch.continues)
@@ -197,13 +214,13 @@ class Sac(Algorithm):
             )
         gradients += gradients_of(loss, trainable(self._policy_variables).values(), policy_tape)
 
-        self._optimizer.learning_rate.assign(batch.learning_rate)
+        self._optimizer.learning_rate.assign(learning_rate)
         # Without XLA, TensorFlow's graph optimiser loses the order of reads and writes here, and
         # one loss could read weights that the other loss's gradient has already changed.
         with tf.control_dependencies(gradients):
             self._optimizer.apply(gradients, list(self._trained.values()))
         for target, variable in self._targets_and_sources():
-            target.assign_add(self.hyperparameters.tau * (variable - target))
+            target.assign_add(tf.cast(tau, target.dtype) * (variable - target))
 
         metrics = {
             "Losses/Policy Loss": policy_loss,
@@ -245,15 +262,15 @@ class Sac(Algorithm):
         q_pairs, entropies, _ = self._evaluate_policy(
             next_inputs, self._targets, next_readings, seeds
         )
-        rewards = tf.cast(batch.rewards, tf.float32)
+        rewards, gammas = tf.cast(batch.rewards, tf.float32), tf.unstack(batch.rates[2:])
         targets = [
             losses.q_targets(
                 rewards[:, column],
                 losses.soft_value(pair, entropies, coefficients),
                 batch.terminated[:, column],
-                signal.gamma,
+                gamma,
             )
-            for column, (signal, pair) in enumerate(zip(self._signals, q_pairs, strict=True))
+            for column, (gamma, pair) in enumerate(zip(gammas, q_pairs, strict=True))
         ]
         return tf.stack(targets, axis=1)
 

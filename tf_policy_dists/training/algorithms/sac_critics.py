@@ -15,6 +15,7 @@ import tensorflow as tf
 from tf_policy_dists.training.algorithms.algorithm import Setup
 from tf_policy_dists.training.algorithms.recurrence import unroll
 from tf_policy_dists.training.algorithms.sac_actions import ActionParts, CriticAction
+from tf_policy_dists.training.networks.builder import dense
 from tf_policy_dists.training.networks.policy_network import Tensors
 from tf_policy_dists.training.networks.variable_names import Variables, name_variables
 from tf_policy_dists.training.settings.networks import Memory
@@ -141,12 +142,8 @@ class RecurrentTwinCritics(TwinCritics):
         sizes = (self._width, self._units, self._parts.continuous_size)
         inputs = [keras.Input((size,)) for size in sizes if size]
         x = keras.layers.Concatenate()(inputs)
-        for units, activation in [
-            (self._width, self._network_settings.activation),
-            (self._outputs, None),
-        ]:
-            x = keras.layers.Dense(units, activation, kernel_initializer="lecun_normal")(x)
-        return keras.Model(inputs, x)
+        hidden = dense(self._width, self._network_settings.activation)(x)
+        return keras.Model(inputs, dense(self._outputs)(hidden))
 
     def _layers(self, index: int) -> list[keras.Layer]:
         return [self._encoders[index], self._cells[index], self._q_networks[index]]

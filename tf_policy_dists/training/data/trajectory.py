@@ -46,7 +46,7 @@ class Trajectory(NamedTuple):
     another. From a replay buffer, the steps are independent.
 
     Attributes:
-        agent_ids: The agent that took each step.
+        agent_ids: A number for the agent that took each step, which is new in each episode.
         inputs: What the policy saw, by input name: observations, action masks and recurrent state.
         actions: The heads' samples, nested like the action space.
         raw_actions: The same before squashing or clipping, which a distribution scores exactly.
@@ -57,7 +57,7 @@ class Trajectory(NamedTuple):
         terminated: True if the episode ended and nothing follows, so the next value is 0.
         truncated: True if the return must be bootstrapped from `next_inputs`: at a time limit, at
             `time_horizon`, and at an agent's latest step.
-        ends_episode: True at an episode's last step, however it ended.
+        ends_episode: True at an episode's last step, unless a reset abandoned the episode.
         group: The agent's group at each step, if a `GroupCollector` collected them.
     """
 

@@ -1,0 +1,126 @@
+"""Runs share XLA programs only where they compute the same, and use XLA only where it works."""
+
+import ctypes
+import gc
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tf_policy_dists as tpd
+from tests.training.demonstrations.writers import write_minari
+from tests.training.toy_tasks import Aim, Guess, config, saved, sequential
+from tf_policy_dists.training.compilation import compiled
+
+
+def repeated(variable, operation, factor):
+    """Applies `operation` to the variable and x * factor, three times, inside a loop's body."""
+
+    def body(index, x):
+        variable.assign(operation(variable, x * factor))
+        return index + 1, x
+
+    def function(steps):
+        tf.while_loop(lambda index, _: index < 3, body, (0, steps["x"]))
+        return {"value": variable + 0, "absent": steps["absent"]}
+
+    return compiled(function, jit_compile=True)
+
+
+def test_each_function_keeps_its_own_variables_operations_and_constants():
+    cases = [
+        (1.0, tf.add, 1.0, 1 + 3 * 2),
+        (5.0, tf.add, 1.0, 5 + 3 * 2),
+        (1.0, tf.add, 2.0, 1 + 3 * 4),
+        (1.0, tf.multiply, 1.0, 2**3),
+        (1.0, tf.subtract, 1.0, 1 - 3 * 2),
+        (1.0, lambda a, b: b - a, 1.0, 1),
+    ]
+    variables = [tf.Variable(start) for start, *_ in cases]
+    for variable, (_, operation, factor, expected) in zip(variables, cases, strict=True):
+        result = repeated(variable, operation, factor)({"x": tf.constant(2.0), "absent": None})
+        assert result == {"value": expected, "absent": None}
+    assert [variable.numpy() for variable in variables] == [case[-1] for case in cases]
+
+
+def megabytes_allocated():
+    """What malloc has handed out. Unlike the resident size, it doesn't vary with fragmentation."""
+    try:
+        mallinfo = ctypes.CDLL("libc.so.6").mallinfo2
+    except (OSError, AttributeError):
+        pytest.skip("needs glibc 2.33")
+
+    class Statistics(ctypes.Structure):
+        _fields_ = [("values", ctypes.c_size_t * 10)]
+
+    mallinfo.restype = Statistics
+    gc.collect()
+    values = mallinfo().values
+    mapped, in_heap = values[4], values[7]
+    return (mapped + in_heap) / 2**20
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("trainer", "task", "other"), [("ppo", Guess, {}), ("sac", Aim, {"tau": 1})]
+)
+def test_a_further_run_keeps_little_memory_and_repeats_a_seed(train, trainer, task, other):
+    settings = config(trainer, max_steps=128)
+    train(task, settings, run_id="first")
+    before = megabytes_allocated()
+    train(task, settings, run_id="again")
+    train(task, config(trainer, gamma=0.9, hyper=other, max_steps=128), run_id="other", seed=1)
+    assert (megabytes_allocated() - before) / 2 < 10
+    np.testing.assert_equal(saved("results/again")[1], saved("results/first")[1])
+
+
+def through_text(x):
+    """`x`, by way of ops that XLA lacks."""
+    return x + tf.stop_gradient(tf.strings.to_number(tf.strings.as_string(x)) - x)
+
+
+class TextLayer(keras.Layer):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.supports_jit = False
+
+    def call(self, x):
+        return through_text(x)
+
+
+class Holder(keras.Layer):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.parts = {"inner": [TextLayer()]}
+
+    def call(self, x):
+        return self.parts["inner"][0](x)
+
+
+class TextHead(tpd.MultiCategoricalHead):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.supports_jit = False
+
+    def make_distribution(self, params, action_mask):
+        return super().make_distribution(through_text(params), action_mask)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("trainer", "part"), [("ppo", "model"), ("sac", "head"), ("poca", "model")]
+)
+def test_a_layer_that_xla_cannot_compile_trains_clones_and_is_evaluated(train, trainer, part):
+    custom = (
+        TextHead([2]) if part == "head" else sequential(1, Holder(), tpd.MultiCategoricalHead([2]))
+    )
+    demos = write_minari(".", Guess(), lambda env: (1 + env.sign) // 2)
+    settings = config(
+        trainer,
+        max_steps=256,
+        behavioral_cloning={"demo_path": demos, "batch_size": 8, "strength": 10},
+        evaluation={"interval": 256, "episodes": 8},
+    )
+    train(Guess, settings, **{part: custom})
+    assert saved("results/Guess", "best")[0]["mean_return"] == 1
