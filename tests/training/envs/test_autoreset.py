@@ -148,6 +148,25 @@ def test_a_simulator_that_would_be_misread_is_refused(options, message):
         play(open_environment(Simulator(**options)), 4)
 
 
+@pytest.mark.filterwarnings("ignore:.*autoreset_mode")
+def test_a_wrapper_transforms_last_observations_too_or_is_refused():
+    class Doubles(gymnasium.vector.VectorObservationWrapper):
+        def observations(self, observations):
+            return 2 * observations
+
+    class DoublesBoth(Doubles):
+        def step(self, actions):
+            *result, info = super().step(actions)
+            return *result, {key: 2 * value for key, value in info.items()}
+
+    envs = Simulator(lambda array: {"final_obs": array.copy()})
+    envs.observation_space = spaces.Box(0, 9, (2, 1))
+    assert play(open_environment(DoublesBoth(envs)), 3)[-1].ended.observations.sum() == 2 * 6
+    for wrap in (Doubles, wrappers.vector.FlattenObservation):
+        with pytest.raises(ValueError, match="doesn't transform the last observation"):
+            play(open_environment(wrap(envs)), 3)
+
+
 def test_an_overwritten_array_that_is_out_of_reach_is_noticed(caplog):
     play(open_environment(Simulator(lambda array: {"final_obs": array.copy()})), 24)
     assert not caplog.text

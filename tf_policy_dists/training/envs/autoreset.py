@@ -18,7 +18,13 @@ from typing import Any
 import gymnasium
 import numpy as np
 import optree
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import (
+    AsyncVectorEnv,
+    AutoresetMode,
+    SyncVectorEnv,
+    VectorEnv,
+    VectorObservationWrapper,
+)
 from gymnasium.vector.utils import batch_space, iterate
 
 from tf_policy_dists.training.envs.gymnasium_api import copy_of_info
@@ -33,24 +39,14 @@ _TRUNCATIONS_BEYOND_CHANCE = 16
 
 def autoreset_mode(envs: VectorEnv) -> AutoresetMode | None:
     """The mode of `envs`, or None if it declares none."""
-    *wrappers, base = wrapper_layers(envs)
+    base = envs.unwrapped
     declared = base.metadata.get("autoreset_mode")
     # Before Gymnasium 1.4, `metadata` is shared by every vector of one class of environment, and
     # holds the mode of the newest. The attribute is each vector's own.
     mode = getattr(base, "autoreset_mode", declared)
     if (outer := envs.metadata.get("autoreset_mode", declared)) != declared:
         return AutoresetMode(outer)  # A wrapper has changed the mode.
-    if mode is None:
-        return None
-    if (mode := AutoresetMode(mode)) is AutoresetMode.SAME_STEP:
-        for wrapper in wrappers:
-            if AutoresetMode(getattr(wrapper, "autoreset_mode", mode)) is not mode:
-                raise ValueError(
-                    f"{type(wrapper).__name__} took its SAME_STEP environment for one of another "
-                    "mode, and won't transform last observations. Upgrade to Gymnasium 1.4, or "
-                    "wrap each vector environment before making the next."
-                )
-    return mode
+    return None if mode is None else AutoresetMode(mode)
 
 
 class LastObservations:
@@ -73,6 +69,7 @@ class LastObservations:
         # The parts that have once been seen to survive a reset, by their position.
         self._sound_parts: set[int] = set()
         self._truncations = 0
+        self._partial_wrapper = next(filter(_skips_last_observations, wrapper_layers(envs)), None)
 
     def restart(self, seed: int) -> None:
         self._seed = seed
@@ -100,6 +97,12 @@ class LastObservations:
             given, batch: That observation and the step's batch, in the environment's own arrays.
             last, first: Copies of that observation and of the next one.
         """
+        if self._partial_wrapper is not None:
+            raise ValueError(
+                f"{self._name} resets in the same step, and {type(self._partial_wrapper).__name__} "
+                "doesn't transform the last observation of a truncated episode. Wrap each copy "
+                "instead, or use AutoresetMode.NEXT_STEP."
+            )
         paths, parts, _ = optree.tree_flatten_with_path(last)
         are_equal = list(map(np.array_equal, parts, optree.tree_leaves(first)))
         if any(are_equal):
@@ -159,6 +162,15 @@ class _CopiesLastStep(gymnasium.Wrapper):
         return observation, reward, terminated, truncated, info
 
 
+def _skips_last_observations(layer: Any) -> bool:
+    """Whether a vector wrapper transforms observations, but not those in `info`."""
+    if not isinstance(layer, VectorObservationWrapper):
+        return False
+    # Gymnasium's own transform both only if they read SAME_STEP in the metadata when they are made.
+    mode = getattr(layer, "autoreset_mode", AutoresetMode.SAME_STEP)
+    return type(layer).step is VectorObservationWrapper.step or mode is not AutoresetMode.SAME_STEP
+
+
 def _arrays(data: Any) -> list[np.ndarray]:
     return [leaf for leaf in optree.tree_leaves(data) if isinstance(leaf, np.ndarray)]
 
@@ -186,4 +198,5 @@ def _is_overwritten_in_replay(
 
 
 def _parts(observation: Any, info: Any) -> list[Any]:
-    return optree.tree_leaves((observation, info.get(MASK_KEY)), none_is_leaf=True)
+    pair: Any = observation, info.get(MASK_KEY)
+    return optree.tree_leaves(pair, none_is_leaf=True)
