@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 import keras
 
 from tf_policy_dists.layers.space_input import Bounds, SpaceInput
-from tf_policy_dists.spaces.description import describe_space, is_container, parts_of
+from tf_policy_dists.spaces.description import describe_space, is_container
+from tf_policy_dists.spaces.observation_checks import check_observation_space
 from tf_policy_dists.specs.action_spaces import ArraySpace
 from tf_policy_dists.specs.nesting import Nesting
 
@@ -32,14 +33,7 @@ def inputs_for_space(space: "gymnasium.Space", name: str = "observation") -> Any
         >>> {key: (x.shape, x.dtype) for key, x in tpd.inputs_for_space(space).items()}
         {'pose': ((None, 3), 'float32'), 'room': ((None,), 'int64')}
     """
-    from gymnasium import spaces
-
-    for place, part in parts_of(space, "space"):
-        if isinstance(part, spaces.OneOf):
-            raise TypeError(
-                f"`{place}` is a OneOf space, whose members differ in shape, so it fits no input. "
-                "Wrap the environment in gymnasium.wrappers.FlattenObservation."
-            )
+    check_observation_space(space, "space")
     return _inputs(space, name, None, set())
 
 

@@ -104,6 +104,13 @@ def test_frames_that_minari_stored_whole_get_no_notice(tmp_path, caplog):
     assert not caplog.text
 
 
+def test_observations_in_the_lost_units_of_a_wrapper_teach_no_policy(tmp_path):
+    env = gymnasium.wrappers.NormalizeObservation(gymnasium.make("CartPole-v1"))
+    folder = write_minari(tmp_path, env, lambda _: 0, episodes=1, env=env)
+    with pytest.raises(ValueError, match="Record them without that wrapper"):
+        tpd.load_demonstrations(folder, sequential(4, tpd.head_for_space(env.action_space)))
+
+
 class Mission(Guess):
     """Laid out like MiniGrid's observation."""
 

@@ -73,7 +73,7 @@ def _column(*rows):
     return list(rows) if isinstance(rows[0], str) else np.array(rows)
 
 
-def write_minari(folder, env, expert, episodes=20, **options):
+def write_minari(folder, env, expert, /, episodes=20, **options):
     """Plays `expert(env)` in `env`, and returns the folder of the Minari data set."""
     minari = pytest.importorskip("minari")
     buffers = []

@@ -7,7 +7,8 @@ import pytest
 from gymnasium import spaces
 
 import tf_policy_dists as tpd
-from tests.training.toy_tasks import STORED_RUNS
+from tests.training.toy_tasks import STORED_RUNS, Guess
+from tf_policy_dists.layers.peak_scaling import PeakScaling
 from tf_policy_dists.training.networks.images import as_channels_last, encode_image, image_layout
 
 
@@ -66,6 +67,31 @@ def test_an_image_too_small_for_its_encoder_gets_a_notice(caplog):
     features = encode_image(keras.Input((8, 8, 3)), "simple", "eye")
     assert features.shape == (None, 192)
     assert "eye, read as (height, width, channels) = (8, 8, 3), is too small" in caplog.text
+
+
+def test_an_image_is_divided_by_the_largest_value_that_any_worker_has_seen():
+    scaling, x = PeakScaling(255), np.float32([[0, 4, 8, 255]])
+    np.testing.assert_allclose(scaling(x), x / 255, rtol=1e-6)
+    scaling.update(np.zeros((2, 4), np.uint8), np.asarray)
+    np.testing.assert_allclose(scaling(x), x / 255, rtol=1e-6)
+    for peak in (8, 3):
+        scaling.update(np.uint8([[0, 1, peak, 2]]), np.asarray)
+        np.testing.assert_allclose(scaling(x), [[0, 0.5, 1, 5]])
+    scaling.update(np.uint8([[1] * 4]), lambda votes: votes + (np.arange(256) < 255))
+    np.testing.assert_allclose(scaling(x), x / 255, rtol=1e-6)
+
+
+@pytest.mark.slow
+def test_small_codes_in_a_space_of_bytes_are_told_apart(train):
+    class Codes(Guess):
+        observation_space = pixels(7, 7, 3)
+
+        def observe(self):
+            grid = np.ones((7, 7, 3), np.uint8)
+            grid[0], grid[3, 3, 0] = 2, 4 + self.sign
+            return grid
+
+    assert np.mean(train(Codes, max_steps=8000, seed=0).returns) > 0.8
 
 
 class Screens(gymnasium.Env):

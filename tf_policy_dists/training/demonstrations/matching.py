@@ -45,6 +45,12 @@ class ExpertSteps(NamedTuple):
 
 def steps_for(recording: Recording, policy: PolicyNetwork, action_space: Space) -> ExpertSteps:
     """The steps of `recording` for `policy`. Raises ValueError if they are of other spaces."""
+    if recording.is_normalized:
+        raise refusal(
+            recording.source,
+            "were recorded behind NormalizeObservation, whose statistics are lost, so they can't "
+            "teach a policy that takes raw observations. Record them without that wrapper.",
+        )
     inputs = _observations(recording, policy)
     parts = _actions(recording, action_space)
     heads = policy.contract.heads

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import logging
 import math
@@ -56,9 +57,12 @@ def read_data_set(source: Path, folder: Path) -> Recording:
             raise ValueError(f"it has {recording.size} of its {data_set.total_steps} steps")
     except _READING_ERRORS as error:
         raise _unreadable(source, error) from error
-    if data_set.storage.metadata.get("jpeg_encoding", True):
+    metadata = data_set.storage.metadata
+    if metadata.get("jpeg_encoding", True):
         _warn_of_jpeg(source, parts)
-    return recording
+    # The spec is JSON text, which names each wrapper of the recorded environment.
+    is_normalized = '"NormalizeObservation"' in str(metadata.get("env_spec"))
+    return dataclasses.replace(recording, is_normalized=is_normalized)
 
 
 def _warn_of_jpeg(source: Path, parts: dict[TreePath, Any]) -> None:

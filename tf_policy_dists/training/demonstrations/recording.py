@@ -29,6 +29,7 @@ class Recording:
         terminated: True at the last step of an episode that no time limit cut short.
         starts_sequence: True where a step doesn't follow from the row before: at the start of an
             episode, and at the start of a file.
+        is_normalized: Whether a wrapper rescaled the observations, by statistics that are lost.
     """
 
     source: Path
@@ -40,6 +41,7 @@ class Recording:
     ends_episode: np.ndarray
     terminated: np.ndarray
     starts_sequence: np.ndarray
+    is_normalized: bool = False
 
     @property
     def size(self) -> int:
