@@ -11,7 +11,7 @@ import keras
 
 from tf_policy_dists.training import assembly
 from tf_policy_dists.training.behavior_run import BehaviorRun
-from tf_policy_dists.training.callbacks.callback import Callback, CallbackList
+from tf_policy_dists.training.callbacks.callback import Callback, CallbackList, UserCallbacks
 from tf_policy_dists.training.callbacks.checkpointing import Checkpointing
 from tf_policy_dists.training.callbacks.curriculum import Curriculum
 from tf_policy_dists.training.callbacks.evaluation import (
@@ -76,6 +76,8 @@ class Preparation:
             raise ValueError(f"`inference` has no trained weights for {run_name}. {remedy}")
         header = assembly.make_header(behavior, settings, custom, resumed or initial, cluster)
         algorithm = assembly.make_algorithm(behavior, settings, mask, custom, header, cluster)
+        if plan.learns:
+            algorithm.require_memory()
         run = BehaviorRun(run_name, algorithm, header, folder)
         callbacks = CallbackList()
         if plan.settings.environment_parameters:
@@ -83,13 +85,14 @@ class Preparation:
             callbacks.members.append(self._curriculum)
         if cluster.is_chief:
             callbacks.members += self._standard_callbacks(own, run, callbacks, custom is not None)
-        callbacks.members += plan.callbacks
+        if plan.callbacks:
+            callbacks.members.append(UserCallbacks(plan.callbacks))
         if resumed is not None:
             run.resume_from(resumed)
         elif initial is not None:
             run.initialize_from(initial)
         run.begin(plan.settings.env_settings.seed)
-        if plan.learns:
+        if plan.learns or initial is not None:
             run.policy.record_training()
         run.collector.keeps_steps = plan.learns
         if plan.learns and cluster.is_chief:

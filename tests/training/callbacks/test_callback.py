@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tf_policy_dists as tpd
-from tests.training.toy_tasks import Guess, config, saved
+from tests.training.toy_tasks import Guess, config, saved, sequential
 
 pytestmark = pytest.mark.slow
 
@@ -71,3 +71,17 @@ def test_an_error_in_a_callback_is_raised_after_a_checkpoint(train):
     assert header["steps"] == 24
     np.testing.assert_array_equal(state["policy/dense/kernel"], callback.weights[0])
     assert train(Guess, resume=True, max_steps=32).steps == 32
+
+
+@pytest.mark.parametrize("hook", ["on_step", "on_episode_end"])
+def test_weights_that_a_hook_changes_give_the_next_action(train, hook):
+    def turn_round(self, run, *_):
+        if run.steps == 16:
+            head.kernel.assign([[50, -50]])
+
+    head = tpd.MultiCategoricalHead([2])
+    model = sequential(1, head)
+    head.kernel.assign([[-50, 50]])
+    callback = type("TurnRound", (tpd.Callback,), {hook: turn_round})()
+    result = train(Guess, config(max_steps=32), model=model, callbacks=[callback])
+    assert result.returns == [1] * 16 + [-1] * 16

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -26,8 +26,7 @@ class Callback:
 
     If a hook raises an error, `train` saves a checkpoint and then raises that error.
 
-    Change the weights of `run.model` only in `on_start` or `on_update`. A small policy acts from a
-    copy of them, which is renewed only after those two hooks.
+    A hook may change the weights of `run.model`, and the next action uses them.
 
     Example:
         >>> class StopEarly(tpd.Callback):
@@ -63,8 +62,8 @@ class Callback:
 class CallbackList(Callback):
     """Passes each call on to its `members`, in order."""
 
-    def __init__(self) -> None:
-        self.members: list[Callback] = []
+    def __init__(self, members: Iterable[Callback] = ()) -> None:
+        self.members = list(members)
 
     def on_start(self, run: BehaviorRun) -> None:
         for member in self.members:
@@ -89,6 +88,24 @@ class CallbackList(Callback):
     def on_end(self, run: BehaviorRun) -> None:
         for member in self.members:
             member.on_end(run)
+
+
+class UserCallbacks(CallbackList):
+    """A user's hooks may change weights, so the copy that a small policy acts from is renewed."""
+
+    def on_episode_end(self, run: BehaviorRun, episode: Episode) -> None:
+        super().on_episode_end(run, episode)
+        run.actor.refresh()
+
+    def on_step(self, run: BehaviorRun) -> None:
+        super().on_step(run)
+        # Renewing costs about as much as acting, so a run without this hook is spared it.
+        if any(type(member).on_step is not Callback.on_step for member in self.members):
+            run.actor.refresh()
+
+    def on_evaluation(self, run: BehaviorRun, returns: np.ndarray) -> None:
+        super().on_evaluation(run, returns)
+        run.actor.refresh()
 
 
 class Interval:

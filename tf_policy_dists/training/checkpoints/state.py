@@ -55,7 +55,7 @@ def replay_steps(
             return None
         steps = blank_trajectory(len(arrays["replay/rewards"]))
         for name, array in replay_arrays(steps).items():
-            array[...] = arrays[name]
+            array[...] = arrays.pop(name)
     except (KeyError, ValueError) as error:
         raise checkpoint.damaged(error) from error
     return steps
@@ -80,6 +80,10 @@ class SavedState:
         else:
             others = ("replay/", f"{WINDOW}/")
             self._values = {k: x for k, x in self.arrays.items() if not k.startswith(others)}
+        if checkpoint.header.format_version < 3:
+            # GAIL's judge of endings came with format 3. It starts from zeros, as in a new run.
+            added = {name: x for name, x in variables.items() if "rewards/gail/ending/" in name}
+            self._values |= values_of(added)
 
     def check_fits(
         self, header: Header, policy: keras.Model, is_wanted: Callable[[str], bool], remedy: str
