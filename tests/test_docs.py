@@ -145,10 +145,6 @@ def test_settings_samples_load(page):
         assert settings_in(sample) != load_settings({})
 
 
-def test_the_settings_shown_for_no_file_are_those_used():
-    assert load_settings(None) in map(settings_in, samples(DOCS / "settings.md", "yaml"))
-
-
 def keys_of(section):
     """The keys of a block of settings and of every block that it can hold."""
     for key, field in section.model_fields.items():

@@ -179,7 +179,7 @@ def train(
         environment.map_agents(settings)
         eval_environment = None
         if eval_env is not None and cluster.is_chief:
-            eval_environment = resources.enter_context(open_environment(eval_env))
+            eval_environment = resources.enter_context(open_environment(eval_env, evaluates=True))
             one_copy = copies.model_copy(update={"num_envs": 1})
             eval_environment.configure(one_copy, settings.engine_settings)
             eval_environment.map_agents(settings)
