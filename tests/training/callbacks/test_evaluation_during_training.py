@@ -1,3 +1,4 @@
+import functools
 from pathlib import Path
 
 import gymnasium
@@ -172,6 +173,24 @@ def test_an_evaluation_counts_whole_games_even_with_agents_that_never_move(train
     agents = [f"p_{index}" for index in range(20)]
     moves = [{"rewards": dict.fromkeys(agents[:10], 1)}]
     assert evaluated(train, lambda: kind(agents, moves), 3) == [0.5] * 3
+
+
+def test_an_evaluation_waits_for_a_behaviour_that_has_yet_to_appear_in_training(train):
+    game = functools.partial(TurnBased, "ab", [{"next": "a"}, {"next": "a"}, {}, {}])
+    settings = config(evaluation={"interval": 1, "episodes": 1}, max_steps=3, jit_compile=False)
+    train(game, settings, num_envs=1)
+    assert list(logged("results/scripted/a")["Evaluation/Mean Return"]) == [3]
+    with pytest.raises(ValueError, match="`eval_env` has the behaviour 'c'"):
+        train(game, settings, eval_env=TurnBased("abc", [{}]), force=True)
+
+
+def test_in_a_game_without_an_end_the_episodes_of_its_agents_count(train, monkeypatch):
+    monkeypatch.setattr("tf_policy_dists.training.callbacks.evaluation.LONG_EPISODE", 20)
+    relay = [
+        {"rewards": {"p_0": 1}, "terminated": ["p_0"], "joins": ["p_1"]},
+        {"rewards": {"p_1": 2}, "terminated": ["p_1"], "joins": ["p_0"]},
+    ]
+    assert evaluated(train, lambda: Simultaneous(["p_0"], relay * 99, ["p_1"]), 3) == [1, 2, 1]
 
 
 class Scene(Environment):

@@ -2,6 +2,7 @@
 
 import functools
 
+import gymnasium
 import numpy as np
 import pettingzoo
 import pytest
@@ -305,6 +306,14 @@ class HidesObservations(Simultaneous):
 def test_a_game_that_breaks_the_api_is_refused(game, message):
     with pytest.raises(ValueError, match=message):
         play(game, 2)
+
+
+def test_an_observation_outside_its_discrete_space_is_refused():
+    game = TurnBased("a", [{}] * 5)
+    game.observation_space = lambda agent: gymnasium.spaces.MultiDiscrete([3, 3])
+    play(game, 2)
+    with pytest.raises(ValueError, match="a in scripted"):
+        play(game, 3)
 
 
 def test_tic_tac_toe_pays_the_loser_for_the_winners_move():

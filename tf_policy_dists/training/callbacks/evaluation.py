@@ -6,7 +6,7 @@ import collections
 import itertools
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from tf_policy_dists.training.checkpoints import state
 from tf_policy_dists.training.checkpoints.files import BEST, Checkpoint, newest_checkpoint
 from tf_policy_dists.training.data.actor import Actor, FrozenWeights
 from tf_policy_dists.training.data.collector import Collector
-from tf_policy_dists.training.envs.environment import Environment, Steps
+from tf_policy_dists.training.envs.environment import Environment, Steps, compare_returns
 from tf_policy_dists.training.networks.policy_network import nested_spaces
 from tf_policy_dists.training.networks.variable_names import name_variables
 from tf_policy_dists.training.settings import behavior as behavior_settings
@@ -53,10 +53,12 @@ class Evaluator:
     def play(
         self, behavior: str, episodes: int, weights: FrozenWeights | None = None
     ) -> np.ndarray | None:
-        """The behaviour's returns, or None if interrupted. `weights` stand in for its own.
+        """The behaviour's returns, with `weights` in place of its own if they are given.
 
         In a game, each return is the mean over the behaviour's agents. The games or episodes that
         start first are counted, since those that end first would be the short ones.
+
+        It is None if the user interrupts, or if a behaviour plays that has no policy yet.
         """
         try:
             return self._play(behavior, episodes, weights)
@@ -75,20 +77,23 @@ class Evaluator:
     ) -> np.ndarray | None:
         environment, collectors = self._environment, dict[str, Collector]()
         all_steps = environment.reset(self._seed)
-        name_there = (
-            next(iter(environment.behaviors)) if has_one_behavior(environment) else behavior
-        )
+        # A Gymnasium environment with another id still stands for the one behaviour.
+        (name_there,) = environment.behaviors if has_one_behavior(environment) else (behavior,)
         counted = _CountedEpisodes(environment, name_there, episodes)
         games: dict[int, float] = {}
         last_end = 0
         for time in itertools.takewhile(lambda _: not self._is_interrupted(), itertools.count()):
             actions = {}
             for name, steps in all_steps.items():
-                if name not in collectors:
-                    collectors[name] = self._collector(name, behavior)
-                if collectors[name].receive(steps) and name == name_there:
+                count = 0 if steps.deciding is None else len(steps.deciding.ids)
+                if count and name not in collectors:
+                    collector = self._collector(behavior if name == name_there else name)
+                    if collector is None:
+                        return None
+                    collectors[name] = collector
+                if name in collectors and collectors[name].receive(steps) and name == name_there:
                     last_end = time
-                if steps.deciding is not None and (count := len(steps.deciding.ids)):
+                if count:
                     stand_in = [weights] * count if weights and name == name_there else None
                     actions[name] = collectors[name].act(stand_in)
             for result in environment.finished_games or ():
@@ -109,14 +114,13 @@ class Evaluator:
             all_steps = environment.step(actions)
         return None
 
-    def _collector(self, name: str, evaluated: str) -> Collector:
-        # A Gymnasium environment with another id still stands for the one behaviour.
-        name = evaluated if has_one_behavior(self._environment) else name
+    def _collector(self, name: str) -> Collector | None:
+        """What acts greedily for a behaviour. None if it has yet to appear in training."""
         if name not in self._runs:
-            raise ValueError(
-                f"`eval_env` has the behaviour {name!r}, but only {list(self._runs)} are being "
-                "trained. Give it the behaviours of `env`."
-            )
+            if not self._environment.has_fixed_behaviors:
+                raise _foreign_behavior(name, self._runs)
+            logger.info("An evaluation is left out, as %s has yet to appear in training.", name)
+            return None
         if name not in self._actors:
             run = self._runs[name]
             self._actors[name] = Actor(run.policy, run.settings.jit_compile, deterministic=True)
@@ -204,7 +208,7 @@ class Evaluation(Callback):
             return
         self._evaluated_at, mean = run.steps, float(returns.mean())
         # Of two equal policies, the one that has trained longer is usually the more robust.
-        if mean >= self._best_return:
+        if compare_returns(mean, self._best_return) >= 0:
             run.write_to(run.folder / BEST, keep=1, with_replay=False, mean_return=mean)
             self._best_return = mean
         target = self._settings.stop_at_return
@@ -253,11 +257,21 @@ def has_one_behavior(environment: Environment) -> bool:
     return environment.has_fixed_behaviors and len(environment.behaviors) == 1
 
 
+def _foreign_behavior(name: str, trained: Iterable[str]) -> ValueError:
+    return ValueError(
+        f"`eval_env` has the behaviour {name!r}, but only {list(trained)} are being trained. Give "
+        "it the behaviours of `env`."
+    )
+
+
 def check_same_spaces(name: str, environment: Environment, evaluation: Environment) -> None:
     """Raises if the policy of the behaviour `name` couldn't act in `evaluation`."""
     trained, played = environment.behaviors[name], evaluation.behaviors.get(name)
     if has_one_behavior(evaluation):
         (played,) = evaluation.behaviors.values()
+    elif environment.has_fixed_behaviors and evaluation.has_fixed_behaviors:
+        for foreign in evaluation.behaviors.keys() - environment.behaviors.keys():
+            raise _foreign_behavior(foreign, environment.behaviors)
     if played is None:
         return
     shapes = [

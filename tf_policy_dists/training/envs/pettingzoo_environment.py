@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from tf_policy_dists.spaces.observation_checks import IndexCheck
 from tf_policy_dists.training.envs.agent_mapping import AgentMapping, Role
 from tf_policy_dists.training.envs.copies import LocalCopies
 from tf_policy_dists.training.envs.environment import (
@@ -134,6 +135,7 @@ class PettingZooEnvironment(Environment):
         self._roles: dict[Agent, Role] = {}
         self._writers: dict[str, ActionWriter] = {}
         self._masks: dict[str, MaskBatcher] = {}
+        self._checks: dict[str, IndexCheck] = {}
         for agent in self._possible_agents or ():
             self._add_role(agent, self._copies.ask("spaces", agent))
 
@@ -305,6 +307,7 @@ class PettingZooEnvironment(Environment):
             self.behaviors[name] = Behavior(observation_space, action_space, team=role.team)
             self._writers[name] = ActionWriter(action_space)
             self._masks[name] = MaskBatcher(action_space, f"{name} in {self.name}")
+            self._checks[name] = IndexCheck(observation_space, f"{name} in {self.name}")
         shared = role.policy
         first = next(other for other, its in self._roles.items() if its.policy == shared)
         behavior = self.behaviors[self._roles[first].behavior]
@@ -331,14 +334,16 @@ class PettingZooEnvironment(Environment):
         masks, mask = [turn.mask for turn in turns], None
         if any(each is not None for each in masks):
             mask = self._masks[name].for_deciding(masks, [turn.agent for turn in turns])
-        return _agents(rows, mask)
+        agents = _agents(rows, mask)
+        self._checks[name](agents.observations)
+        return agents
 
     def _ended_agents(self, name: str, rows: list[_Row]) -> Agents:
         exits: list[Exit] = [row[1] for row in rows]
-        return _agents(rows, self._masks[name].for_ended([each.mask for each in exits]))._replace(
-            truncated=np.array([each.truncated for each in exits]),
-            infos=[each.info for each in exits],
-        )
+        agents = _agents(rows, self._masks[name].for_ended([each.mask for each in exits]))
+        truncated = np.array([each.truncated for each in exits])
+        self._checks[name](agents.observations, terminated=~truncated)
+        return agents._replace(truncated=truncated, infos=[each.info for each in exits])
 
 
 def _agents(rows: list[_Row], mask: Any) -> Agents:
