@@ -118,6 +118,13 @@ def test_a_draw_that_rounds_onto_an_infinite_density_has_a_finite_log_prob():
     assert_close(log_probs, draw.log_prob)
 
 
-def test_a_greedy_angle_is_in_the_support():
-    head = tpd.TfpHead(tfd.VonMises(V(4.0), 1.0))
-    assert_close(head.distribution([0.0]).deterministic_sample(), 4 - 2 * np.pi)
+@pytest.mark.slow
+def test_the_greedy_action_is_in_the_support():
+    def greedy(template):
+        head = tpd.TfpHead(template)
+        return head.distribution(tf.zeros(head.params_size)).deterministic_sample()
+
+    assert_close(greedy(tfd.VonMises(V(4.0), 1.0)), 4 - 2 * np.pi)
+    assert greedy(tfd.Skellam(V(2.7), 1.0)) == 2
+    # The mean, a third each, rounds to no choice at all.
+    assert sorted(greedy(tfd.Multinomial(1.0, V([0.0, 0.0, 0.0])))) == [0, 0, 1]

@@ -28,8 +28,9 @@ class TfpHead(PolicyHead):
     their mixtures and transforms are drawn from this package's noise: row seeds work everywhere,
     and the greedy action is the median (in a mixture, of the likeliest component). Others use TFP's
     sampler one row at a time, which is slow and can draw differently under XLA, and their greedy
-    action is the mode or, failing that, the mean. Accuracy is TFP's. An action outside the support
-    has the log-prob -1e30. See `PolicyHead` for the call.
+    action is the mode or, failing that, the mean (if that is no action, the rounded mean or one
+    fixed draw). Accuracy is TFP's. An action outside the support has the log-prob -1e30. See
+    `PolicyHead` for the call.
 
     Args:
         template: One action's distribution, made of classes in `tfp.distributions` and

@@ -180,13 +180,26 @@ class TfpDistribution(Distribution):
 
         dist = self._raw_dist
         if not _is_implemented(dist.mode):
-            return dist.mean()
+            return self._possible_mean()
         mode = dist.mode()
         if isinstance(_unwrapped(dist), tfp.distributions.VonMises):
             return tf.atan2(tf.sin(mode), tf.cos(mode))  # Its `loc` may lie outside -pi to pi.
         if mode.dtype.is_floating and _is_implemented(dist.mean):
             return tf.where(is_finite(mode), mode, dist.mean())
         return mode
+
+    def _possible_mean(self) -> tf.Tensor:
+        """The mean; if it is no action, as with counts, the rounded mean or else a fixed draw."""
+        family, params = self._family, self._usable_params
+        checked = family.distributions(params, checks_support=True)[1]
+        mean = self._raw_dist.mean()
+        candidates = [tf.round(mean), mean] if checked.dtype.is_floating else [tf.round(mean)]
+        action = family.draw_by_row(MedianNoise(), tf.stop_gradient(params), checked.dtype)
+        for candidate in candidates:
+            candidate = tf.cast(candidate, checked.dtype)
+            log_prob = checked.log_prob(candidate)[(..., *[None] * len(family.raw_shape))]
+            action = tf.where(log_prob > IMPOSSIBLE, candidate, action)
+        return action
 
     def score_raw(self, raw_sample: TensorLike) -> Draw:
         raw, fits = self._as_value(raw_sample, "raw_sample", self._raw_dist, self._family.raw_shape)
