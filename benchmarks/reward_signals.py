@@ -95,7 +95,7 @@ def settings_for(name, demo_path):
         key, options = ADDITIONS[addition]
         demonstrations = {"demo_path": demo_path} if key == "gail" else {}
         behavior["reward_signals"][key] = SIGNAL | options | demonstrations
-    return {"default_settings": behavior, "env_settings": {"num_envs": 8}}
+    return {"defaults": "mlagents", "default_settings": behavior, "env_settings": {"num_envs": 8}}
 
 
 def run(name, seed):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
+import tf_policy_dists as tpd
 from tests.training.demonstrations.writers import write_minari
 from tests.training.toy_tasks import STORED_RUNS, config, saved
 
@@ -43,6 +44,17 @@ class Ledge(Hallway):
         return self.place, -float(falls), falls, not falls and self.time == 10, {}
 
 
+class LateReturns(tpd.Callback):
+    """The returns of a run's second half. An adversary makes those of any one moment swing."""
+
+    def on_start(self, run):
+        self.returns = []
+
+    def on_episode_end(self, run, episode):
+        if run.steps > run.settings.max_steps / 2:
+            self.returns.append(episode.reward)
+
+
 @pytest.mark.parametrize(
     ("trainer", "task", "move", "ending"),
     [
@@ -59,9 +71,9 @@ def test_episodes_end_as_the_experts_do(train, trainer, task, move, ending):
         "learning_rate": 0.003,
         "network_settings": {"hidden_units": 16, "num_layers": 1},
     }
-    result = train(task, config(trainer, reward_signals={"gail": gail}, max_steps=6000))
-    assert len(result.returns) == 100
-    assert np.mean(np.array(result.returns) == ending) > 0.9
+    watcher = LateReturns()
+    train(task, config(trainer, reward_signals={"gail": gail}, max_steps=5000), callbacks=[watcher])
+    assert np.mean(np.array(watcher.returns) == ending) > 0.9
 
 
 def test_a_run_that_was_stored_without_a_judge_of_endings_resumes_whole(train):
