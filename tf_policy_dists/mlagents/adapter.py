@@ -58,7 +58,8 @@ class BaseEnvAdapter(Environment):
         self._layouts: dict[str, MaskLayout] = {}
         self.name = type(env).__name__
         self.behaviors: dict[str, Behavior] = {}
-        if not _has_onnx_extra():
+        self._can_write_onnx = _has_onnx_extra()
+        if not self._can_write_onnx:
             notify(
                 f"This run will write no {ONNX_FILE}. For that, run: {install_command('onnx')}. "
                 "Afterwards, `tf-policy-dists export` writes it from any checkpoint."
@@ -123,7 +124,7 @@ class BaseEnvAdapter(Environment):
             sensors[0] if len(sensors) == 1 else spaces.Tuple(sensors),
             _action_space(spec.action_spec),
             functools.partial(_make_head, spec.action_spec),
-            write_onnx if _has_onnx_extra() else None,
+            write_onnx if self._can_write_onnx else None,
             team=_team(name),
             channels_last=True,
             sensor_types=_sensor_types(spec.observation_specs),
