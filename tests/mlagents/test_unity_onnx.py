@@ -142,3 +142,13 @@ def test_an_image_of_bytes_is_refused_because_unity_gives_fractions(tmp_path):
 def test_the_path_must_be_an_onnx_file(tmp_path):
     with pytest.raises(ValueError, match=r"ends in \.onnx"):
         export_onnx(loaded("discrete_ppo"), tmp_path)
+
+
+def test_a_broken_model_does_not_replace_unitys_file(tmp_path):
+    head = tpd.GaussianHead(2)
+    model = keras.Sequential([keras.Input((3,)), head])
+    head.kernel.assign(head.kernel * np.nan)
+    (path := tmp_path / "a.onnx").write_bytes(b"earlier")
+    with pytest.raises(ValueError, match="is broken"):
+        export_onnx(model, path)
+    assert path.read_bytes() == b"earlier"

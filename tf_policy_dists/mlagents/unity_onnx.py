@@ -12,6 +12,7 @@ from tf_policy_dists.extras import import_extra
 from tf_policy_dists.mlagents.onnx_graph import OPSET, OnnxGraph
 from tf_policy_dists.mlagents.unity_network import MASKED_LOGITS, NOISE, UnityNetwork
 from tf_policy_dists.serving.export.onnx import convert_to_onnx
+from tf_policy_dists.serving.export.trial import check_weights
 from tf_policy_dists.storage import PathLike, local_path, write_atomically
 
 _MODEL_VERSION = 3
@@ -43,6 +44,7 @@ def export_onnx(model: keras.Model, path: PathLike) -> Path:
     import_extra("tf2onnx", "onnx")
     runtime = import_extra("onnxruntime", "onnx")
     network = UnityNetwork(model)
+    check_weights(model)
     traced = network.trace()
     shapes = {name: spec.shape.as_list() for name, spec in network.input_specs.items()}
     try:

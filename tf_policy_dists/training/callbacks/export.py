@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -15,10 +14,10 @@ from tf_policy_dists.serving.export.saved_model import (
     export_saved_model,
     versions_folder,
 )
-from tf_policy_dists.storage import write_atomically
+from tf_policy_dists.serving.export.trial import check_weights
+from tf_policy_dists.storage import replace_safely
 from tf_policy_dists.training.behavior_run import BehaviorRun
 from tf_policy_dists.training.callbacks.callback import Callback
-from tf_policy_dists.training.checkpoints.files import POLICY_FILE
 from tf_policy_dists.training.envs.environment import Behavior
 from tf_policy_dists.training.run_folder import folder_name
 
@@ -66,10 +65,9 @@ def export_policy(model: keras.Model, output: Path) -> Path:
         case ".tflite":
             export_litert(model, output)
         case ".keras":
+            check_weights(model)
             # Saved anew, because the checkpoint's file may name a loss that can't be loaded.
-            with tempfile.TemporaryDirectory() as folder:
-                model.save(Path(folder, POLICY_FILE))
-                write_atomically(output, Path(folder, POLICY_FILE).read_bytes())
+            replace_safely(output, model.save)
         case _:
             return export_saved_model(model, output)
     return output
