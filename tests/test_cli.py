@@ -195,13 +195,21 @@ def test_check_config_reports_every_file_and_prints_what_reads_back():
     result = invoke("check-config", "good.yaml")
     assert result.exit_code == 0
     Path("resolved.yaml").write_text(result.stdout)
-    assert load_settings("resolved.yaml") == load_settings("good.yaml")
+    assert load_settings("resolved.yaml") == load_settings("good.yaml", defaults="mlagents")
+    result = invoke("check-config", "good.yaml", "--defaults", "Gymnasium")
+    Path("resolved.yaml").write_text(result.stdout)
+    assert load_settings("resolved.yaml") == load_settings("good.yaml", defaults="gymnasium")
+
+    # ML-Agents' batch of 1,024 steps wouldn't fit in this buffer.
+    Path("small.yaml").write_text("default_settings: {hyperparameters: {buffer_size: 256}}")
+    assert "for a run outside Unity" in invoke("check-config", "small.yaml").stderr
+    assert invoke("check-config", "small.yaml", "--defaults", "mlagents").exit_code == 1
 
 
 def test_the_default_config_is_what_a_run_without_a_file_uses():
     Path("settings.yaml").write_text(invoke("default-config").stdout)
     assert load_settings("settings.yaml") == load_settings(None)
-    assert "ML-Agents' defaults" not in invoke("check-config", "settings.yaml").stderr
+    assert "batch_size: 1024" in invoke("default-config", "--defaults", "mlagents").stdout
 
 
 @pytest.mark.slow

@@ -253,7 +253,8 @@ def check_config(files: tuple[str, ...], quiet: bool, defaults: str | None) -> N
             except (ValueError, OSError) as error:
                 errors.append(error)
                 continue
-            click.echo(f"{file} is usable. Its defaults: {settings.defaults}.", err=True)
+            runs = "in Unity" if kind == "mlagents" else "outside Unity"
+            click.echo(f"{file} is usable. It is filled in for a run {runs}.", err=True)
             if not quiet:
                 click.echo(f"---\n{settings_as_yaml(settings)}", nl=False)
             break
