@@ -6,8 +6,11 @@ import pettingzoo
 import pytest
 
 import tf_policy_dists as tpd
-from tests.training.envs.toy_games import Bids, TurnBased
+from tests.training.duels import duel_config
+from tests.training.envs.toy_games import Bids, Simultaneous, TurnBased
+from tests.training.toy_tasks import logged
 from tf_policy_dists.training.networks.images import image_layout
+from tf_policy_dists.training.rewards.table import REWARD_SIGNALS
 
 pytestmark = pytest.mark.slow
 
@@ -79,6 +82,18 @@ def test_sac_bootstraps_from_a_truncated_agent_whose_mask_allows_nothing(train):
     result = train(game, settings(100, trainer_type="sac"))
     assert set(result.returns) == {1}
     assert all(np.isfinite(keras.ops.convert_to_numpy(w)).all() for w in result.model.weights)
+
+
+@pytest.mark.parametrize("trainer_type", ["ppo", "sac"])
+def test_a_signals_reward_is_that_of_whole_episodes_across_resets(train, monkeypatch, trainer_type):
+    monkeypatch.setattr(REWARD_SIGNALS["rnd"], "rewards", lambda _, steps: np.ones(steps.size))
+    keys = {"reward_signals": {"extrinsic": {}, "rnd": {"strength": 1.0}}, "summary_freq": 16}
+    # Games last five moves, so every team change falls in mid-game.
+    config = duel_config(trainer_type, 160, keys, team_change=24)
+    train(Simultaneous(["p_0", "p_1"], [{}] * 5), config)
+    tags = logged("results/scripted/p")
+    (sums,) = [values for tag, values in tags.items() if tag.lower() == "policy/rnd reward"]
+    assert list(sums.values()) == pytest.approx([5] * len(sums))
 
 
 @pytest.mark.parametrize(("name", "sides"), [("tictactoe", (3, 3)), ("connect_four", (6, 7))])

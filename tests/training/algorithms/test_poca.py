@@ -67,7 +67,7 @@ def test_returns_and_advantages_follow_the_group_past_an_agent_that_leaves(monke
         ExtrinsicReward(rewards.ExtrinsicReward(gamma=0.5), None),
         Endless(rewards.ExtrinsicReward(gamma=1, strength=2), None),
     ]
-    setup = Setup(None, None, policy, None, signals, Cluster())
+    setup = Setup(None, None, policy, NetworkBuilder(NetworkSettings()), signals, Cluster())
     estimates = poca.GroupValueFunction(setup, lambd=0.5).estimate(trajectory)
 
     values, baselines = [30, 30, 21, 22], [30 - 20, 30 - 10, 21, 22]
