@@ -34,7 +34,6 @@ def settings(trainer, max_steps, **hyper):
     [
         ("sac", {"save_replay_buffer": False}, "48,8"),
         ("sac", {}, "97,6"),
-        ("sac", {"buffer_size": 8, "batch_size": 10**7}, "4,88"),
         ("ppo", {}, "97,7"),
     ],
 )

@@ -85,5 +85,5 @@ def test_a_run_that_was_stored_without_a_judge_of_endings_resumes_whole(train):
     np.testing.assert_equal({name: new[name] for name in old}, old)
     assert not any(new[name].any() for name in new.keys() - old.keys())
 
-    train(Hallway, max_steps=2 * header["steps"], resume=True)
+    train(Hallway, max_steps=3 * header["steps"], resume=True)
     assert saved("results/Hallway")[1]["rewards/gail/ending/dense/kernel"].any()

@@ -165,7 +165,7 @@ class Algorithm(abc.ABC):
         step_bytes = 2 * sum(math.prod(spec.shape[1:]) * spec.dtype.size for spec in specs)
         needed, limit = self.buffer_bytes(step_bytes), memory_limit()
         if needed > limit:
-            remedy = "Lower `buffer_size` and `batch_size`, or use smaller observations."
+            remedy = "Lower `buffer_size`, or use smaller observations."
             if self.replay_buffer is not None:
                 remedy += (
                     " `save_replay_buffer: false` halves the need, as no checkpoint copies it."

@@ -24,7 +24,7 @@ class ActionFeatures:
         size: The number of features, F.
     """
 
-    def __init__(self, policy: PolicyNetwork, pads_one_hots: bool = True) -> None:
+    def __init__(self, policy: PolicyNetwork, pads_one_hots: bool) -> None:
         self._pads_one_hots = pads_one_hots
         self._space, heads = policy.contract.action_space, policy.contract.heads
         zeros = tf.nest.map_structure(
