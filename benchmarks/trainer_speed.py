@@ -55,16 +55,23 @@ def peer_training(library, algorithm, steps):
     return lambda: trainer("MlpPolicy", ENVIRONMENTS[algorithm], seed=0, **options).learn(steps)
 
 
+def resident_megabytes():
+    """The process's size now, on Linux. Its peak would hide growth below the first run's."""
+    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    return pages * resource.getpagesize() // 2**20
+
+
 def measure_here(library, algorithm, steps, repeats):
-    """Times the last of `repeats` runs, and notes the process's peak memory after each."""
+    """Times the last of `repeats` runs, and notes the process's resident memory after each."""
     is_ours = library == OURS
     run = our_training(algorithm, steps) if is_ours else peer_training(library, algorithm, steps)
-    peaks = []
+    residents = []
     for _ in range(repeats):
         wall, cpu = time.perf_counter(), time.process_time()
         run()
         wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
-        peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024)
+        if repeats > 1:
+            residents.append(resident_megabytes())
     row = {
         "library": library,
         "version": importlib.metadata.version(PEERS.get(library, "tensorflow")),
@@ -73,9 +80,9 @@ def measure_here(library, algorithm, steps, repeats):
         "seconds": round(wall, 2),
         "cpu_seconds": round(cpu, 2),
         "steps_per_second": round(steps / wall, 1),
-        "peak_memory_mb": peaks[-1],
+        "peak_memory_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
     }
-    return row | ({"peak_memory_mb_after_each_run": peaks} if repeats > 1 else {})
+    return row | ({"resident_mb_after_each_run": residents} if residents else {})
 
 
 def measure(python, library, algorithm, steps, repeats=1):
@@ -116,8 +123,9 @@ def compare_memory(arguments):
     ]
     for algorithm in arguments.algorithms:
         runs.append(measure(sys.executable, OURS, algorithm, REPEATED_STEPS[algorithm], REPEATS))
-        first, *_, last = runs[-1]["peak_memory_mb_after_each_run"]
-        growth = (last - first) / (REPEATS - 1)
+        # Only the first run compiles, and it leaves memory that the second gives back.
+        _, second, *_, last = runs[-1]["resident_mb_after_each_run"]
+        growth = (last - second) / (REPEATS - 2)
         lines.append(f"Each further {algorithm.upper()} run in one process added {growth:.1f} MB.")
     print(*lines, sep="\n")
     return {"runs": runs}

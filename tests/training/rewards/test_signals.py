@@ -146,7 +146,7 @@ def test_a_resumed_run_keeps_its_signals_and_refuses_others(finished, train, mon
     behavior, files = settings["default_settings"], file_contents()
     tanh = {"network_settings": SMALL["network_settings"] | {"activation": "tanh"}}
     for signals, message in [
-        ({"extrinsic": {}}, "reward_signals is"),
+        ({"rnd": False}, "reward_signals is"),
         (every_signal(Path("expert-v0"), rnd=tanh), "rnd.activation is 'swish' there"),
     ]:
         other = settings | {"default_settings": behavior | {"reward_signals": signals}}
