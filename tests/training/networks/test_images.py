@@ -43,6 +43,8 @@ def test_every_usual_layout_becomes_channels_last_from_0_to_1(space, axes):
     expected = np.einsum(f"b{axes}->bhw{channel_axes}", batch) / space.high.max()
     layout = image_layout(space)
     assert layout.sides == expected.shape[1:3]
+    peaks = expected.reshape(2, -1, layout.channels).max(1)
+    np.testing.assert_allclose(layout.channel_peaks(batch) * layout.scale, peaks, atol=1e-6)
     features = encode_image(as_channels_last(batch, layout) * layout.scale, "fully_connected", "x")
     np.testing.assert_allclose(features, expected.reshape(2, -1), atol=1e-6)
 
@@ -69,16 +71,14 @@ def test_an_image_too_small_for_its_encoder_gets_a_notice(caplog):
     assert "eye, read as (height, width, channels) = (8, 8, 3), is too small" in caplog.text
 
 
-def test_an_image_is_divided_by_the_largest_value_that_any_worker_has_seen():
-    scaling, x = PeakScaling(255), np.float32([[0, 4, 8, 255]])
+def test_a_channel_is_divided_by_the_largest_value_that_any_worker_has_seen():
+    scaling, x = PeakScaling(255), np.float32([[4, 100, 51], [255, 200, 0]])
     np.testing.assert_allclose(scaling(x), x / 255, rtol=1e-6)
-    scaling.update(np.zeros((2, 4), np.uint8), np.asarray)
-    np.testing.assert_allclose(scaling(x), x / 255, rtol=1e-6)
-    for peak in (8, 3):
-        scaling.update(np.uint8([[0, 1, peak, 2]]), np.asarray)
-        np.testing.assert_allclose(scaling(x), [[0, 0.5, 1, 5]])
-    scaling.update(np.uint8([[1] * 4]), lambda votes: votes + (np.arange(256) < 255))
-    np.testing.assert_allclose(scaling(x), x / 255, rtol=1e-6)
+    for rows in ([[8, 1, 0], [2, 200, 0]], [[3, 3, 0]]):
+        scaling.update(np.uint8(rows), np.asarray)
+        np.testing.assert_allclose(scaling(x), [[0.5, 0.5, 0.2], [5, 1, 0]], rtol=1e-6)
+    scaling.update(np.uint8([[1, 1, 1]]), lambda votes: votes + (np.arange(256) < 250))
+    np.testing.assert_allclose(scaling(x), x / 250, rtol=1e-6)
 
 
 @pytest.mark.slow
@@ -88,7 +88,7 @@ def test_small_codes_in_a_space_of_bytes_are_told_apart(train):
 
         def observe(self):
             grid = np.ones((7, 7, 3), np.uint8)
-            grid[0], grid[3, 3, 0] = 2, 4 + self.sign
+            grid[0], grid[3, 3, 0], grid[6, 6, 2] = 2, 4 + self.sign, 255
             return grid
 
     assert np.mean(train(Codes, max_steps=8000, seed=0).returns) > 0.8

@@ -56,8 +56,8 @@ class NetworkBuilder:
         sensor_types: Mapping[TreePath, SensorType] | None = None,
     ) -> None:
         self.settings, self.design = settings, design or NetworkDesign()
-        self.channels_last = not self.design.infers_image_layout
         self.normalizers: dict[str, RunningNormalizer | PeakScaling] = {}
+        self._scaled_images: dict[str, ImageLayout] = {}
         self._sensor_types = {_key(path): kind for path, kind in (sensor_types or {}).items()}
         self._sensor_types |= dict.fromkeys(settings.goal_observations, SensorType.GOAL)
         self._sensor_types |= dict.fromkeys(
@@ -162,9 +162,10 @@ class NetworkBuilder:
         return self.normalizers[name]
 
     def image_scale(self, name: str, space: gymnasium.Space) -> Any:
-        """What the networks multiply the input `name` by, if it is an image; otherwise 1."""
+        """The factor that brings the input `name` within 0 to 1, if it is an image; otherwise 1."""
         if isinstance(scaling := self.normalizers.get(name), PeakScaling):
-            return scaling.factor()
+            peak = keras.ops.max(scaling.peak)
+            return 1 / keras.ops.where(peak > 0, peak, scaling.bound)
         layout = self._image_layout(space)
         return layout.scale if layout else 1.0
 
@@ -185,7 +186,9 @@ class NetworkBuilder:
     ) -> None:
         """Adds a batch of the policy's inputs to the normalisers' statistics."""
         for name, normalizer in self.normalizers.items():
-            normalizer.update(inputs[name], sum_over_workers)
+            layout = self._scaled_images.get(name)
+            rows = layout.channel_peaks(inputs[name]) if layout else inputs[name]
+            normalizer.update(rows, sum_over_workers)
 
     def _observations(
         self, policy: PolicyNetwork, inputs: Mapping[str, Any]
@@ -233,7 +236,7 @@ class NetworkBuilder:
                 )
 
     def _image_layout(self, space: gymnasium.Space) -> ImageLayout | None:
-        return image_layout(space, self.channels_last)
+        return image_layout(space, channels_last=not self.design.infers_image_layout)
 
     def _encode(self, name: str, x: Any, space: Any, path: TreePath) -> Any:
         if layout := self._image_layout(space):
@@ -254,6 +257,7 @@ class NetworkBuilder:
         if layout.scale != 1 and self.design.scales_images_by_peak:
             if name not in self.normalizers:
                 self.normalizers[name] = PeakScaling(1 / layout.scale)
+                self._scaled_images[name] = layout
             image = self.normalizers[name](image)
         elif layout.scale != 1:
             image = keras.layers.Rescaling(layout.scale)(image)

@@ -55,6 +55,12 @@ class ImageLayout:
     def channels(self) -> int:
         return math.prod(self.shape) // math.prod(self.sides)
 
+    def channel_peaks(self, rows: np.ndarray) -> np.ndarray:
+        """The largest value of each channel, [n, channels], in the order of `as_channels_last`."""
+        before = math.prod(self.shape[: self.height_axis])
+        by_pixel = rows.reshape(-1, before, math.prod(self.sides), self.channels // before)
+        return by_pixel.max(2).reshape(-1, self.channels)
+
 
 def image_layout(space: gymnasium.Space, channels_last: bool = False) -> ImageLayout | None:
     """Returns how to read `space` as an image, or None if it isn't one.
