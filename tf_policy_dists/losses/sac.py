@@ -8,6 +8,7 @@ import tensorflow as tf
 from tf_policy_dists.distributions.arguments import TensorLike
 from tf_policy_dists.losses.arguments import as_constant, as_float, float_dtype, same_shape
 from tf_policy_dists.losses.ppo import value_loss
+from tf_policy_dists.specs.numbers import python_number
 
 
 def soft_value(
@@ -87,7 +88,8 @@ def entropy_coefficient_loss(
         >>> tpd.losses.entropy_coefficient_loss(-2.0, [0.5], target_entropy=-1.0).numpy().tolist()
         [-3.0]
     """
-    dtype = float_dtype(log_coefficient)
+    has_dtype = hasattr(python_number(log_coefficient), "dtype")
+    dtype = float_dtype(log_coefficient if has_dtype else entropy)
     log_coefficient = as_float(log_coefficient, dtype)
     entropy, target = as_constant(entropy, dtype), as_constant(target_entropy, dtype)
     if target.shape not in ([], log_coefficient.shape):
