@@ -118,12 +118,13 @@ class CloningModel(keras.Model):
     ) -> Any:
         """As for any Keras model, with the logged actions as `y`. See `compile`."""
         self._set_class_weight(class_weight)
-        tally = self._cloning and self._cloning.training_rows
+        self.reset_metrics()  # Keras 3.10 would average over earlier calls.
+        tally = self._cloning.training_rows if self._cloning else None
         return _checked(tally, super().train_on_batch, x, y, sample_weight, None, return_dict)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         """As for any Keras model, with the logged actions as `y`. See `compile`."""
-        tally = self._cloning and self._cloning.test_rows
+        tally = self._cloning.test_rows if self._cloning else None
         return _checked(tally, super().evaluate, **self._arguments(super().evaluate, args, kwargs))
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
@@ -132,7 +133,8 @@ class CloningModel(keras.Model):
 
     def test_on_batch(self, *args: Any, **kwargs: Any) -> Any:
         """As for any Keras model, with the logged actions as `y`. See `compile`."""
-        tally = self._cloning and self._cloning.test_rows
+        self.reset_metrics()
+        tally = self._cloning.test_rows if self._cloning else None
         return _checked(tally, super().test_on_batch, *args, **kwargs)
 
     @tf.autograph.experimental.do_not_convert
