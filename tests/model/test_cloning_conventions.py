@@ -129,3 +129,18 @@ def test_a_stored_configuration_with_a_refused_metric_still_opens():
     policy, _ = bias_policy(run_eagerly=True)
     policy.compile_from_config(policy.get_compile_config() | {"metrics": ["binary_crossentropy"]})
     assert_close(evaluate(policy, INPUTS, ACTIONS)["accuracy"], 1 / 3)
+
+
+def test_float64_arrays_reach_a_subclassed_model_that_does_not_autocast():
+    class Clock(keras.Model):
+        def __init__(self):
+            super().__init__(autocast=False)
+            self.head = tpd.GaussianHead(1, condition_sigma=False, project=False)
+
+        def call(self, time):
+            return self.head(time - 2.0**31)
+
+    policy = tpd.PolicyModel(Clock())
+    policy.compile(run_eagerly=True)
+    seconds = np.array([[10.0], [50.0]])
+    assert_close(evaluate(policy, 2.0**31 + seconds, seconds)["log_prob"], stats.norm.logpdf(0))

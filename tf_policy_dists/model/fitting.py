@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import keras
 import tensorflow as tf
 
+from tf_policy_dists.model import signature
 from tf_policy_dists.model.dropped_rows import Cause, RowTally
 from tf_policy_dists.model.float64_arrays import with_data_sets
 from tf_policy_dists.model.metrics import (
@@ -215,11 +216,12 @@ class CloningModel(keras.Model):
         bound.apply_defaults()
         arguments = dict(bound.arguments)
         arguments |= arguments.pop("kwargs", {})
-        dtypes = [self.model.compute_dtype]
         if self.built:
             contract = self._contract(None)
             specs = contract.input_specs, [head.sample for head in contract.heads]
-            dtypes += [spec.dtype.name for spec in tf.nest.flatten(specs)]
+            dtypes = [spec.dtype.name for spec in tf.nest.flatten(specs)]
+        else:
+            dtypes = [signature._numpy_float_in(self.model)]
         return with_data_sets(arguments) if "float64" in dtypes else arguments
 
     def _set_class_weight(self, class_weight: Mapping[int, float] | None) -> None:
