@@ -16,8 +16,8 @@ REQUIREMENTS = {
 }
 # The modules of the requirements that a small install, for acting only, leaves out.
 _FULL_INSTALL_MODULES = {
-    *("filelock", "gymnasium", "keras", "optree", "pydantic", "ruamel", "tensorboard"),
-    *("tensorflow", "tensorflow_probability", "tensorflow_serving", "tqdm"),
+    *("cloudpickle", "filelock", "gymnasium", "keras", "optree", "pydantic", "ruamel"),
+    *("tensorboard", "tensorflow", "tensorflow_probability", "tensorflow_serving", "tqdm"),
 }
 
 

@@ -29,7 +29,7 @@ def overflow(model):
     [
         *((x, lambda m: m.weights[0].assign([[0, 0], [np.nan, 0]])) for x in models.EXPORTERS),
         (".onnx", lambda m: m.weights[0].assign([[0, 0], [-np.inf, 0]])),
-        (".tflite", overflow),
+        (".tflite", lambda m: m.layers[-1].bias.assign([-np.inf, np.inf])),
         ("", overflow),
     ],
 )
@@ -39,6 +39,14 @@ def test_a_broken_model_is_refused_and_nothing_is_written(tmp_path, suffix, spoi
     with pytest.raises(ValueError, match="is broken, so nothing was written"):
         models.EXPORTERS[suffix](model, tmp_path / f"policy{suffix}")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_model_that_gives_nan_from_finite_weights_is_refused(tmp_path):
+    scale = layers.BatchNormalization()
+    model = keras.Sequential([keras.Input((2,)), scale, tpd.GaussianHead(1)])
+    scale.moving_variance.assign([-1.0, 1.0])
+    with pytest.raises(ValueError, match=r"GaussianHead .* has no valid action for any input"):
+        tpd.export_onnx(model, tmp_path / "policy.onnx")
 
 
 @pytest.mark.slow
@@ -69,6 +77,7 @@ def test_open_sizes_export_whatever_limits_the_model_puts_on_them(tmp_path):
     version = tpd.export_saved_model(model, tmp_path)
     batch = {"steps": np.ones((1, 50, 3), "float32"), "image": np.ones((1, 7, 7, 1), "float32")}
     assert_close(Session(version).run("deterministic", batch)["params"], model(batch)["params"])
+    assert not (version / "batching_params.pbtxt").exists()
     inputs = tpd.load_policy(version).description["inputs"]
     length = inputs["steps"]["example_shape"][1]
     assert length <= 50

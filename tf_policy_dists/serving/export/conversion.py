@@ -151,7 +151,6 @@ class Conversion:
             content = seal_file(self._format.convert(traced, description))
             self._try_out(self._format.open(content, self.target), list(outputs))
         except Exception as error:  # Converters and runtimes raise errors of any class.
-            # LiteRT's converter writes the model to a temporary folder.
             raise_if_disk_is_full(error, f"a temporary file for {self.target}")
             raise _ConversionError(error.__cause__ or error) from error
         return content

@@ -1,6 +1,7 @@
 """Exports a policy as a LiteRT (.tflite) file."""
 
 import re
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -76,6 +77,11 @@ def _convert(traced: Any, description: str) -> bytes:
             raise ValueError(f"LiteRT lacks {', '.join(missing)} for these dtypes.") from None
         raise
     model = flatbuffer.parse(content)
+    if not model.signatureDefs:
+        # The converter first saves the function to a temporary folder. If that fails, as on a full
+        # disk, it hides the error and drops the signature. Saving again shows the error.
+        with tempfile.TemporaryDirectory() as folder:
+            tf.saved_model.save(owner, folder, function)
     flatbuffer.set_description(model, description)
     return flatbuffer.serialize(model)
 

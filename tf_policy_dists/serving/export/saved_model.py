@@ -28,6 +28,15 @@ from tf_policy_dists.specs.description import DESCRIPTION_FILE, encode_descripti
 from tf_policy_dists.specs.names import tensor_name
 from tf_policy_dists.storage import PathLike, check_writable, local_path, publish_version
 
+# What TF Serving reads under --enable_per_model_batching_parameters.
+_BATCHING = """\
+max_batch_size { value: 4096 }
+enable_large_batch_splitting { value: true }
+max_execution_batch_size { value: 64 }
+batch_timeout_micros { value: 1000 }
+max_enqueued_batches { value: 256 }
+"""
+
 
 def export_saved_model(
     model: keras.Model,
@@ -94,6 +103,9 @@ def export_saved_model(
             (folder / DESCRIPTION_FILE).parent.mkdir()
             (folder / DESCRIPTION_FILE).write_text(encode_description(description), "utf-8")
             write_warmup(folder, requests)
+            # A server can't join requests of different sizes, and its padding changes their values.
+            if all(spec.shape[1:].is_fully_defined() for spec in served.input_specs.values()):
+                (folder / "batching_params.pbtxt").write_text(_BATCHING, "utf-8")
         except tf.errors.OpError as error:
             raise OSError(f"Could not write a version in {base}: {error.message}") from error
 

@@ -22,19 +22,25 @@ _MOST_SIZE_CHOICES = 256
 _MOST_ENTRIES = 2**24
 # Stand-ins for a float observation. A sound model may divide by it, or take its logarithm.
 _VALUES = (0.0, 1.0, -1.0, 0.5, 1e3, 1e12)
+# Past this, the product of two weights overflows float32.
+_LARGEST_FACTOR = 2.0**64
 _LONGEST_REASON = 500
 
 
 def check_weights(model: keras.Model) -> None:
-    """Raises ValueError if training has left NaN or an infinity in the weights of `model`."""
+    """Raises ValueError if training has left NaN or an overflow in the weights of `model`."""
     for weight in model.weights:
         if not tf.as_dtype(weight.dtype).is_floating:
             continue
         values = np.asarray(weight).astype(np.float64)
         is_broken = np.isnan(values)
-        # A constant may be an open bound, and a bias of -inf forbids an action.
-        if weight.trainable or weight.name.endswith(("kernel", "embeddings", "mean", "variance")):
-            is_broken |= np.isposinf(values) if weight.name == "bias" else np.isinf(values)
+        if weight.name.endswith(("kernel", "embeddings")):
+            is_broken |= np.abs(values) > _LARGEST_FACTOR
+        elif weight.name == "bias":  # A bias of -inf forbids an action.
+            is_broken |= np.isposinf(values)
+        # Any other constant may be an open bound.
+        elif weight.trainable or weight.name.endswith(("mean", "variance")):
+            is_broken |= np.isinf(values)
         if is_broken.any():
             raise _broken(f"its weight {weight.path!r} holds {values[is_broken].flat[0]}")
 
