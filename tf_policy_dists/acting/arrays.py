@@ -59,10 +59,12 @@ class InputSlot:
             raise ValueError(f"Input {self} must be a regular array: {error}") from error
         if array.dtype == self._narrowest:
             return array.astype(self.dtype, copy=False)
-        if array.dtype.name == "bfloat16":
+        if array.dtype.kind == "V" and array.dtype.name == "bfloat16":
             array = array.astype(np.float32)
         if array.dtype.kind not in "biuf":
             raise TypeError(f"Input {self} must hold numbers. Received: {value!r}.")
+        if np.can_cast(array.dtype, self._narrowest):
+            return array.astype(self.dtype)
         if self.dtype == np.uint64 and array.dtype.kind == "f":
             # NumPy has rounded a list of integers that lie on both sides of 2**63.
             exact = np.array(value, object)

@@ -18,6 +18,7 @@ from tf_policy_dists.model import signature as signatures
 from tf_policy_dists.model.fitting import CloningModel
 from tf_policy_dists.model.normalizers import behind_normalizers, missing_normalizers
 from tf_policy_dists.model.sublayers import layers_within
+from tf_policy_dists.specs.numbers import python_number
 from tf_policy_dists.storage import replace_safely
 
 # Importing any head also registers this class with Keras, so what it needs loads on first use.
@@ -45,7 +46,8 @@ class PolicyModel(CloningModel):
 
     The wrapper has no weights of its own: it shares those of `model`. Each input has a role:
 
-    - A mask is an input that a head receives as its `action_mask`, or one of that name.
+    - A mask is an input that a head receives as its `action_mask`, or one of that name. Every
+      call needs it: to allow every action, pass a mask of all Trues.
     - Recurrent state is an input `x` with an output `next_x`, or `x_in` with `x_out`.
     - Every other input is part of the observation.
 
@@ -111,6 +113,10 @@ class PolicyModel(CloningModel):
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         # Not in `call`: Keras would count the losses that layers add while they are inspected.
         self._contract(inputs)
+        # Keras would make a tensor of a NumPy scalar, and `call` tells the default False apart.
+        kwargs = kwargs | {
+            x: python_number(kwargs[x]) for x in ("deterministic", "seed") if x in kwargs
+        }
         return super().__call__(inputs, *args, **kwargs)
 
     @tf.autograph.experimental.do_not_convert

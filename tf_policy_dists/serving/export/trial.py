@@ -67,7 +67,8 @@ def find_example(served: ServedModel, act_greedily: Callable[[Tensors], Tensors]
         raise _broken(f"{', '.join(unsound)} has no valid action for any input that was tried")
     raise ValueError(
         "`model` can't be exported: on a CPU without XLA, it fails for every input that was tried. "
-        "If an input has an open size, fix it with `input_signature`. The cause: "
+        "Fix any open size with `input_signature`, and convolve channels first only in Keras's own "
+        "layers. The cause: "
         f"{failure.message[-_LONGEST_REASON:]}"
     ) from failure
 
