@@ -245,8 +245,8 @@ class NetworkBuilder:
             index = keras.ops.cast(x, "int32")
             if np.any(space.start):
                 index = index - np.reshape(space.start, x.shape[1:]).astype("int32")
-            is_discrete = isinstance(space, gymnasium.spaces.Discrete)
-            return self.one_hot(index, space.n if is_discrete else space.nvec)
+            sizes = space.n if isinstance(space, gymnasium.spaces.Discrete) else space.nvec
+            return self.one_hot(index, sizes)
         x = keras.ops.cast(x, "float32")
         if self.settings.normalize and self.is_vector(space, path):
             x = self.normalizer(name)(x)
