@@ -8,13 +8,16 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from tf_policy_dists.extras import needing_full_install
 from tf_policy_dists.mlagents.commands import convert_checkpoint, unity_options
 from tf_policy_dists.serving.commands import inspect
+
+if TYPE_CHECKING:
+    from tf_policy_dists.training.settings.defaults import Defaults
 
 _FOLDER = click.Path(file_okay=False, path_type=Path)
 _NEW_FILE = click.Path(dir_okay=False, path_type=Path)
@@ -237,17 +240,18 @@ _defaults_option = functools.partial(
     help="Whose defaults fill a file that has no key `defaults`: a Unity run has mlagents, and "
     "any other gymnasium.  [default: the first with which the file is usable]"
 )
-def check_config(files: tuple[str, ...], quiet: bool, defaults: str | None) -> None:
+def check_config(files: tuple[str, ...], quiet: bool, defaults: Defaults | None) -> None:
     """Check settings files, and print each one with its defaults filled in.
 
     No environment is needed. The exit status is 0 if every FILE is usable, and otherwise 1.
     """
     from tf_policy_dists.training.settings.file import load_settings, settings_as_yaml
 
+    kinds: list[Defaults] = [defaults] if defaults else ["mlagents", "gymnasium"]
     unusable = 0
     for file in files:
         errors = []
-        for kind in [defaults] if defaults else ["mlagents", "gymnasium"]:
+        for kind in kinds:
             try:
                 settings = load_settings(file, defaults=kind)
             except (ValueError, OSError) as error:
@@ -267,7 +271,7 @@ def check_config(files: tuple[str, ...], quiet: bool, defaults: str | None) -> N
 
 @main.command("default-config")
 @_defaults_option(default="gymnasium", show_default=True, help="A Unity run has mlagents.")
-def default_config(defaults: str) -> None:
+def default_config(defaults: Defaults) -> None:
     """Print the settings that `train` uses without --config, as a file to start from."""
     from tf_policy_dists.training.settings.file import load_settings, settings_as_yaml
 

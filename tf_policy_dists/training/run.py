@@ -249,8 +249,8 @@ def _given(env: Any, env_kwargs: Any, eval_env: Any, model: Any, head: Any) -> G
         raise TypeError(f"`env_kwargs` must be a dict. Received: {env_kwargs!r}.")
     wrappers: list[str] | None = [] if isinstance(env, str) else None
     if isinstance(env, RegisteredEnv):
-        wrappers = [wrapper.text for wrapper in env.wrappers]
-    custom = "model" if model is not None else "head" if head is not None else None
+        wrappers = [getattr(wrapper, "text", "") for wrapper in env.wrappers]
+    custom: Any = "model" if model is not None else "head" if head is not None else None
     return Given(env_kwargs or {}, _is_made(env), wrappers, eval_env, custom)
 
 
