@@ -4,11 +4,14 @@ import contextlib
 import errno
 import os
 import shutil
+import tempfile
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 PathLike = str | os.PathLike[str]
+
+_DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def local_path(path: PathLike) -> Path:
@@ -70,12 +73,23 @@ def write_atomically(path: Path, content: bytes) -> None:
     replace_safely(path, lambda staging: staging.write_bytes(content))
 
 
+def check_room(folder: Path, byte_count: int) -> None:
+    """Raises the operating system's error if `folder` has no room for a file of that size."""
+    if hasattr(os, "posix_fallocate"):
+        with tempfile.TemporaryFile(dir=folder) as trial:
+            try:
+                os.posix_fallocate(trial.fileno(), 0, byte_count)
+            except OSError as error:
+                if error.errno in _DISK_IS_FULL:  # Any other: this file system can't tell.
+                    raise
+
+
 def raise_if_disk_is_full(error: BaseException, subject: object) -> None:
     """Raises an OSError that blames the disk, if that is what caused `error`.
 
     TensorFlow and HDF5 give the operating system's reason only as text, in errors of their own.
     """
-    for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+    for code in _DISK_IS_FULL:
         if os.strerror(code) in str(error):
             raise OSError(
                 code,

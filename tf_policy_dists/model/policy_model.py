@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import os
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 import keras
@@ -16,10 +14,10 @@ from tf_policy_dists.distributions.random.noise import Seed
 from tf_policy_dists.layers.training_record import KeepsTrainingRecord
 from tf_policy_dists.model import signature as signatures
 from tf_policy_dists.model.fitting import CloningModel
+from tf_policy_dists.model.keras_file import save_safely
 from tf_policy_dists.model.normalizers import behind_normalizers, missing_normalizers
 from tf_policy_dists.model.sublayers import layers_within
 from tf_policy_dists.specs.numbers import python_number
-from tf_policy_dists.storage import replace_safely
 
 # Importing any head also registers this class with Keras, so what it needs loads on first use.
 if TYPE_CHECKING:
@@ -186,13 +184,13 @@ class PolicyModel(CloningModel):
 
     def save(self, filepath: Any, overwrite: bool = True, *args: Any, **kwargs: Any) -> None:
         """As for any Keras model, but a write that fails leaves an earlier file as it was."""
-        _save_safely(super().save, filepath, overwrite, *args, **kwargs)
+        save_safely(self, super().save, filepath, overwrite, *args, **kwargs)
 
     def save_weights(
         self, filepath: Any, overwrite: bool = True, *args: Any, **kwargs: Any
     ) -> None:
         """As for any Keras model, but a write that fails leaves an earlier file as it was."""
-        _save_safely(super().save_weights, filepath, overwrite, *args, **kwargs)
+        save_safely(self, super().save_weights, filepath, overwrite, *args, **kwargs)
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
         """None, so that each output keeps the sequence mask that `model` gave it."""
@@ -263,17 +261,6 @@ class PolicyModel(CloningModel):
 
 def _normalizers_of(head: KeepsTrainingRecord) -> list[Any]:
     return list(head.training_record.normalizers.values()) if head.training_record else []
-
-
-def _save_safely(
-    save: Callable[..., None], filepath: Any, overwrite: bool, *args: Any, **kwargs: Any
-) -> None:
-    if not isinstance(filepath, str | os.PathLike) or "://" in str(filepath):
-        save(filepath, overwrite, *args, **kwargs)
-        return
-    path = Path(filepath)
-    if overwrite or not path.exists() or input(f"Overwrite {path}? [y/n] ").strip().lower() == "y":
-        replace_safely(path, lambda staging: save(str(staging), True, *args, **kwargs))
 
 
 def contract_of(

@@ -94,7 +94,7 @@ def test_an_infinity_is_wrong_only_where_it_reaches_a_product(first_step, must_b
 
 def test_an_observation_of_logits_may_hold_minus_infinity():
     policy = tpd.PolicyModel(models.logits_model([3]))
-    assert policy.act([-np.inf, 0, -np.inf]) == [1]
+    assert policy.act([-np.inf, 0, -np.inf], [True] * 3) == [1]
 
 
 @keras.saving.register_keras_serializable(package="tests")

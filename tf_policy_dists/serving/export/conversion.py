@@ -151,7 +151,10 @@ class Conversion:
             content = seal_file(self._format.convert(traced, description))
             self._try_out(self._format.open(content, self.target), list(outputs))
         except Exception as error:  # Converters and runtimes raise errors of any class.
-            raise_if_disk_is_full(error, f"a temporary file for {self.target}")
+            subject = f"a file in the temporary folder, for {self.target}"
+            raise_if_disk_is_full(error, subject)
+            if isinstance(error, OSError):
+                raise OSError(f"Can't write {subject}. Is its disk full? {error}") from error
             raise _ConversionError(error.__cause__ or error) from error
         return content
 
