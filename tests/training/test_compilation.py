@@ -44,6 +44,14 @@ def test_each_function_keeps_its_own_variables_operations_and_constants():
     assert [variable.numpy() for variable in variables] == [case[-1] for case in cases]
 
 
+def test_the_same_operations_on_a_variable_of_another_shape_see_that_shape():
+    for size in (2, 3):
+        variable = tf.Variable(tf.zeros(size))
+        # Unlike tf.shape, the raw op isn't replaced by a constant when it is traced.
+        shape_of = compiled(lambda v=variable: tf.raw_ops.Shape(input=v + 1), jit_compile=True)
+        assert shape_of().numpy().tolist() == [size]
+
+
 def megabytes_allocated():
     """What malloc has handed out. Unlike the resident size, it doesn't vary with fragmentation."""
     try:

@@ -48,7 +48,10 @@ def _program_for(traced: Any) -> Any:
     graph_def = traced.graph.as_graph_def()
     library = {function.signature.name: function for function in graph_def.library.function}
     specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in traced.inputs]
-    key = f"{specs} {_fingerprint(traced.function_def, library)}"
+    # A variable's shape isn't in any node, yet TensorFlow optimises a function for it.
+    by_handle = {variable.handle.ref(): variable.shape for variable in traced.variables}
+    shapes = [by_handle.get(tensor.ref()) for tensor in traced.captured_inputs]
+    key = f"{specs} {shapes} {_fingerprint(traced.function_def, library)}"
     if key not in _PROGRAMS:
         inputs, outputs = ([x.name for x in tensors] for tensors in (traced.inputs, traced.outputs))
         # The imported copy keeps the functions' names, but no reference to the run's networks.
