@@ -28,7 +28,7 @@ class ModelHead:
         sample: A `tf.TensorSpec` for each part of the head's action, nested like it.
         row_rank: The number of leading axes: 1 for [B], 2 for [B, T].
         has_density: Whether the head's log-probs can be trained.
-        computes_mask: Whether the model works out the head's mask, and doesn't just pass it on.
+        has_computed_limits: Whether the model works out the head's mask, or gives it row bounds.
         is_action_changed: Whether the model returns other values in place of the head's `sample`.
     """
 
@@ -39,7 +39,7 @@ class ModelHead:
     sample: Any
     row_rank: int
     has_density: bool
-    computes_mask: bool
+    has_computed_limits: bool
     is_action_changed: bool
 
     def names(self, output: str) -> Any:
@@ -138,7 +138,8 @@ def _describe_head(
         sample=tf.nest.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), output["sample"]),
         row_rank=output["valid"].shape.rank,
         has_density=call.distribution.has_density,
-        computes_mask=any(
+        has_computed_limits=isinstance(call.features, list | tuple)
+        or any(
             tf.is_symbolic_tensor(source := graphs.origin(mask)) and source.op.type != "Placeholder"
             for _, mask in leaves(call.action_mask)
         ),

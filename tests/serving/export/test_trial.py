@@ -58,6 +58,15 @@ def test_a_sound_model_that_has_no_action_for_zeros_exports(tmp_path):
     assert tpd.load_policy(tpd.export_onnx(model, tmp_path / "a.onnx")).act([7, 6, 7]) == [2]
 
 
+@pytest.mark.slow
+def test_a_model_that_divides_by_a_distance_exports(tmp_path):
+    here, goal = keras.Input((2,)), keras.Input((2,))
+    direction = (goal - here) / keras.ops.norm(goal - here, axis=-1, keepdims=True)
+    model = keras.Model([here, goal], tpd.DeterministicHead(2, project=False)(direction))
+    policy = tpd.load_policy(tpd.export_onnx(model, tmp_path / "a.onnx"))
+    assert_close(policy.run(([0, 0], [3, 4]))["params"], [0.6, 0.8])
+
+
 class Positions(keras.Layer):
     def __init__(self):
         super().__init__()

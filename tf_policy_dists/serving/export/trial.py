@@ -20,8 +20,9 @@ from tf_policy_dists.specs.names import tensor_name
 _SIZES = (64, 16, 4, 1, 84, 120, 224, 512)
 _MOST_SIZE_CHOICES = 256
 _MOST_ENTRIES = 2**24
-# Stand-ins for a float observation. A sound model may divide by it, or take its logarithm.
-_VALUES = (0.0, 1.0, -1.0, 0.5, 1e3, 1e12)
+# The ranges of made-up float observations. A sound model may divide by one, or by the distance
+# between two, or take a logarithm.
+_RANGES = ((0, 0), (0, 1), (1, 1), (-1, 0), *[(-1, 1)] * 4, (1e2, 1e3), (1e11, 1e12))
 # Past this, the product of two weights overflows float32.
 _LARGEST_FACTOR = 2.0**64
 _LONGEST_REASON = 500
@@ -89,7 +90,8 @@ def _candidates(served: ServedModel) -> Iterator[Arrays]:
     equal = [(size,) * len(opened) for size in _SIZES]
     mixed = itertools.islice(itertools.product(_SIZES, repeat=len(opened)), _MOST_SIZE_CHOICES)
     choices = dict.fromkeys([*equal, *mixed])
-    for value, sizes in itertools.product(_VALUES, choices):
+    generator = np.random.default_rng(0)
+    for (low, high), sizes in itertools.product(_RANGES, choices):
         size_of = dict(zip(opened, sizes, strict=True))
         shapes = {
             name: [1, *(size_of[name] if size is None else size for size in spec.shape[1:])]
@@ -99,7 +101,12 @@ def _candidates(served: ServedModel) -> Iterator[Arrays]:
             yield {
                 name: np.full(
                     shapes[name],
-                    fixed.get(name, value if spec.dtype.is_floating else value > 0),
+                    fixed.get(
+                        name,
+                        generator.uniform(low, high, shapes[name])
+                        if spec.dtype.is_floating
+                        else high > 0,
+                    ),
                     spec.dtype.as_numpy_dtype,
                 )
                 for name, spec in specs.items()
@@ -110,9 +117,9 @@ def _is_sound(head: ModelHead, outputs: Tensors) -> bool:
     valid, params = (outputs[tensor_name((head.prefix, key))] for key in ("valid", "params"))
     if np.all(valid):
         return True
-    # A model that works out its own mask may rightly allow nothing for a made-up observation.
-    masks_itself = head.computes_mask or np.isneginf(params).any()
-    return bool(masks_itself and np.all(params < math.inf))
+    # Such limits may rightly allow nothing for a made-up observation.
+    has_own_limits = head.has_computed_limits or np.isneginf(params).any()
+    return bool(has_own_limits and np.all(params < math.inf))
 
 
 def _broken(finding: str) -> ValueError:
