@@ -8,8 +8,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any, Self
 
-# A closed terminal, Ctrl-\, and the warnings of job schedulers. Windows lacks them.
-_OTHER_FATAL_SIGNALS = ("SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU")
+# A closed terminal, Ctrl-\, Windows' Ctrl-Break, and the warnings of job schedulers and timers.
+_OTHER_FATAL_SIGNALS = ("SIGHUP", "SIGQUIT", "SIGBREAK", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGALRM")
 
 
 class StopRequest:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import statistics
 import sys
 
@@ -58,4 +59,6 @@ class Progress(Callback):
 
 
 def _write(run: BehaviorRun, text: str) -> None:
-    tqdm.write(f"{run.behavior}, step {run.steps}: {text}", file=sys.stderr)
+    # A closed terminal, or a `tee` that Ctrl-C has ended, must not cost the run its export.
+    with contextlib.suppress(OSError):
+        tqdm.write(f"{run.behavior}, step {run.steps}: {text}", file=sys.stderr)
