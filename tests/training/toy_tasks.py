@@ -228,14 +228,14 @@ def failing_at(step, fail):
 
 
 def saved(run, kind="checkpoints"):
-    """The header and the arrays of a run's newest checkpoint."""
+    """The header and the arrays of a run's newest checkpoint, but for an unfinished rollout."""
     (folder,) = Path(run).glob(f"*/{kind}")
     path = max(folder.glob("[0-9]*"), key=lambda entry: int(entry.name))
-    arrays = {}
-    for file in sorted(path.glob("*.npz")):
+    header, arrays = json.loads((path / "checkpoint.json").read_text()), {}
+    for file in sorted(path.glob("*.npz" if header["trainer_type"] == "sac" else "state.npz")):
         with np.load(file) as archive:
             arrays |= archive
-    return json.loads((path / "checkpoint.json").read_text()), arrays
+    return header, arrays
 
 
 def export_run(run, output, *flags):

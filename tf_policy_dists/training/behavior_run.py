@@ -25,6 +25,7 @@ from tf_policy_dists.training.checkpoints.files import (
 from tf_policy_dists.training.checkpoints.header import Header, SelfPlayState
 from tf_policy_dists.training.data.actor import Actor
 from tf_policy_dists.training.data.collector import Collector, Episode, blank_trajectory
+from tf_policy_dists.training.data.trajectory import Trajectory
 from tf_policy_dists.training.envs.environment import Steps
 from tf_policy_dists.training.policy_window import PolicyWindow
 from tf_policy_dists.training.recorded_statistics import RecordedStatistics
@@ -82,15 +83,31 @@ class BehaviorRun:
         self.statistics, self.has_lessons_left = RecordedStatistics(), False
         self._wants_stop = self._is_stopped = False
         self._counted_steps = self._updates = 0
-        self._saved_progress: tuple[int, SelfPlayState | None] | None = None
+        self._saved_progress: tuple[int, int, SelfPlayState | None] | None = None
+        # The steps that were too few for an on-policy update when the run last ended.
+        self._rollout: state.Arrays = {}
 
     @property
     def is_done(self) -> bool:
         return self._is_stopped or self.steps >= self.settings.max_steps
 
     @property
+    def steps_until_update(self) -> int:
+        collected = self._rollout_size + self.collector.waiting + self.collector.padding
+        return self.algorithm.steps_per_update - collected
+
+    @property
     def is_update_due(self) -> bool:
-        return self.collector.waiting + self.collector.padding >= self.algorithm.steps_per_update
+        return self.steps_until_update <= 0 < self.collector.waiting
+
+    @property
+    def _rollout_size(self) -> int:
+        return len(self._rollout.get("replay/rewards", ()))
+
+    @property
+    def _keeps_rollout(self) -> bool:
+        """Several workers stop only at an update, and count no step before it."""
+        return self.algorithm.is_on_policy and self._cluster.size == 1
 
     def stop(self) -> None:
         """Ends this behaviour's training as if it had had all its steps.
@@ -122,13 +139,14 @@ class BehaviorRun:
             strength = extrinsic.strength if extrinsic else 1.0
             if (steps := state.replay_steps(newest, blank, strength)) is not None:
                 self.algorithm.replay_buffer.add(steps)
+        rollout = checkpoint.replay_arrays() if self._keeps_rollout else {}
         if self.window is not None and checkpoint.header.self_play is not None:
             try:
                 self.window.restore(checkpoint.header.self_play, saved.arrays)
             except (KeyError, ValueError) as error:
                 raise checkpoint.damaged(error) from error
         saved.restore(lambda _: True)
-        self.steps = checkpoint.header.steps
+        self.steps, self._rollout = checkpoint.header.steps, rollout
         self._saved_progress = self._progress() if is_newest else None
         self.returns.extend(checkpoint.header.returns)
 
@@ -185,6 +203,7 @@ class BehaviorRun:
 
     def play_on(self, steps: Steps) -> None:
         """Follows the agents of a finished behaviour, so that they act while others finish."""
+        self._set_rollout_aside()
         self.collector.keeps_steps = False
         self.collector.receive(steps)
 
@@ -194,7 +213,7 @@ class BehaviorRun:
         Raises:
             FloatingPointError: If the update isn't finite. The last good weights are then restored.
         """
-        trajectory = self.collector.drain()
+        trajectory = self._drain()
         self._auxiliary.observe(trajectory)
         if metrics := self.algorithm.update(trajectory, self.steps, self.random):
             metrics |= self._auxiliary.update(trajectory, self.steps, self.random)
@@ -213,6 +232,8 @@ class BehaviorRun:
         Raises:
             FloatingPointError: If a variable isn't finite, after saving the last good weights.
         """
+        if self.is_done:
+            self._set_rollout_aside()
         if self._saved_progress == self._progress():
             return
         base = self.folder / CHECKPOINTS
@@ -227,7 +248,9 @@ class BehaviorRun:
     def write_to(self, base: Path, keep: int, with_replay: bool, **header: Any) -> None:
         """Adds a checkpoint to the folder `base`. `header` holds further entries of its header."""
         arrays, buffer = self._finite_values(), self.algorithm.replay_buffer
-        replay = state.replay_arrays(buffer.oldest_first()) if with_replay and buffer else {}
+        replay: state.Arrays = {}
+        if with_replay:
+            replay = state.replay_arrays(buffer.oldest_first()) if buffer else self._rollout
         if self.window is not None:
             arrays |= self.window.arrays()
             header["self_play"] = self.window.state()
@@ -235,9 +258,19 @@ class BehaviorRun:
         full_header = self.header.model_copy(update=header)
         write_checkpoint(base, full_header, arrays, replay, self.model, keep)
 
-    def _progress(self) -> tuple[int, SelfPlayState | None]:
+    def _drain(self) -> Trajectory:
+        """Takes every step that awaits an update."""
+        steps, earlier, self._rollout = self.collector.drain(), self._rollout, {}
+        return state.with_earlier_steps(earlier, steps) if earlier else steps
+
+    def _set_rollout_aside(self) -> None:
+        """Keeps a finished run's waiting steps for a resume, so that short stretches add up."""
+        if self._keeps_rollout and self.collector.waiting:
+            self._rollout = state.replay_arrays(self._drain())
+
+    def _progress(self) -> tuple[int, int, SelfPlayState | None]:
         """An opponent's ratings and counters change while its step count stands still."""
-        return self.steps, None if self.window is None else self.window.state()
+        return self.steps, self._rollout_size, None if self.window is None else self.window.state()
 
     def _signal_difference(self, checkpoint: Checkpoint) -> Difference | None:
         return signal_difference(checkpoint.header.reward_signals, self.header.reward_signals)

@@ -29,13 +29,14 @@ def run_loop(environment: Environment, behaviors: Behaviors, seed: int, stop: St
         if stop.is_made:
             behaviors.stop()
         if behaviors.are_done():
-            break
+            return
         if behaviors.wants_reset:
             behaviors.abandon_episodes()
             seed = int(np.random.default_rng(seed).integers(2**30))
             all_steps = _call_environment(environment.reset, seed, stop)
         else:
             all_steps = _call_environment(environment.step, actions, stop)
+    behaviors.stop()
 
 
 def _call_environment(

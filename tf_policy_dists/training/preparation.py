@@ -189,7 +189,7 @@ def _warn_if_it_may_not_learn(run: BehaviorRun) -> None:
             run.behavior,
         )
     max_steps, buffer_size = run.settings.max_steps, run.settings.hyperparameters.buffer_size
-    fewest_steps = buffer_size / run.algorithm.sequence_length  # The rest may be padding.
+    fewest_steps = run.steps_until_update / run.algorithm.sequence_length  # Padding counts too.
     if run.steps >= max_steps:
         logger.warning(
             "%s has had its %d steps. To train it further, raise max_steps.",

@@ -1,5 +1,6 @@
 """However a run ends, its work is saved, and whatever is saved is used."""
 
+import io
 import os
 import shutil
 import signal
@@ -11,7 +12,17 @@ import numpy as np
 import pytest
 
 import tf_policy_dists as tpd
-from tests.training.toy_tasks import Aim, Guess, config, failing_at, file_contents, saved
+from tests.training.toy_tasks import (
+    SIGN,
+    Aim,
+    Crowd,
+    Guess,
+    config,
+    failing_at,
+    file_contents,
+    saved,
+)
+from tf_policy_dists.training.envs.environment import Agents, Behavior, Steps
 
 pytestmark = pytest.mark.slow
 PLAIN = config(max_steps=256, jit_compile=False)
@@ -90,6 +101,60 @@ def test_sac_resumes_with_its_experience(train, setting, kept):
     # One update for each 8 steps, once the buffer holds a batch.
     assert saved("results/Aim")[1]["optimizer/iteration"] - updates == (3 if kept else 0)
     assert sorted(path.parent.name for path in Path("results").rglob("replay.npz")) == kept
+
+
+class Team(Crowd):
+    """Each step is a whole episode of one group of `size` agents, who earn `size` each."""
+
+    def __init__(self, size):
+        self.size, self.behaviors = size, {"Team": Behavior(SIGN, Guess.action_space)}
+
+    def reset(self, seed):
+        return {"Team": Steps(self._agents())}
+
+    def step(self, actions):
+        ended = self._agents()._replace(truncated=np.zeros(self.size, bool))
+        return {"Team": Steps(self._agents(), ended)}
+
+    def _agents(self):
+        ones = np.ones(self.size)
+        return Agents(range(self.size), ones[:, None], ones * self.size, groups=ones)
+
+
+@pytest.mark.parametrize("trainer_type", ["ppo", "poca"])
+def test_stretches_that_are_shorter_than_a_rollout_add_up(train, trainer_type):
+    class Watch(tpd.Callback):
+        def on_start(self, run):
+            update = run.algorithm.update
+            run.algorithm.update = lambda steps, *rest: seen.append(steps) or update(steps, *rest)
+
+    class Interrupt(Watch):
+        def on_step(self, run):
+            if run.steps == 96:
+                signal.raise_signal(signal.SIGINT)
+
+    seen = []
+    train(Team(2), config(trainer_type, max_steps=48, checkpoint_interval=48, jit_compile=False))
+    assert train(Team(4), resume=True, max_steps=1000, callbacks=[Interrupt()]).steps == 96
+    train(Team(1), resume=True, max_steps=136, callbacks=[Watch()])
+
+    (steps,) = seen
+    sizes = [2] * 48 + [4] * 48 + [1] * 32
+    assert steps.rewards.tolist() == sizes
+    assert len(set(steps.agent_ids)) == 128
+    if trainer_type == "poca":
+        assert steps.group.members.is_present.sum(axis=1).tolist() == sizes
+    assert saved("results/Crowd")[1]["optimizer/iteration"] == 4 * 2
+    assert [path.parent.name for path in Path("results").rglob("replay.npz")] == ["4"]
+
+
+def test_a_closed_terminal_does_not_prevent_the_export(train, monkeypatch):
+    class Closed(io.StringIO):
+        def write(self, text):
+            raise BrokenPipeError
+
+    monkeypatch.setattr(sys, "stderr", Closed())
+    assert train(Guess, PLAIN, max_steps=8, progress=True, export_dir="out").export_path.is_dir()
 
 
 def twice(number):

@@ -1,7 +1,7 @@
 """Checkpoints on disk: numbered folders that appear whole or not at all.
 
 Each holds `checkpoint.json` (the header), `state.npz` (every variable, by name) and `policy.keras`,
-and may hold `replay.npz` (the replay buffer).
+and may hold `replay.npz` (the replay buffer, or the steps of an unfinished rollout).
 """
 
 from __future__ import annotations

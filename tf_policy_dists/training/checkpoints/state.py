@@ -5,9 +5,11 @@ from __future__ import annotations
 import itertools
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import keras
 import numpy as np
+import optree
 
 from tf_policy_dists.specs.names import leaves
 from tf_policy_dists.training.checkpoints import format_1
@@ -39,7 +41,35 @@ def assign(variables: Variables, values: Mapping[str, np.ndarray]) -> None:
 
 def replay_arrays(steps: Trajectory) -> Arrays:
     """The arrays of `steps`, under their names in a checkpoint. They are not copies."""
-    return {"/".join(map(str, ("replay", *path))): array for path, array in leaves(steps._asdict())}
+    return {_replay_name(path): array for path, array in leaves(steps._asdict())}
+
+
+def with_earlier_steps(earlier: Arrays, steps: Trajectory) -> Trajectory:
+    """`steps`, after the `replay_arrays` of those that the run collected before it was resumed."""
+    # Both collectors numbered their episodes from 0.
+    ids = earlier["replay/agent_ids"]
+    earlier = earlier | {"replay/agent_ids": ids - ids.max() - 1}
+
+    def join(path: tuple[Any, ...], later: np.ndarray) -> np.ndarray:
+        parts = [earlier[_replay_name(path)], later]
+        if parts[0].shape[1:] != later.shape[1:]:
+            places = max(part.shape[1] for part in parts)
+            parts = [_with_places(part, places) for part in parts]
+        return np.concatenate(parts)
+
+    arrays: Any = steps._asdict()
+    return Trajectory(**optree.tree_map_with_path(join, arrays))  # type: ignore[arg-type]
+
+
+def _with_places(members: np.ndarray, places: int) -> np.ndarray:
+    """Pads an array of `Members` to more places: `is_present` with False, others with a member."""
+    padding = [(0, 0), (0, places - members.shape[1]), *[(0, 0)] * (members.ndim - 2)]
+    is_flags = members.ndim == 2 and members.dtype == bool
+    return np.pad(members, padding) if is_flags else np.pad(members, padding, "edge")
+
+
+def _replay_name(path: Iterable[Any]) -> str:
+    return "/".join(map(str, ("replay", *path)))
 
 
 def replay_steps(
