@@ -152,8 +152,18 @@ def test_a_group_reward_outweighs_the_penalties_of_those_who_left():
     assert scene.step(ends={"A": {3: 0}}, group_reward=1) == [([11], 1)]
 
 
-def test_a_team_without_a_group_never_loses_a_game_that_its_scorer_wins():
+@pytest.mark.parametrize("losers", [[0] * 3, [-0.01] * 3, [-1] * 3, [-1]], ids=str)
+@pytest.mark.parametrize(("winner", "loser", "score"), [("A", "B", 1), ("B", "A", 0)])
+def test_a_team_without_a_group_wins_once_if_only_its_scorer_is_paid(winner, loser, score, losers):
     scene = Scene(A=0, B=1)
-    scene.step({"A": [1, 2, 3], "B": [11, 12, 13]})
-    ends = {"A": {1: 1, 2: -0.01, 3: -0.01}, "B": dict.fromkeys([11, 12, 13], -0.01)}
-    assert sorted(score for _, score in scene.step(ends=ends)) == [0.5, 0.5, 1]
+    ends = {winner: {1: 1, 2: -0.01, 3: -0.01}, loser: dict(enumerate(losers, 11))}
+    scene.step({name: list(rewards) for name, rewards in ends.items()})
+    assert [result for _, result in scene.step(ends=ends)] == [score]
+    assert list(scene.referee.close()) == []
+
+
+def test_a_small_loss_counts_beside_another_games_large_win():
+    scene = Scene(A=0, B=1)
+    scene.step({"A": [1, 2], "B": [11, 12]})
+    ends = {"A": {1: 50, 2: -1}, "B": {11: -50, 12: 1}}
+    assert scene.step(ends=ends) == [([11], 1), ([12], 0)]

@@ -15,6 +15,9 @@ from tf_policy_dists.training.sides import Side, Sides
 # The dict is an ordered set, so that one seed gives the same ratings to the last bit.
 _Lineup = dict[tuple[str, Rating | None], None]
 
+# A penalty below this share of what a teammate wins at the same step is a cost of playing.
+_SMALL_PENALTY = 0.1
+
 
 class Verdict(NamedTuple):
     """One game, as far as it was between the learning team and one other team.
@@ -33,14 +36,19 @@ class Verdict(NamedTuple):
 
 
 class _Ending(NamedTuple):
-    """A side that has ended, in a game whose other side is yet to be found."""
+    """A side that has ended, in a game whose other side is yet to be found.
+
+    Attributes:
+        absent_lineup: Who would have played the other side, if that never gets a turn.
+        is_scorers_mate: Whether it seems to be a part of another side's win, which is rated anyway.
+    """
 
     team: int
     time: int
     reward: float
     lineup: _Lineup
-    # Who would have played the other side, if that never gets a turn.
     absent_lineup: _Lineup
+    is_scorers_mate: bool
 
 
 class Referee:
@@ -83,7 +91,8 @@ class Referee:
     def close(self) -> Iterator[Verdict]:
         """The verdicts on the endings that still wait for their other side."""
         for endings in self._unpaired.values():
-            yield from map(self._judge_endings, endings)
+            for ending in endings:
+                yield from self._judge_endings(ending)
 
     def _judge_game(self, result: GameResult, lineup: _Lineup) -> Iterator[Verdict]:
         never_moved = result.returns.keys() - {name for name, _ in lineup}
@@ -103,12 +112,21 @@ class Referee:
             self._lineups[member.side][self._player(member.behavior, member.id)] = None
         lineups = {side: self._lineups.pop(side) for side in ended}
         time, rivals = self._sides.time, self._rival_teams()
+        finished = [side for side in ended if side.cut_short_at != time]
+        mates = _mates_of_scorers(finished)
         for rival in rivals:
             ours, theirs = self._present_lineup(None), self._present_lineup(rival)
             new = [
-                _Ending(x.team, time, x.final_reward, lineup, ours if x.team == rival else theirs)
-                for x, lineup in lineups.items()
-                if x.cut_short_at != time and (x.team == rival or x.team not in rivals) and ours
+                _Ending(
+                    side.team,
+                    time,
+                    side.final_reward,
+                    lineups[side],
+                    absent_lineup=ours if side.team == rival else theirs,
+                    is_scorers_mate=side in mates,
+                )
+                for side in finished
+                if ours and (side.team == rival or side.team not in rivals)
             ]
             yield from self._pair(new, self._unpaired[rival])
             yield from self._stop_waiting(rival, rivals)
@@ -123,7 +141,7 @@ class Referee:
             if others := [x for x in (*new, *earlier) if x.team != ending.team]:
                 other = min(others, key=lambda x: abs(x.reward + ending.reward))
                 (new if other in new else unpaired).remove(other)
-                yield self._judge_endings(ending, other)
+                yield from self._judge_endings(ending, other)
             else:
                 unpaired.append(ending)
 
@@ -137,14 +155,17 @@ class Referee:
         self._unpaired[rival] = []
         for ending in unpaired:
             if ending.time < (ours_since if ending.team == rival else theirs_since):
-                yield self._judge_endings(ending)
+                yield from self._judge_endings(ending)
             else:
                 self._unpaired[rival].append(ending)
 
-    def _judge_endings(self, ending: _Ending, other: _Ending | None = None) -> Verdict:
+    def _judge_endings(self, ending: _Ending, other: _Ending | None = None) -> Iterator[Verdict]:
+        both = [ending, other] if other else [ending]
+        if any(x.is_scorers_mate for x in both) and all(x.reward <= 0 for x in both):
+            return
         lineup = ending.lineup | (other.lineup if other else ending.absent_lineup)
         score, rivals = _score(ending.reward, other.reward if other else 0.0), self._rival_teams()
-        return Verdict(
+        yield Verdict(
             [name for name, rating in lineup if rating is None],
             [rating for _, rating in lineup if rating is not None],
             1 - score if ending.team in rivals else score,
@@ -165,6 +186,18 @@ class Referee:
     def _player(self, behavior: str, id_: int | None = None) -> tuple[str, Rating | None]:
         opponent = self._opponents.get(behavior)
         return behavior, None if opponent is None else opponent.rating_of(id_)
+
+
+def _mates_of_scorers(sides: Sequence[Side]) -> set[Side]:
+    """The lone agents that end with a small penalty, at the step at which a teammate wins.
+
+    A team without a group may pay only its scorer. Taken alone, each mate would look like a loser.
+    """
+    lone = [side for side in sides if len(side.last_rewards) == 1]
+    prizes: dict[int, float] = collections.defaultdict(float)
+    for side in lone:
+        prizes[side.team] = max(prizes[side.team], side.final_reward)
+    return {side for side in lone if 0 < -side.final_reward < _SMALL_PENALTY * prizes[side.team]}
 
 
 def _score(own: float, other: float) -> float:
