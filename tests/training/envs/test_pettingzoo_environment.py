@@ -236,6 +236,12 @@ def test_a_group_whose_rewards_always_cancel_out_is_refused():
     play(Simultaneous(["p_0", "p_1"], [transfer, {"rewards": {"p_0": 1}}]), 200, settings=POCA)
 
 
+def test_mates_may_pass_rewards_to_each_other_long_before_the_group_earns_any(notices):
+    moves = [{"rewards": {"p_0": 1, "p_1": -1}}] * 20 + [{"rewards": {"p_0": 1}}]
+    play(functools.partial(Simultaneous, ["p_0", "p_1"], moves), 22, 8, POCA)
+    assert "cancel out" not in notices.text
+
+
 @BOTH
 def test_every_game_has_a_seed_that_follows_from_the_runs(kind):
     def seeds():

@@ -20,6 +20,7 @@ from tf_policy_dists.training.envs.environment import (
     Environment,
     GameResult,
     Steps,
+    compare_returns,
 )
 from tf_policy_dists.training.envs.gymnasium_api import ActionWriter, stack
 from tf_policy_dists.training.envs.gymnasium_environment import check_render_mode
@@ -31,9 +32,8 @@ from tf_policy_dists.training.settings.schema import Settings
 
 logger = logging.getLogger(__name__)
 
-
-# After this many rewards that cancel out within a group, and no others, its agents are opponents.
-_MOST_CANCELLED_REWARDS = 100
+# If a group's returns cancel out in this many games, and no group earns anything, they are rivals.
+_MOST_CANCELLED_GAMES = 100
 
 
 @dataclasses.dataclass(slots=True)
@@ -121,7 +121,7 @@ class PettingZooEnvironment(Environment):
         self.behaviors: dict[str, Behavior] = {}
         self._settings: Settings | None = None
         self._ids, self._group_numbers = itertools.count(), itertools.count(1)
-        self._time = self._cancelled_rewards = 0
+        self._time = self._cancelled_games = 0
         self._pays_leavers = self._has_paid_a_group = False
 
     def first_game(self) -> Any:
@@ -244,32 +244,36 @@ class PettingZooEnvironment(Environment):
             self._pays_leavers = True
             if agent in game.held_exits:
                 game.held_exits[agent][0].reward += reward
-        by_group: dict[Hashable, dict[Agent, float]] = defaultdict(dict)
         for agent, reward in (rewards.by_agent | rewards.for_leavers).items():
             game.returns[agent] += reward
-            if reward and (group := self._roles[agent].group) is not None:
+            if (group := self._roles[agent].group) is not None:
                 game.groups[group].total += reward
-                by_group[group][agent] = reward
-        for earned in by_group.values():
-            self._check_cooperation(earned)
 
-    def _check_cooperation(self, earned: Mapping[Agent, float]) -> None:
+    def _check_cooperation(self, game: _Game) -> None:
         """A group learns from the sum of its rewards, so opponents in one group learn nothing."""
-        if sum(earned.values()):
-            self._has_paid_a_group = True
+        self._has_paid_a_group |= any(compare_returns(x.total, 0) for x in game.groups.values())
+        if self._has_paid_a_group:
             return
-        self._cancelled_rewards += 1
+        returns = {
+            agent: total
+            for agent, total in game.returns.items()
+            if total and self._roles[agent].group is not None
+        }
+        if not returns:
+            return
+        self._cancelled_games += 1
         fault = (
-            f"In {self.name}, the rewards of one group cancel out: {earned}. If these agents are "
+            f"In {self.name}, the returns of one group cancel out: {returns}. If these agents are "
             "opponents, add self_play, or put them on two teams with the setting `agents`."
         )
-        if self._cancelled_rewards == 1:
+        if self._cancelled_games == 1:
             logger.warning("%s", fault)
-        elif self._cancelled_rewards == _MOST_CANCELLED_REWARDS and not self._has_paid_a_group:
+        elif self._cancelled_games == _MOST_CANCELLED_GAMES:
             raise ValueError(f"POCA has had no reward to learn from. {fault}")
 
     def _finish(self, game: _Game) -> GameResult:
         self._report_exits(game, list(game.held_exits))
+        self._check_cooperation(game)
         by_behavior, by_team = defaultdict(list), defaultdict(list)
         for agent, total in game.returns.items():
             by_behavior[self._roles[agent].behavior].append(total)
