@@ -89,6 +89,24 @@ def test_a_last_observation_may_equal_the_next_first_one(options):
     envs.close()
 
 
+def test_an_observation_may_be_a_row_of_a_constant_table():
+    class Ring(gymnasium.Env):
+        observation_space, action_space = VECTOR, spaces.Discrete(2)
+        table = np.eye(2, dtype=np.float32)
+
+        def reset(self, *, seed=None, options=None):
+            self.steps = 0
+            return self.table[0], {}
+
+        def step(self, action):
+            self.steps += 1
+            return self.table[self.steps % 2], 0.0, False, self.steps == 2, {}
+
+    envs = AsyncVectorEnv([Ring], autoreset_mode=SAME_STEP)
+    assert play(open_environment(envs), 2)[-1].ended.observations.tolist() == [[1, 0]]
+    envs.close()
+
+
 class Simulator(VectorEnv):
     """Two copies that count to 3, modulo `period`, and then reset in the same step."""
 

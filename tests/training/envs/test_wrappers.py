@@ -23,6 +23,11 @@ def holding(wrapper, env, **attributes):
     return wrapped
 
 
+class Resetting(gymnasium.Wrapper):
+    def reset(self, **options):
+        return self.env.reset(**options)
+
+
 def normalized_game():
     statistics = {"first": RunningMeanStd(shape=(2,))}
     return holding(BaseParallelWrapper, None, by_agent=statistics)
@@ -39,7 +44,7 @@ NORMALIZED = {
         wrappers.vector.NormalizeObservation(SyncVectorEnv([Fixed]))
     ),
     "by hand": lambda: holding(gymnasium.ObservationWrapper, Fixed(), n=0, mean=0.0, m2=0.0),
-    "another name": lambda: holding(gymnasium.Wrapper, Fixed(), scale=RunningMeanStd(shape=(2,))),
+    "another name": lambda: holding(Resetting, Fixed(), scale=RunningMeanStd(shape=(2,))),
     "game": normalized_game,
 }
 
@@ -64,6 +69,7 @@ def test_frozen_statistics_can_be_played_behind_but_not_trained_behind():
     env.obs_rms.mean[:], env.update_running_mean = 5, False
     (step,) = play(open_environment(env, evaluates=True), 1)
     np.testing.assert_allclose(step.deciding.observations, [[0, 2]], rtol=1e-6)
+    play(open_environment(lambda: env, subprocesses=True, evaluates=True), 1)
     with pytest.raises(ValueError, match="running statistics"):
         open_environment(env).__enter__()
 
@@ -74,7 +80,10 @@ def test_frozen_statistics_can_be_played_behind_but_not_trained_behind():
         lambda: wrappers.NormalizeReward(Fixed()),
         lambda: wrappers.RecordEpisodeStatistics(wrappers.FrameStackObservation(Fixed(), 2)),
         lambda: holding(gymnasium.ObservationWrapper, Fixed(), mean=np.ones(2), std=np.ones(2)),
-        lambda: holding(gymnasium.Wrapper, Fixed(), lengths=RunningMeanStd()),
+        lambda: holding(Resetting, Fixed(), lengths=RunningMeanStd()),
+        lambda: holding(gymnasium.ObservationWrapper, Fixed(), mean=0.5, std=0.2, n=4),
+        # A bonus for novelty keeps statistics of observations that it doesn't change.
+        lambda: holding(gymnasium.RewardWrapper, Fixed(), obs_rms=RunningMeanStd(shape=(2,))),
     ],
 )
 def test_other_statistics_and_fixed_scales_are_accepted(make):

@@ -59,12 +59,14 @@ class LastObservations:
 
     def __init__(self, envs: VectorEnv, name: str, mode: AutoresetMode | None) -> None:
         self._envs, self._base, self._name = envs, envs.unwrapped, name
+        # Stand-ins for a SyncVectorEnv's copies, used only during `step`, as it is the user's.
         self._copying: list[Any] | None = None
         self._needs_replay = False
         if mode is AutoresetMode.SAME_STEP:
             if isinstance(self._base, SyncVectorEnv):
                 self._copying = list(map(_CopiesLastStep, self._base.envs))
             self._needs_replay = isinstance(self._base, AsyncVectorEnv)
+        # Gymnasium's own two are settled by the above. Any other simulator can only be watched.
         self._can_be_watched = not isinstance(self._base, SyncVectorEnv | AsyncVectorEnv)
         # The parts that have once been seen to survive a reset, by their position.
         self._sound_parts: set[int] = set()
@@ -104,13 +106,13 @@ class LastObservations:
                 "instead, or use AutoresetMode.NEXT_STEP."
             )
         paths, parts, _ = optree.tree_flatten_with_path(last)
-        are_equal = list(map(np.array_equal, parts, optree.tree_leaves(first)))
-        if any(are_equal):
+        is_repeated = list(map(np.array_equal, parts, optree.tree_leaves(first)))
+        if any(is_repeated):
             self.check_by_replay()
         if not self._can_be_watched:
             return
         for position, path in enumerate(paths):
-            if not are_equal[position]:
+            if not is_repeated[position]:
                 self._sound_parts.add(position)
                 self._suspects.pop(position, None)
             elif position not in self._sound_parts:
@@ -181,22 +183,25 @@ def _is_overwritten_in_replay(
     """Plays a copy's first episode again in this process, and sees what a reset does to its end."""
     with contextlib.closing(make()) as env:
         env.reset(seed=seed)
-        seen = []
+        given = []  # The environment's own arrays, each with the values that it held at its step.
         for action in actions:
             observation, _, terminated, truncated, info = env.step(action)
-            seen.append(copy.deepcopy(_parts(observation, info)))
+            given += [(array, array.copy()) for array in _arrays(_parts(observation, info))]
             if terminated or truncated:
                 break
-        first = _parts(*env.reset())
-        for position, part in enumerate(_parts(observation, info)):
-            # An array that the reset returns too is overwritten whenever an episode ends elsewhere.
-            is_reused = any(np.shares_memory(part, each) for each in _arrays(first))
-            earlier = seen if is_reused else seen[-1:]
-            if not all(np.array_equal(part, parts[position]) for parts in earlier):
-                return True
-    return False
+        last = copy.deepcopy(_parts(observation, info))
+        first = _arrays(_parts(*env.reset()))
+        # An episode that ends where the next starts hides the overwriting, but earlier steps don't.
+        return not are_equal(last, _parts(observation, info)) or any(
+            np.shares_memory(array, reused) and not np.array_equal(array, values)
+            for array, values in given
+            for reused in first
+        )
 
 
-def _parts(observation: Any, info: Any) -> list[Any]:
-    pair: Any = observation, info.get(MASK_KEY)
-    return optree.tree_leaves(pair, none_is_leaf=True)
+def _parts(observation: Any, info: Any) -> Any:
+    return observation, (info or {}).get(MASK_KEY)
+
+
+def are_equal(first: Any, second: Any) -> bool:
+    return all(map(np.array_equal, optree.tree_leaves(first), optree.tree_leaves(second)))

@@ -14,7 +14,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from tf_policy_dists.spaces.observation_checks import IndexCheck, check_observation_space
 from tf_policy_dists.training.envs import gymnasium_api as api
-from tf_policy_dists.training.envs.autoreset import LastObservations, autoreset_mode
+from tf_policy_dists.training.envs.autoreset import LastObservations, are_equal, autoreset_mode
 from tf_policy_dists.training.envs.copies import refuse_shared_objects
 from tf_policy_dists.training.envs.environment import Agents, Behavior, Environment, Steps
 from tf_policy_dists.training.envs.gymnasium_environment import check_render_mode
@@ -199,7 +199,7 @@ class GymnasiumVectorEnvironment(Environment):
             final_infos.append(info if _TERMINAL_KEY in info else final_info)
             if is_cut:
                 self._last_observations.check_truncation(final, batch, observations[-1], first)
-                if masks[-1] is not None and _are_equal(masks[-1], next_masks[agent]):
+                if masks[-1] is not None and are_equal(masks[-1], next_masks[agent]):
                     self._last_observations.check_by_replay()
         return api.stack(observations), masks, final_infos
 
@@ -249,10 +249,6 @@ def _explaining_pipes(envs: VectorEnv) -> Iterator[None]:
             f"sent between processes: {error}. Remove that, or pass the function that makes one "
             "copy, with subprocesses=True."
         ) from error
-
-
-def _are_equal(first: Any, second: Any) -> bool:
-    return all(map(np.array_equal, optree.tree_leaves(first), optree.tree_leaves(second)))
 
 
 def _spaces_of_copy(envs: VectorEnv) -> tuple[Any, Any]:

@@ -97,7 +97,7 @@ def open_environment(
         render: Whether copies made from an id must be able to `render`. Implies `defer_resets`.
         defer_resets: Whether a copy in this process stays at the end of its episode until the
             next step. That suits a caller that resets each episode itself.
-        evaluates: Whether a policy is only scored here, and learns nothing.
+        evaluates: Whether a policy only plays here, and learns nothing.
     """
     defer_resets = defer_resets or render
     with contextlib.ExitStack() as stack:
@@ -122,7 +122,9 @@ def open_environment(
         make = _maker(env, env_kwargs, render)
         copies: LocalCopies | SubprocessCopies
         if subprocesses:
-            make_in_worker = functools.partial(_make_in_worker, make, _registered_specs(env))
+            make_in_worker = functools.partial(
+                _make_in_worker, make, _registered_specs(env), evaluates
+            )
             copies, originals = SubprocessCopies(make_in_worker, num_envs, env_kwargs), []
         else:
             originals = [checked(make()) for _ in range(num_envs)]
@@ -203,11 +205,11 @@ def _registered_specs(env: Any) -> list[EnvSpec]:
     return [spec for key, spec in registered if name in (key, key.rpartition("-v")[0])]
 
 
-def _make_in_worker(make: Callable[[], Any], specs: Sequence[EnvSpec]) -> Any:
+def _make_in_worker(make: Callable[[], Any], specs: Sequence[EnvSpec], evaluates: bool) -> Any:
     # A process that isn't forked lacks an id that the program registered as it ran.
     for spec in specs:
         gymnasium.registry.setdefault(spec.id, spec)
-    refuse_running_statistics(made := make(), allows_frozen=False)
+    refuse_running_statistics(made := make(), allows_frozen=evaluates)
     return made
 
 

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from gymnasium import ObservationWrapper
+from gymnasium import ObservationWrapper, Wrapper
 from gymnasium.envs.registration import EnvSpec
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorObservationWrapper
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorObservationWrapper, VectorWrapper
 
 from tf_policy_dists.training.run_record import as_text
 
@@ -60,7 +60,8 @@ def refuse_running_statistics(env: Any, allows_frozen: bool) -> None:
                 "that learned behind it, restore its statistics and set update_running_mean=False."
                 if allows_frozen
                 else "Remove the wrapper, and set `normalize: true` in network_settings, which "
-                "keeps the statistics inside the policy."
+                "keeps the statistics inside the policy. A run that began behind the wrapper "
+                "can be exported, but not resumed: start a new one."
             )
             raise ValueError(
                 f"{name} normalises observations by running statistics, which no checkpoint or "
@@ -69,6 +70,8 @@ def refuse_running_statistics(env: Any, allows_frozen: bool) -> None:
 
 
 def _has_observation_statistics(layer: Any) -> bool:
+    if getattr(type(layer), "reset", None) in (Wrapper.reset, VectorWrapper.reset):
+        return False  # It passes first observations on unchanged, so it normalises none.
     own = getattr(layer, "__dict__", {})
     if any(own.get(name) is not None for name in _OBSERVATION_STATISTICS):
         return True
@@ -87,14 +90,15 @@ def _has_observation_statistics(layer: Any) -> bool:
 
 
 def _running_means(holder: Any) -> list[Any]:
-    """The means that `holder` keeps beside a spread and a count, as `RunningMeanStd` does."""
+    """The means that `holder` keeps beside a variance and a count, as `RunningMeanStd` does."""
     fields = {} if isinstance(holder, type) else getattr(holder, "__dict__", {})
 
     def named(words: str) -> list[Any]:
         pattern = f"_*(obs_|observation_|running_)*({words})s?"
         return [x for key, x in fields.items() if re.fullmatch(pattern, str(key), re.IGNORECASE)]
 
-    is_running = named("var|variance|std|m2") and named("count|n|num_steps")
+    # `std` isn't a sign: a fixed scaling keeps one too, while an update needs the squares.
+    is_running = named("var|variance|m2|s") and named("count|n|num_steps")
     return named("mean") if is_running else []
 
 
