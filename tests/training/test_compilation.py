@@ -45,11 +45,12 @@ def test_each_function_keeps_its_own_variables_operations_and_constants():
 
 
 def test_the_same_operations_on_a_variable_of_another_shape_see_that_shape():
-    for size in (2, 3):
-        variable = tf.Variable(tf.zeros(size))
+    def shape_of(variable):
         # Unlike tf.shape, the raw op isn't replaced by a constant when it is traced.
-        shape_of = compiled(lambda v=variable: tf.raw_ops.Shape(input=v + 1), jit_compile=True)
-        assert shape_of().numpy().tolist() == [size]
+        return compiled(lambda: tf.raw_ops.Shape(input=variable + 1), jit_compile=True)()
+
+    for size in (2, 3):
+        assert shape_of(tf.Variable(tf.zeros(size))).numpy().tolist() == [size]
 
 
 def megabytes_allocated():
