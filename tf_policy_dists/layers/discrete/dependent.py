@@ -109,8 +109,9 @@ class DependentCategoricalHead(BranchedHead):
 
     def make_distribution(self, params: tf.Tensor, action_mask: Any) -> DependentCategorical:
         own, weights = params[..., : self.projection_size], self._weights_for(params)
-        options = (self.branches, action_mask, self.mask_parents, *weights)
-        distribution = DependentCategorical(own, *options)
+        distribution = DependentCategorical(
+            own, self.branches, action_mask, self.mask_parents, *weights
+        )
         distribution.params = params
         return distribution
 
