@@ -141,7 +141,7 @@ def register_trainer_type(name: str, hyperparameters: type[Hyperparameters]) -> 
     TRAINER_TYPES[name] = pydantic.create_model(
         f"{name.title()}Settings",
         __base__=BehaviorSettings,
-        trainer_type=(Literal[name], name),
+        trainer_type=(Literal[name], name),  # type: ignore[arg-type]
         hyperparameters=(hyperparameters, Field(default_factory=dict, validate_default=True)),
     )
 

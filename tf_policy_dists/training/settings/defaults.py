@@ -72,18 +72,18 @@ def behavior_defaults(
 
     batch_size = _count(stated, "hyperparameters", "batch_size")
     buffer_size = _count(stated, "hyperparameters", "buffer_size")
-    has_memory = _at(stated, "network_settings", "memory") is not None
-    if has_memory:
-        length = _count(stated, "network_settings", "memory", "sequence_length")
+    length = 0
+    if (stated_memory := _at(stated, "network_settings", "memory")) is not None:
         longest = Memory().sequence_length
-        length = length or min(longest, batch_size or buffer_size or longest)
+        fitting = min(longest, batch_size or buffer_size or longest)
+        length = _count(stated_memory, "sequence_length") or fitting
         memory = {"memory": {"sequence_length": length}}
         values["network_settings"] = values["network_settings"] | memory
     # An algorithm from outside the package may leave its sizes without defaults.
     if isinstance(sizes["batch_size"], int) and isinstance(sizes["buffer_size"], int):
         if "buffer_size" not in changed:  # The algorithm's own default, which ours must fit.
             buffer_size = buffer_size or max(sizes["buffer_size"], batch_size or 1)
-        wanted = max(sizes["batch_size"], _SEQUENCES_PER_BATCH * length if has_memory else 1)
+        wanted = max(sizes["batch_size"], _SEQUENCES_PER_BATCH * length)
         changed["batch_size"] = batch_size or min(wanted, buffer_size or wanted)
         changed["buffer_size"] = max(sizes["buffer_size"], changed["batch_size"])
     if isinstance(_at(stated, "self_play"), dict):

@@ -123,7 +123,9 @@ class RewardSignals(Section):
         if not isinstance(given, Mapping | None):
             return given
         named = given or {"extrinsic": {}}
-        blocks = {key: {} if block is None else block for key, block in named.items()}
+        blocks: dict[str, Any] = {
+            key: {} if block is None else block for key, block in named.items()
+        }
         return {key: none_if_off(block) for key, block in blocks.items()}
 
     @pydantic.model_validator(mode="after")
