@@ -31,6 +31,8 @@ def camera_rows(shape=CAMERA):
 STORED = [
     ("designs_v2", "board", Board, board_rows),
     ("designs_v2", "unity", camera_scene, camera_rows),
+    ("designs_v3", "board", Board, board_rows),
+    ("designs_v3", "unity", camera_scene, camera_rows),
 ]
 
 
@@ -49,8 +51,13 @@ def test_a_stored_run_keeps_its_networks(train, stored, run_id, make_env, make_r
     resumed = train(make_env(), run_id=run_id, resume=True, max_steps=header["steps"] + 1)
     for result in (started, resumed):
         np.testing.assert_allclose(result.model(rows)["params"], expected, atol=1e-6)
-    np.testing.assert_equal(saved(f"results/{run_id}")[1], state)
-    assert saved("results/new")[1].keys() == state.keys()
+    after, fresh = saved(f"results/{run_id}")[1], saved("results/new")[1]
+    for name, array in state.items():
+        if name.startswith("replay/"):  # The full buffer has dropped its oldest step for a new one.
+            np.testing.assert_array_equal(after[name][:-1], array[1:])
+        else:
+            np.testing.assert_array_equal(after[name], array)
+            assert fresh[name].shape == array.shape
 
 
 def test_a_stored_network_with_keras_swish_fits_the_one_with_ours():

@@ -1,0 +1,67 @@
+agents: {}
+behaviors: {}
+checkpoint_settings:
+  inference: false
+  initialize_from: null
+  results_dir: results
+  run_id: null
+default_settings:
+  behavioral_cloning: null
+  checkpoint_interval: 20000
+  evaluation: null
+  even_checkpoints: false
+  hyperparameters:
+    batch_size: 8
+    buffer_init_steps: 0
+    buffer_size: 16
+    init_entcoef: 1.0
+    learning_rate: 0.01
+    learning_rate_schedule: constant
+    reward_signal_steps_per_update: null
+    save_replay_buffer: newest
+    steps_per_update: 8.0
+    tau: 0.005
+  init_path: null
+  jit_compile: false
+  keep_checkpoints: 5
+  max_steps: 144
+  network_settings:
+    activation: relu
+    deterministic: false
+    goal_conditioning_type: hyper
+    goal_observations: []
+    head: {}
+    hidden_units: 4
+    memory: null
+    normalize: true
+    num_layers: 1
+    seed_hold_steps: 1
+    variable_length_observations: []
+    vis_encode_type: fully_connected
+  reward_signals:
+    extrinsic:
+      gamma: 0.99
+      strength: 1.0
+  self_play: null
+  summary_freq: 5000
+  time_horizon: 64
+  trainer_type: sac
+defaults: gymnasium
+engine_settings:
+  capture_frame_rate: 60
+  height: 84
+  no_graphics: false
+  no_graphics_monitor: false
+  quality_level: 5
+  target_frame_rate: -1
+  time_scale: 20.0
+  width: 84
+env_settings:
+  base_port: 5005
+  env_args: []
+  num_areas: 1
+  num_envs: 1
+  seed: 0
+  subprocesses: false
+  timeout_wait: 60.0
+environment_parameters: {}
