@@ -1,5 +1,6 @@
 """A resume trains the problem that the run started with, or is refused."""
 
+import dataclasses
 import json
 import shutil
 import threading
@@ -11,7 +12,15 @@ import pytest
 from click.testing import CliRunner
 
 import tf_policy_dists as tpd
-from tests.training.toy_tasks import STORED_RUNS, Guess, config, file_contents, saved, sequential
+from tests.training.toy_tasks import (
+    STORED_RUNS,
+    Crowd,
+    Guess,
+    config,
+    file_contents,
+    saved,
+    sequential,
+)
 from tf_policy_dists.cli import main
 
 pytestmark = pytest.mark.slow
@@ -31,6 +40,11 @@ class Paid(Guess):
 class Strict(Paid):
     def __init__(self, wage):
         super().__init__(wage)
+
+
+@dataclasses.dataclass
+class Rules:
+    length: int
 
 
 @pytest.fixture(autouse=True)
@@ -61,6 +75,7 @@ def test_data_comes_back_with_its_types_and_a_secret_is_not_written(train):
         "tags": {"a", "b"},
         "name": "__import__('os')",
     }
+    train(Paid, SETTINGS, env_kwargs={"login": {"password": "hunter2"}}, run_id="nested")
     train(Paid, SETTINGS, env_kwargs=data | {"api_key": "hunter2"})
     assert not any(b"hunter2" in content for content in file_contents().values())
     with pytest.raises(ValueError, match=r"started with env_kwargs\['api_key'\]"):
@@ -93,6 +108,41 @@ def test_a_resume_of_another_problem_is_refused_and_changes_nothing(train, first
         train("Paid-v0", resume=True, max_steps=16, **second)
     assert file_contents() == before
     assert train(resume=True, max_steps=16, **first).steps == 16
+
+
+def test_a_changed_dataclass_or_an_object_in_place_of_arguments_is_refused(train):
+    train(Paid, SETTINGS, env_kwargs={"rules": Rules(2)})
+    with pytest.raises(ValueError, match=r"was <Rules {'length': 2}> .* <Rules {'length': 3}>"):
+        train(Paid, resume=True, env_kwargs={"rules": Rules(3)})
+    with pytest.raises(ValueError, match=r"started with the `env_kwargs` \['rules'\]"):
+        train(Paid(), resume=True)
+    assert train(Paid, resume=True, env_kwargs={"rules": Rules(2)}, max_steps=16).steps == 16
+
+
+def test_arguments_are_recorded_before_the_environment_changes_them(train):
+    def make(terms):
+        return Paid(terms.pop("wage", 1))
+
+    train(make, SETTINGS, env_kwargs={"terms": {"wage": 4}}, num_envs=1, run_id="a")
+    assert train(make, resume=True, max_steps=16, run_id="a").returns == [4] * 16
+
+
+def test_a_build_that_loses_or_gains_its_arguments_is_refused(train):
+    def build(**made_with):
+        return type("Build", (Crowd,), {"made_with": made_with})()
+
+    for first, second in [({"args": "['-hard']"}, {}), ({}, {"args": "['-hard']"})]:
+        train(build(**first), SETTINGS, force=True)
+        with pytest.raises(ValueError, match="The environment's args was"):
+            train(build(**second), resume=True)
+
+
+def test_a_game_that_gains_a_wrapper_is_refused(train):
+    Path("s.yaml").write_text(json.dumps(SETTINGS))
+    command = ["train", "tests.training.envs.toy_games:Bids", "--no-export", "--run-id", "a"]
+    assert CliRunner().invoke(main, [*command, "--config", "s.yaml"]).exit_code == 0
+    resumed = CliRunner().invoke(main, [*command, "--resume", "--wrapper", "BaseParallelWrapper"])
+    assert "wrappers was not given in this run, and is now BaseParallelWrapper" in resumed.output
 
 
 def test_an_eval_env_that_is_an_id_is_reused(train):

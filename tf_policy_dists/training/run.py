@@ -7,7 +7,7 @@ import dataclasses
 import gc
 import itertools
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from tf_policy_dists.storage import PathLike, local_path
 from tf_policy_dists.training.behaviors import Behaviors
 from tf_policy_dists.training.callbacks.callback import Callback
 from tf_policy_dists.training.cluster import Cluster
+from tf_policy_dists.training.envs.environment import Environment
 from tf_policy_dists.training.envs.opening import (
     EnvironmentSource,
     RegisteredEnv,
@@ -168,23 +169,17 @@ def train(
         )
     if stored:
         given = stored.record.complete(given, learns)
-        env_kwargs, eval_env = given.env_kwargs, given.eval_env
+    record = RunRecord.of(given)
     with contextlib.ExitStack() as resources:
         resources.enter_context(cluster.explaining_lost_workers())
-        copies = settings.env_settings
-        environment = resources.enter_context(
-            open_environment(env, copies.num_envs, env_kwargs, subprocesses=copies.subprocesses)
-        )
-        environment.configure(copies, settings.engine_settings)
-        environment.map_agents(settings)
+        environment = resources.enter_context(_configured(env, settings, given.env_kwargs))
         eval_environment = None
-        if eval_env is not None and cluster.is_chief:
-            eval_environment = resources.enter_context(open_environment(eval_env, evaluates=True))
-            one_copy = copies.model_copy(update={"num_envs": 1})
-            eval_environment.configure(one_copy, settings.engine_settings)
-            eval_environment.map_agents(settings)
+        if given.eval_env is not None and cluster.is_chief:
+            eval_environment = resources.enter_context(
+                _configured(given.eval_env, settings, evaluates=True)
+            )
         folder = RunFolder(results, folder_name(environment.name) if run_id is None else run_id)
-        record = RunRecord.of(given, environment.made_with)
+        record = record.with_facts(environment.made_with)
         resources.callback(folder.release)
         if cluster.is_chief and learns:
             folder.reserve(resume, force)
@@ -233,6 +228,22 @@ def _carry_out(plan: RunPlan) -> dict[str, TrainedPolicy]:
     }
 
 
+@contextlib.contextmanager
+def _configured(
+    env: Any, settings: Settings, env_kwargs: Any = None, evaluates: bool = False
+) -> Iterator[Environment]:
+    """Opens `env` as the settings say. Evaluations play in one copy, in this process."""
+    copies = settings.env_settings
+    if evaluates:
+        copies = copies.model_copy(update={"num_envs": 1, "subprocesses": False})
+    with open_environment(
+        env, copies.num_envs, env_kwargs, subprocesses=copies.subprocesses, evaluates=evaluates
+    ) as environment:
+        environment.configure(copies, settings.engine_settings)
+        environment.map_agents(settings)
+        yield environment
+
+
 def _checked_callbacks(callbacks: Any) -> list[Callback]:
     members = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
     for member in members:
@@ -267,7 +278,8 @@ def _read_run(
     if cluster.is_chief:
         stored = _find_run(results, run_id, env, env_kwargs).read()
         texts = [stored.settings, stored.record.model_dump_json()]
-    settings, record = map(cluster.text_from_chief, texts)
+    with cluster.explaining_lost_workers():
+        settings, record = map(cluster.text_from_chief, texts)
     return StoredRun(settings, RunRecord.model_validate_json(record))
 
 

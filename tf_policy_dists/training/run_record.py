@@ -58,19 +58,31 @@ class RunRecord(pydantic.BaseModel):
     made_with: dict[str, str] | None = None
 
     @classmethod
-    def of(cls, given: Given, made_with: Mapping[str, str]) -> RunRecord:
+    def of(cls, given: Given) -> RunRecord:
+        """Call it before the environment is made, since that may change its arguments."""
         env_kwargs = {key: as_text(key, value) for key, value in given.env_kwargs.items()}
         return cls(
             env_kwargs=None if given.is_made else env_kwargs,
             wrappers=given.wrappers or [],
             eval_env=None if given.eval_env is None else as_text("eval_env", given.eval_env),
             custom=given.custom,
-            made_with=dict(made_with) or None,
         )
+
+    def with_facts(self, made_with: Mapping[str, str]) -> RunRecord:
+        """Adds the environment's `made_with`. A game has none, so its wrappers stand for that."""
+        if not made_with and self.wrappers:
+            made_with = {"wrappers": _without_spaces(",".join(self.wrappers))}
+        return self.model_copy(update={"made_with": dict(made_with)})
 
     def complete(self, given: Given, learns: bool) -> Given:
         """`given`, with the recorded data that it leaves out. Raises if it lacks recorded code."""
         recorded = {key: _data(text) for key, text in (self.env_kwargs or {}).items()}
+        if given.is_made and learns and not self.made_with and recorded.keys() - {"render_mode"}:
+            raise ValueError(
+                f"The run was started with the `env_kwargs` {sorted(recorded)}, and an object "
+                "doesn't show whether it had them. Give `env` as the run had it: a class, an id or "
+                "a function."
+            )
         env_kwargs = ({} if given.is_made else recorded) | dict(given.env_kwargs)
         lacking = [f"env_kwargs[{key!r}]" for key, value in env_kwargs.items() if value is _CODE]
         if given.wrappers is not None:
@@ -112,7 +124,7 @@ def as_text(key: str, value: Any) -> str:
     """A Python literal for plain data. Anything else is described, alike in every process."""
     if _SECRET_KEY.search(key):
         return "<secret>"
-    text = repr(optree.tree_map(_literal_or_description, value))
+    text = repr(optree.tree_map_with_path(_literal_or_description, value))
     return text if len(text) <= LONGEST_TEXT else f"<data {_digest(text.encode())}>"
 
 
@@ -124,13 +136,20 @@ class _Description:
         return f"<{self.text}>"
 
 
-def _literal_or_description(value: Any) -> Any:
+def _literal_or_description(path: tuple[Any, ...], value: Any) -> Any:
+    if any(_SECRET_KEY.search(str(key)) for key in path):
+        return _Description("secret")
     if type(value := python_number(value)) in _LITERAL_TYPES:
         return value
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return _Description(f"array {value.shape} {_digest(value.tobytes())}")
-    if isinstance(value, os.PathLike | enum.Enum):
+    if isinstance(value, os.PathLike | enum.Enum | range):
         return _Description(str(value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = {x.name: getattr(value, x.name, None) for x in dataclasses.fields(value)}
+        # A field that isn't plain data may lead back to `value`.
+        plain = {name: x for name, x in fields.items() if type(python_number(x)) in _LITERAL_TYPES}
+        return _Description(f"{type(value).__name__} {as_text('fields', plain)}")
     return _Description(getattr(value, "__name__", type(value).__name__))
 
 
