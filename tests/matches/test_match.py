@@ -157,3 +157,20 @@ def test_a_video_has_a_frame_for_each_move(tmp_path):
     video = tmp_path / "game.gif"
     tpd.evaluate(FirstFree(), TIC_TAC_TOE, 1, video=video, env_kwargs={"screen_height": 64})
     assert len(imageio.mimread(video)) == 1 + 7
+
+
+def test_a_policy_is_not_scored_on_an_observation_outside_its_space():
+    class Oversteps(Bids):
+        def observation_space(self, agent):
+            return spaces.Discrete(3)
+
+        def reset(self, seed=None, options=None):
+            observations, infos = super().reset()
+            return dict.fromkeys(observations, 7), infos
+
+    one_hot = keras.layers.CategoryEncoding(3, "one_hot")
+    model = keras.Sequential(
+        [keras.Input((), dtype="int32"), one_hot, tpd.MultiCategoricalHead([3])]
+    )
+    with pytest.raises(ValueError, match="player_0 in bids, `observation` holds 7"):
+        tpd.evaluate(model, Oversteps, 1)

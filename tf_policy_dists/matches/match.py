@@ -16,6 +16,7 @@ from tf_policy_dists.matches.legal_moves import LegalMoves
 from tf_policy_dists.matches.players import RANDOM, Players
 from tf_policy_dists.matches.results import LOSS, WIN, Results
 from tf_policy_dists.spaces.description import describe_space
+from tf_policy_dists.spaces.observation_checks import IndexCheck
 from tf_policy_dists.specs.action_spaces import check_action_spaces_match
 from tf_policy_dists.training.envs.agent_mapping import (
     check_names_match,
@@ -24,7 +25,15 @@ from tf_policy_dists.training.envs.agent_mapping import (
 )
 from tf_policy_dists.training.envs.environment import compare_returns
 from tf_policy_dists.training.envs.gymnasium_api import ActionWriter
-from tf_policy_dists.training.envs.pettingzoo_api import Agent, Exit, Rewards, Turn, open_game
+from tf_policy_dists.training.envs.gymnasium_masks import without_mask
+from tf_policy_dists.training.envs.pettingzoo_api import (
+    Agent,
+    Exit,
+    Rewards,
+    Turn,
+    declared_part,
+    open_game,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -68,6 +77,7 @@ class Match:
         self._deterministic, self._goes_on = deterministic, goes_on
         self._legal_moves: dict[Agent, LegalMoves] = {}
         self._writers: dict[tuple[Players, Agent], ActionWriter] = {}
+        self._index_checks: dict[Agent, IndexCheck] = {}
         self._agents = self._game.possible_agents or []
         self._patterns = [seats] if isinstance(seats, str) else list(map(str, seats or ()))
         if self._agents:
@@ -175,8 +185,17 @@ class Match:
             )
             raise
         if writer := self._writers.get((players, agent)):
+            self._check_indices(turn)
             action = writer.members(action, 1)[0]  # In the shapes and dtypes of the game's space.
         return action, legal_moves.allows(action, turn.mask)
+
+    def _check_indices(self, turn: Turn) -> None:
+        """A network may read an index outside its space without an error, as all zeros."""
+        agent, space = turn.agent, self._game.env.observation_space(turn.agent)
+        if agent not in self._index_checks:
+            owner = f"{agent} in {self._game.name}"
+            self._index_checks[agent] = IndexCheck(without_mask(space), owner)
+        self._index_checks[agent](declared_part(turn.observation, space))
 
     def _returns_by_seat(self, totals: dict[Agent, float]) -> dict[str, float]:
         """The mean over each seat's agents that took part, or 0 if none did."""

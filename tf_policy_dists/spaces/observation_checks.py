@@ -68,12 +68,13 @@ class IndexCheck:
             values = observations
             for key in path:
                 values = values[key]
+            values = np.asarray(values)
             if terminated is not None:
                 values[terminated] = values[terminated].clip(low, high)
             if np.count_nonzero(is_outside := (values < low) | (values > high)):
                 name = "observation" + "".join(f"[{key!r}]" for key in path)
                 raise ValueError(
-                    f"In {self._owner}, `{name}` holds {np.asarray(values)[is_outside][0]}, which "
+                    f"In {self._owner}, `{name}` holds {values[is_outside][0]}, which "
                     f"is outside its space, {space}. Correct the observation or the space."
                 )
 
@@ -85,6 +86,6 @@ def _index_parts(space: Any, path: tuple[Any, ...]) -> Iterator[tuple[Any, Any, 
     if isinstance(space, spaces.Dict | spaces.Tuple):
         for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
             yield from _index_parts(part, (*path, key))
-    elif not isinstance(space, spaces.Box):
+    elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
         members = ArraySpace(describe_space(space))
         yield path, space, members.low.reshape(space.shape), members.high.reshape(space.shape)

@@ -14,6 +14,8 @@ import sys
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+from gymnasium import Space, spaces
+
 from tf_policy_dists.training.envs import gymnasium_api as api
 from tf_policy_dists.training.envs.gymnasium_masks import MASK_KEY, copy_of_mask
 
@@ -271,6 +273,13 @@ class _ParallelGame(Game):
             )
         turns = [self._turn(agent, observations[agent], infos.get(agent)) for agent in agents]
         return [turn for turn in turns if not self._is_waiting(turn.agent)]
+
+
+def declared_part(observation: Any, space: Space) -> Any:
+    """PettingZoo's tutorial gives {"observation", "action_mask"}, and declares only the first."""
+    if type(observation) is dict and not isinstance(space, spaces.Dict):
+        return observation.get("observation", observation)
+    return observation
 
 
 def _mask(observation: Any, info: Any) -> Any:

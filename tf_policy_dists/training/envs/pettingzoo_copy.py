@@ -6,12 +6,18 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from gymnasium import Space, spaces
+from gymnasium import Space
 
 from tf_policy_dists.training.envs import gymnasium_api as api
 from tf_policy_dists.training.envs.gymnasium_masks import without_mask
 from tf_policy_dists.training.envs.parameters import CopyParameters, Samplers
-from tf_policy_dists.training.envs.pettingzoo_api import Agent, Event, Turn, open_game
+from tf_policy_dists.training.envs.pettingzoo_api import (
+    Agent,
+    Event,
+    Turn,
+    declared_part,
+    open_game,
+)
 
 _MOST_GAMES_WITHOUT_A_TURN = 100
 
@@ -27,7 +33,7 @@ class GameCopy:
         self._game = open_game(env, self._read_observation)
         self.env, self.unwrapped, self.metadata = env, env.unwrapped, self._game.metadata
         self.possible_agents = self._game.possible_agents
-        self._readers: dict[Agent, api.Reader] = {}
+        self._readers: dict[Agent, tuple[api.Reader, Space]] = {}
         self._parameters = CopyParameters(self)  # type: ignore[arg-type]
 
     def ask(self, name: str, *arguments: Any) -> Any:
@@ -87,13 +93,7 @@ class GameCopy:
 
     def _read_observation(self, agent: Agent, observation: Any) -> Any:
         if agent not in self._readers:
-            self._readers[agent] = _observation_reader(self.spaces(agent)[0])
-        return self._readers[agent](observation)
-
-
-def _observation_reader(space: Space) -> api.Reader:
-    read = api.observation_reader(space)
-    if isinstance(space, spaces.Dict):
-        return read
-    # PettingZoo's tutorial gives {"observation", "action_mask"}, and declares only the first part.
-    return lambda given: read(given.get("observation", given) if type(given) is dict else given)
+            space = self.spaces(agent)[0]
+            self._readers[agent] = api.observation_reader(space), space
+        read, space = self._readers[agent]
+        return read(declared_part(observation, space))
