@@ -139,6 +139,11 @@ class Unsavable(keras.layers.Identity):
         super().__init__()
 
 
+def masked():
+    x, legal = keras.Input((1,)), keras.Input((2,))
+    return keras.Model([x, legal], tpd.MultiCategoricalHead([2])(x, action_mask=legal))
+
+
 def bounded_by_observation():
     x = keras.Input((1,))
     return keras.Model(x, tpd.RowBoundsHead(1)([x, x, x + 1]))
@@ -192,6 +197,7 @@ class Either(Guess):
             lambda: {"model": sequential(1, tpd.MultiCategoricalHead([3, 2]))},
             "action_mask",
         ),
+        (Guess, lambda: {"model": masked()}, "the environment gives none"),
         (Guess, lambda: {"callbacks": [tpd.Callback]}, "instances of subclasses"),
         (Guess, lambda: {"initialize_from": "absent"}, "has no checkpoint"),
         (Guess, lambda: {"config": config(init_path="checkpoint.pt")}, r"\.pt files can't be read"),

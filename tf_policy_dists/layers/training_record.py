@@ -29,7 +29,9 @@ class TrainingRecord:
 class KeepsTrainingRecord(keras.layers.Layer):
     """A base of heads. Every policy has a head, while its other layers are the user's own."""
 
-    training_record: TrainingRecord | None = None
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.training_record: TrainingRecord | None = None
 
     def save_own_variables(self, store: Any) -> None:
         super().save_own_variables(store)

@@ -87,6 +87,11 @@ def make_algorithm(
         policy = PolicyNetwork(model, space, mask)
     else:
         policy = adopt_model(custom, space, mask, builder, header.model_normalizers)
+        if policy.contract.roles.masks and mask is None and header.design.requires_masks:
+            raise ValueError(
+                "`model` takes an action mask, and the environment gives none. Give it as "
+                "info['action_mask'], with all Trues if every action is allowed."
+            )
     if policy.contract.roles.states and not algorithm.supports_memory:
         raise ValueError(
             f"{settings.trainer_type.upper()} can't train a recurrent policy. Remove `memory` from "

@@ -51,6 +51,11 @@ class NetworkDesign:
         return self.version < 3
 
     @property
+    def requires_masks(self) -> bool:
+        """If False, a mask input that the environment doesn't feed allows every action."""
+        return self.version >= 3
+
+    @property
     def follows_ml_agents(self) -> bool:
         """Whether the image encoders are ML-Agents', and there is at least one hidden layer."""
         return self.version >= 3 and self.for_unity
