@@ -52,3 +52,10 @@ def test_deterministic_agents_take_their_likeliest_action(train, setting, option
     model = sequential(1, logits, tpd.MultiCategoricalHead([2], project=False))
     settings = config(network={"deterministic": setting}, max_steps=64, jit_compile=False)
     assert set(train(Guess, settings, model=model, **options).returns) == returns
+
+
+def test_inference_plays_behind_frozen_statistics(train):
+    train(Guess, SETTINGS, max_steps=8)
+    frozen = gymnasium.wrappers.NormalizeObservation(Guess())
+    frozen.update_running_mean = False
+    assert train(frozen, resume=True, inference=True).steps == 8

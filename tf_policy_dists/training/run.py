@@ -32,6 +32,7 @@ from tf_policy_dists.training.loop import run_loop
 from tf_policy_dists.training.plan import RunPlan
 from tf_policy_dists.training.run_folder import RunFolder, StoredRun, folder_name
 from tf_policy_dists.training.run_record import Given, RunRecord
+from tf_policy_dists.training.settings.environment import EnvSettings
 from tf_policy_dists.training.settings.file import Config, checkpoint_settings_in, load_settings
 from tf_policy_dists.training.settings.schema import Settings
 
@@ -172,11 +173,15 @@ def train(
     record = RunRecord.of(given)
     with contextlib.ExitStack() as resources:
         resources.enter_context(cluster.explaining_lost_workers())
-        environment = resources.enter_context(_configured(env, settings, given.env_kwargs))
+        copies = settings.env_settings
+        environment = resources.enter_context(
+            _configured(env, given.env_kwargs, copies, settings, evaluates=not learns)
+        )
         eval_environment = None
         if given.eval_env is not None and cluster.is_chief:
+            one_copy = copies.model_copy(update={"num_envs": 1, "subprocesses": False})
             eval_environment = resources.enter_context(
-                _configured(given.eval_env, settings, evaluates=True)
+                _configured(given.eval_env, None, one_copy, settings, evaluates=True)
             )
         folder = RunFolder(results, folder_name(environment.name) if run_id is None else run_id)
         record = record.with_facts(environment.made_with)
@@ -230,12 +235,8 @@ def _carry_out(plan: RunPlan) -> dict[str, TrainedPolicy]:
 
 @contextlib.contextmanager
 def _configured(
-    env: Any, settings: Settings, env_kwargs: Any = None, evaluates: bool = False
+    env: Any, env_kwargs: Any, copies: EnvSettings, settings: Settings, evaluates: bool
 ) -> Iterator[Environment]:
-    """Opens `env` as the settings say. Evaluations play in one copy, in this process."""
-    copies = settings.env_settings
-    if evaluates:
-        copies = copies.model_copy(update={"num_envs": 1, "subprocesses": False})
     with open_environment(
         env, copies.num_envs, env_kwargs, subprocesses=copies.subprocesses, evaluates=evaluates
     ) as environment:
@@ -293,7 +294,7 @@ def _find_run(results: PathLike, run_id: str | None, env: Any, env_kwargs: Any) 
     if isinstance(name, str) and (folder := RunFolder(results, folder_name(name))).has_run():
         return folder
     try:
-        with open_environment(env, env_kwargs=env_kwargs) as environment:
+        with open_environment(env, env_kwargs=env_kwargs, evaluates=True) as environment:
             return RunFolder(results, folder_name(environment.name))
     except (TypeError, ValueError) as error:
         error.add_note("To reuse the `env_kwargs` of the run that you resume, give its `run_id`.")
