@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import shutil
 import threading
 from pathlib import Path
@@ -162,6 +163,15 @@ def test_the_command_line_reuses_arguments_and_asks_for_wrappers(train):
     assert "started with --wrapper 'ClipReward(0, 3)'" in run("--resume").output
     assert run("--resume", "--max-steps", "16", *wrapper).exit_code == 0
     assert saved("results/Paid-v0")[0]["returns"] == [3] * 16
+
+
+@pytest.mark.skipif(not Path("/dev/fd").is_dir(), reason="The pipe needs a path.")
+def test_settings_may_come_from_a_pipe(train):
+    reader, writer = os.pipe()
+    with os.fdopen(reader):
+        with os.fdopen(writer, "w") as file:
+            json.dump(SETTINGS, file)
+        assert train(Paid, f"/dev/fd/{reader}").steps == 8
 
 
 def test_a_run_without_a_record_asks_for_the_eval_env_that_it_had(train):

@@ -35,6 +35,7 @@ from tf_policy_dists.training.run_record import Given, RunRecord
 from tf_policy_dists.training.settings.environment import EnvSettings
 from tf_policy_dists.training.settings.file import Config, checkpoint_settings_in, load_settings
 from tf_policy_dists.training.settings.schema import Settings
+from tf_policy_dists.training.settings.yaml_text import read_yaml
 
 _RUN_NUMBERS = itertools.count()
 
@@ -144,6 +145,9 @@ def train(
 
     exports = None if export_dir is None else local_path(export_dir)
     cluster = Cluster(strategy)
+    if isinstance(config, str | Path) and (path := local_path(config)).is_fifo():
+        # The settings are read twice, which a pipe doesn't allow. An empty one is reported below.
+        config = read_yaml(path) or config
     place = checkpoint_settings_in(config)
     results = results_dir or place.results_dir
     run_id = place.run_id if run_id is None else run_id
