@@ -12,6 +12,7 @@ class InputSlot:
         self.name = name
         self.dtype = np.dtype(entry["dtype"])
         self.shape = tuple(entry["shape"][1:])
+        self._is_guessed = entry.get("dtype_is_guessed", False)
         # The model may cast to a narrower dtype. NumPy has no bfloat16, whose range is float32's.
         self._narrowest = np.dtype(
             entry.get("model_dtype", entry["dtype"]).replace("bfloat16", "f4")
@@ -63,6 +64,8 @@ class InputSlot:
             array = array.astype(np.float32)
         if array.dtype.kind not in "biuf":
             raise TypeError(f"Input {self} must hold numbers. Received: {value!r}.")
+        if self._is_guessed and array.dtype.kind in "iu":
+            self._refuse_rounding(array)
         if np.can_cast(array.dtype, self._narrowest):
             return array.astype(self.dtype)
         if self.dtype == np.uint64 and array.dtype.kind == "f":
@@ -83,6 +86,15 @@ class InputSlot:
                 f"Received: {array[is_changed].flat[0]}."
             )
         return narrow if self.dtype == self._narrowest else array.astype(self.dtype)
+
+    def _refuse_rounding(self, integers: np.ndarray) -> None:
+        """A model whose input was only assumed to be a float may need its integers exact."""
+        if (integers.astype(self.dtype).astype(integers.dtype) != integers).any():
+            raise ValueError(
+                f"The model doesn't declare its input {self}, so it is taken as {self.dtype}, "
+                "which would round these integers. Declare it: PolicyModel(model, "
+                f'input_signature=keras.Input(shape, dtype="{integers.dtype}")).'
+            )
 
 
 def flagged_rows(flags: np.ndarray) -> list[int]:

@@ -37,6 +37,7 @@ class Contract:
         model: A Keras model that calls at least one head.
         signature: `tf.TensorSpec`s, nested like the model's argument.
         state: The output that feeds each recurrent input, or None to find them by name.
+        has_guessed_dtypes: Whether the floats of `signature` may stand for integer inputs.
 
     Attributes:
         signature: As given.
@@ -52,9 +53,16 @@ class Contract:
         action_space: The space of the whole action, as JSON data.
     """
 
-    def __init__(self, model: keras.Model, signature: Any, state: Mapping[str, str] | None) -> None:
+    def __init__(
+        self,
+        model: keras.Model,
+        signature: Any,
+        state: Mapping[str, str] | None,
+        has_guessed_dtypes: bool = False,
+    ) -> None:
         _check_stateless(model)
         self.model, self.signature = model, signature
+        self._has_guessed_dtypes = has_guessed_dtypes
         self._nested_names = naming.name_inputs(signature)
         names, specs = map(keras.tree.flatten, (self._nested_names, signature))
         self._declared = {
@@ -126,6 +134,8 @@ class Contract:
             entry |= self.roles.describe(name)
             if (dtype := self.input_specs[name].dtype.name) != entry["dtype"]:
                 entry["model_dtype"] = dtype
+            if self._has_guessed_dtypes:
+                entry["dtype_is_guessed"] = True
             if name in self.roles.masks:
                 entry["head_dtype"] = self.head_dtypes[name]
             elif name in self.bounds:

@@ -32,7 +32,6 @@ class _Knowledge:
     signature: Any
     state: dict[str, str] | None
     contract: Contract | None = None
-    has_guessed_dtypes: bool = False
     actor: Policy | None = None
     # The normalisers that each head had been trained behind when `actor` was made.
     normalizers: dict[KeepsTrainingRecord, Any] = dataclasses.field(default_factory=dict)
@@ -169,14 +168,14 @@ class PolicyModel(CloningModel):
 
         It uses the current weights, and carries recurrent state from call to call until `reset`.
         """
-        return self._actor(observation).act(observation, action_mask, deterministic, seed)
+        return self._actor().act(observation, action_mask, deterministic, seed)
 
     def log_prob(self, observation: Any, action: Any, action_mask: Any = None) -> Any:
         """The log-prob of a logged action, or of a batch, in NumPy, as `Policy.log_prob` gives it.
 
         It is -1e30 for a masked or out-of-space action. It shares the recurrent state of `act`.
         """
-        return self._actor(observation).log_prob(observation, action, action_mask)
+        return self._actor().log_prob(observation, action, action_mask)
 
     def reset(self, rows: Any = None) -> None:
         """Forgets the recurrent state of `act`: all of it, or that of `rows`."""
@@ -229,16 +228,8 @@ class PolicyModel(CloningModel):
         """
         known = self._known
         if known.contract is None:
-            from tf_policy_dists.model.contract import Contract
-
-            signature = known.signature
-            if signature is None and inputs is not None:
-                signature = signatures.signature_like(inputs, self.model)
-            elif signature is None:
-                signature = signatures.signature_as_built(self.model)
-                known.has_guessed_dtypes = True
-            known.contract = Contract(self.model, signature, known.state)
-            known.signature = signature
+            known.contract = self._inspect(inputs, signatures.numpy_float_in(self.model))
+            known.signature = known.contract.signature
             self.built = True
         if inputs is not None and known.contract.roles.masks:
             from tf_policy_dists.model.mask_checks import check_masks
@@ -246,7 +237,26 @@ class PolicyModel(CloningModel):
             check_masks(known.contract, inputs)
         return known.contract
 
-    def _actor(self, observation: Any = None) -> Policy:
+    def _inspect(self, inputs: Any, numpy_float: str) -> Contract:
+        """Traces the model. If it declares no inputs, NumPy's float64 is tried as `numpy_float`."""
+        from tf_policy_dists.model.contract import Contract
+
+        model, known = self.model, self._known
+        if known.signature is not None:
+            return Contract(model, known.signature, known.state)
+        if inputs is None:
+            signature = signatures.signature_as_built(model, numpy_float)
+        else:
+            signature = signatures.signature_like(inputs, model, numpy_float)
+        try:
+            return Contract(model, signature, known.state, has_guessed_dtypes=inputs is None)
+        except (TypeError, ValueError):
+            if model.autocast or numpy_float == keras.config.floatx():
+                raise
+        # A model with `autocast=False` may be written for float32 alone.
+        return self._inspect(inputs, keras.config.floatx())
+
+    def _actor(self) -> Policy:
         known = self._known
         if known.actor is None or any(
             _normalizers_of(head) != then for head, then in known.normalizers.items()
@@ -254,8 +264,6 @@ class PolicyModel(CloningModel):
             heads = layers_within(self.model, KeepsTrainingRecord)
             known.actor = live_policy(self)
             known.normalizers = {head: _normalizers_of(head) for head in heads}
-        if known.has_guessed_dtypes and observation is not None:
-            signatures.check_floats_hold(observation, self.model)
         return known.actor
 
 

@@ -38,8 +38,8 @@ def declared_signature(model: keras.Model) -> Any:
     return None
 
 
-def signature_like(inputs: Any, model: keras.Model) -> Any:
-    """The signature of one batch of `inputs` for `model`."""
+def signature_like(inputs: Any, model: keras.Model, numpy_float: str) -> Any:
+    """The signature of one batch of `inputs`, with `numpy_float` in place of NumPy's float64."""
 
     def spec(leaf: Any) -> tf.TensorSpec:
         if not (hasattr(leaf, "dtype") and len(leaf.shape)):
@@ -48,12 +48,14 @@ def signature_like(inputs: Any, model: keras.Model) -> Any:
                 f"Received: {leaf!r}. For a single observation, use `act`."
             )
         is_default = isinstance(leaf, np.ndarray) and leaf.dtype == np.float64
-        return _spec(leaf.shape, _numpy_float_in(model) if is_default else leaf.dtype)
+        # A float32 batch doesn't limit a model that casts every float to float64.
+        is_widened = model.autocast and numpy_float == "float64" and leaf.dtype == "float32"
+        return _spec(leaf.shape, numpy_float if is_default or is_widened else leaf.dtype)
 
     return keras.tree.map_structure(spec, inputs)
 
 
-def signature_as_built(model: keras.Model) -> Any:
+def signature_as_built(model: keras.Model, dtype: str) -> Any:
     """Floats in the shapes that a subclassed model was built for: Keras records no dtypes."""
     shapes = (model.get_build_config() or {}).get("input_shape")
     if shapes is None:
@@ -61,19 +63,7 @@ def signature_as_built(model: keras.Model) -> Any:
             f"The inputs of {model.name!r} are not known yet. Call the PolicyModel on a batch "
             'first, or give it input_signature=keras.Input((4,), name="observation").'
         )
-    return keras.tree.map_shape_structure(lambda x: _spec(x, _numpy_float_in(model)), shapes)
-
-
-def check_floats_hold(observation: Any, model: keras.Model) -> None:
-    """Raises if the floats of `signature_as_built` would round an integer in `observation`."""
-    dtype = _numpy_float_in(model)
-    for array in map(np.asarray, keras.tree.flatten(observation)):
-        if array.dtype.kind in "iu" and (array.astype(dtype).astype(array.dtype) != array).any():
-            raise ValueError(
-                f"{model.name!r} doesn't declare its inputs, so they are taken as {dtype}, which "
-                "would round the integers in this observation. Declare them: PolicyModel(model, "
-                f'input_signature=keras.Input(shape, dtype="{array.dtype}")).'
-            )
+    return keras.tree.map_shape_structure(lambda x: _spec(x, dtype), shapes)
 
 
 def encode_signature(signature: Any) -> Any:
@@ -88,7 +78,7 @@ def decode_signature(encoded: Any) -> Any:
     return keras.tree.map_structure(lambda text: _spec(*json.loads(text)), encoded)
 
 
-def _numpy_float_in(model: keras.Model) -> str:
+def numpy_float_in(model: keras.Model) -> str:
     """The dtype in which to give `model` NumPy's float64, which Keras usually casts to its own."""
     keeps_float64 = not model.autocast or model.compute_dtype == "float64"
     return "float64" if keeps_float64 else keras.config.floatx()

@@ -96,11 +96,30 @@ def test_an_undeclared_float64_input_stays_float64(options, is_called_through_th
     assert_close(policy.log_prob(times, [0]), [-40])
 
 
-def test_an_undeclared_integer_input_is_not_rounded():
+def test_a_float64_model_keeps_float64_after_a_first_batch_of_float32():
+    policy = tpd.PolicyModel(Clock(dtype="float64"))
+    policy(np.zeros((1, 2), np.float32))
+    assert_close(policy.log_prob(1.7e9 + np.array([10, 50]), [0]), -40)
+
+
+def test_a_model_without_autocast_may_need_float32():
+    class Scaled(Clock):
+        def call(self, x):
+            return self.head(x * tf.constant(2.0))
+
+    model = Scaled(autocast=False)
+    model(np.zeros((1, 2), np.float32))
+    assert_close(tpd.PolicyModel(model).log_prob(np.array([5.0, 25.0]), [0]), -40)
+
+
+@pytest.mark.parametrize("is_exported", [False, True])
+def test_an_undeclared_integer_input_is_not_rounded(tmp_path, is_exported):
     model, times = Clock(), 1_700_000_000 + np.array([[10, 50]])
     model(times)
+    policy = tpd.PolicyModel(model)
+    policy = loaded(policy, tmp_path / "policy") if is_exported else policy
     with pytest.raises(ValueError, match=r'would round.*dtype="int64"'):
-        tpd.PolicyModel(model).act(times)
+        policy.act(times)
 
 
 @pytest.mark.parametrize("suffix", [".tflite", ".onnx"])
