@@ -127,8 +127,11 @@ def test_float64_arrays_are_not_rounded():
 
 def test_a_stored_configuration_with_a_refused_metric_still_opens():
     policy, _ = bias_policy(run_eagerly=True)
-    policy.compile_from_config(policy.get_compile_config() | {"metrics": ["binary_crossentropy"]})
-    assert_close(evaluate(policy, INPUTS, ACTIONS)["accuracy"], 1 / 3)
+    stored = {"metrics": ["binary_crossentropy", "mae"]}
+    policy.compile_from_config(policy.get_compile_config() | stored)
+    metrics = evaluate(policy, INPUTS, ACTIONS)
+    # The kept actions are 2, 0 and 1, where the greedy ones are 2, 1 and 2.
+    assert_close([metrics["accuracy"], metrics["mae"]], [1 / 3, 2 / 3])
 
 
 def test_float64_arrays_reach_a_subclassed_model_that_does_not_autocast():

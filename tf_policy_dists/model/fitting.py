@@ -15,12 +15,7 @@ import tensorflow as tf
 from tf_policy_dists.model import signature
 from tf_policy_dists.model.dropped_rows import Cause, RowTally
 from tf_policy_dists.model.float64_arrays import with_data_sets
-from tf_policy_dists.model.metrics import (
-    is_of_keras,
-    needs_probabilities,
-    set_direction,
-    split_metrics,
-)
+from tf_policy_dists.model.metrics import is_of_keras, set_direction, split_metrics, without_refused
 from tf_policy_dists.model.normalizers import record_fitting
 from tf_policy_dists.model.sublayers import layers_within
 from tf_policy_dists.specs.numbers import python_number
@@ -54,7 +49,7 @@ class CloningModel(keras.Model):
 
         A row is left out, with a warning, if its action is masked or out of range, or its
         observation or weight is not a finite number. If that is more than a tenth of the rows and
-        more than ten, or all of them, `fit` and `evaluate` raise ValueError with the cause.
+        more than ten, or most of them, `fit` and `evaluate` raise ValueError with the cause.
 
         The metrics are unweighted: `log_prob`, `entropy`, `forbidden_share` (of rows left out)
         and, if the action has discrete parts, `accuracy` (of rows in which the greedy action has
@@ -203,9 +198,8 @@ class CloningModel(keras.Model):
     def compile_from_config(self, config: dict[str, Any]) -> None:
         config = keras.saving.deserialize_keras_object(config)
         for key in ("metrics", "weighted_metrics"):
-            # An earlier release accepted such metrics, and its files must still open.
-            if any(map(needs_probabilities, keras.tree.flatten(config.get(key)))):
-                config[key] = None
+            # Older files may list metrics that `compile` refuses. They open without those.
+            config[key] = without_refused(config.get(key))
         self.compile(**config)
         if self.optimizer is not None and self.built:
             self.optimizer.build(self.trainable_weights)
@@ -221,7 +215,7 @@ class CloningModel(keras.Model):
             specs = contract.input_specs, [head.sample for head in contract.heads]
             dtypes = [spec.dtype.name for spec in tf.nest.flatten(specs)]
         else:
-            dtypes = [signature._numpy_float_in(self.model)]
+            dtypes = [signature.numpy_float_in(self.model)]
         return with_data_sets(arguments) if "float64" in dtypes else arguments
 
     def _set_class_weight(self, class_weight: Mapping[int, float] | None) -> None:

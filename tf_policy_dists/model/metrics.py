@@ -37,7 +37,7 @@ def split_metrics(metrics: Any, weighted_metrics: Any) -> tuple[dict[str, Any], 
     """The metrics that Keras computes; and the names for our accuracy, with which are weighted."""
     for_keras, accuracies = {}, {}
     for key, given in (("metrics", metrics), ("weighted_metrics", weighted_metrics)):
-        for metric in filter(needs_probabilities, keras.tree.flatten(given)):
+        for metric in filter(_needs_probabilities, keras.tree.flatten(given)):
             raise ValueError(
                 f"`{key}` compare the logged action with the greedy one, but {metric!r} needs "
                 'probabilities. Use "accuracy"; the metric `log_prob` is minus the cross-entropy.'
@@ -49,6 +49,15 @@ def split_metrics(metrics: Any, weighted_metrics: Any) -> tuple[dict[str, Any], 
             given = [metric for metric in given if not _is_accuracy(metric)]
         for_keras[key] = keras.tree.map_structure(_for_one_part, given) or None
     return for_keras, {"accuracy": False} | accuracies
+
+
+def without_refused(metrics: Any) -> Any:
+    """`metrics`, nested as they are, less those that `split_metrics` refuses."""
+    if isinstance(metrics, Mapping):
+        return {part: without_refused(of_part) for part, of_part in metrics.items()}
+    if isinstance(metrics, list | tuple):
+        return [without_refused(metric) for metric in metrics if not _needs_probabilities(metric)]
+    return [] if _needs_probabilities(metrics) else metrics
 
 
 def _for_one_part(metric: Any) -> Any:
@@ -72,7 +81,7 @@ def _is_accuracy(metric: Any) -> bool:
     return not is_exact and bool(_ACCURACY.fullmatch(_keras_kind(metric)))
 
 
-def needs_probabilities(metric: Any) -> bool:
+def _needs_probabilities(metric: Any) -> bool:
     return not _is_accuracy(metric) and bool(_NEEDS_PROBABILITIES.fullmatch(_keras_kind(metric)))
 
 
