@@ -91,6 +91,12 @@ def _candidates(served: ServedModel) -> Iterator[Arrays]:
     mixed = itertools.islice(itertools.product(_SIZES, repeat=len(opened)), _MOST_SIZE_CHOICES)
     choices = dict.fromkeys([*equal, *mixed])
     generator = np.random.default_rng(0)
+
+    def made_up(name: str, shape: list[int], low: float, high: float) -> np.ndarray:
+        dtype = specs[name].dtype
+        value = generator.uniform(low, high, shape) if dtype.is_floating else int(high > 0)
+        return np.full(shape, fixed.get(name, value), dtype.as_numpy_dtype)
+
     for (low, high), sizes in itertools.product(_RANGES, choices):
         size_of = dict(zip(opened, sizes, strict=True))
         shapes = {
@@ -98,26 +104,14 @@ def _candidates(served: ServedModel) -> Iterator[Arrays]:
             for name, spec in specs.items()
         }
         if all(math.prod(shapes[name]) <= _MOST_ENTRIES for name in opened):
-            yield {
-                name: np.full(
-                    shapes[name],
-                    fixed.get(
-                        name,
-                        generator.uniform(low, high, shapes[name])
-                        if spec.dtype.is_floating
-                        else high > 0,
-                    ),
-                    spec.dtype.as_numpy_dtype,
-                )
-                for name, spec in specs.items()
-            }
+            yield {name: made_up(name, shape, low, high) for name, shape in shapes.items()}
 
 
 def _is_sound(head: ModelHead, outputs: Tensors) -> bool:
     valid, params = (outputs[tensor_name((head.prefix, key))] for key in ("valid", "params"))
     if np.all(valid):
         return True
-    # Such limits may rightly allow nothing for a made-up observation.
+    # A mask or bounds that the model computes may rightly allow nothing for a made-up observation.
     has_own_limits = head.has_computed_limits or np.isneginf(params).any()
     return bool(has_own_limits and np.all(params < math.inf))
 
