@@ -6,9 +6,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.checks import assert_same_structure, load_stored_model
+import tf_policy_dists as tpd
+from tests.checks import assert_close, assert_same_structure, load_stored_model
 
 FILES = sorted(Path(__file__).with_name("released").glob("*.keras"))
+# A dependent head over [2, 2] with `weights_in_params` and a `training_record`, whose normaliser
+# subtracts 10. For features of 0 every choice is even, except that a 1 follows a 1 at odds of 3.
+TRAINED_HEAD = Path(__file__).with_name("trained_dependent_head.keras")
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
@@ -17,3 +21,10 @@ def test_a_released_model_gives_what_it_gave_when_saved(path):
     outputs = load_stored_model(path)(np.float32(saved["features"]))
     expected = {name: np.array(values) for name, values in saved["outputs"].items()}
     assert_same_structure(dict(outputs), expected)
+
+
+def test_a_stored_head_keeps_its_normaliser_and_its_weights_in_params():
+    model = load_stored_model(TRAINED_HEAD)
+    params = model(np.zeros((1, 5), np.float32))["params"]
+    assert_close(model.layers[-1].distribution(params).log_prob([[1, 1]]), [np.log(3 / 8)])
+    assert_close(tpd.PolicyModel(model).log_prob(np.full(5, 10.0), [1, 1]), np.log(3 / 8))

@@ -4,10 +4,13 @@ import json
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 import tf_policy_dists as tpd
+from tests.checks import assert_close
 from tests.serving import models
 from tests.serving.signatures import signatures_of
+from tf_policy_dists.serving.commands import inspect
 
 pytestmark = pytest.mark.slow
 
@@ -17,6 +20,9 @@ AGENT_SIGNATURES = models.FORMAT_1.with_name("released_agent_signatures.json")
 # Format 1 once it had checksums, bounds and int8. The model takes a Discrete(3, start=2), and its
 # logits are the one-hot of that times 4, from a dense layer. Never rewrite these either.
 WITH_CHECKSUMS = models.FORMAT_1.with_name("format_1_checksums")
+# Format 1 once it had `head_dtype`, `model_dtype` and `example_shape`. The model takes uint8 codes
+# of an open length of at most 20, and a float32 mask for two bits whose logits are 0.
+WITH_DTYPES = models.FORMAT_1.with_name("format_1_dtypes")
 
 
 @pytest.mark.parametrize("suffix", STORED)
@@ -44,3 +50,14 @@ def test_stored_exports_with_checksums_and_bounds_act(name):
     assert policy.act([4, 2, 3], deterministic=True).tolist() == [[2], [0], [1]]
     with pytest.raises(ValueError, match="from 2 to 4"):
         policy.act(5)
+
+
+def test_a_stored_export_keeps_its_dtypes_and_its_example_shape():
+    policy = tpd.load_policy(WITH_DTYPES)
+    assert_close(policy.log_prob([7, 255], [1, 0], [True, False]), np.log(0.5))
+    with pytest.raises(ValueError, match="fit uint8"):
+        policy.act([7, 256], [True, False])
+    with pytest.raises(ValueError, match="forbids a bit to be 0"):
+        policy.act([7, 255], np.int8([1, 2]))
+    printed = CliRunner().invoke(inspect, [str(WITH_DTYPES)]).output
+    assert f'"codes":[{",".join("0" * 16)}]' in "".join(printed.split())
