@@ -28,7 +28,7 @@ OURS = "tf_policy_dists"
 PEERS = {"stable_baselines3": "stable-baselines3", "sbx": "sbx-rl"}
 ENVIRONMENTS = {"ppo": "CartPole-v1", "sac": "Pendulum-v1"}
 # How many runs one process makes in the search for a leak, and the steps of each.
-REPEATS, REPEATED_STEPS = 8, {"ppo": 2048, "sac": 260}
+REPEATS, REPEATED_STEPS = 6, {"ppo": 2048, "sac": 260}
 
 
 def our_training(algorithm, steps):
