@@ -58,6 +58,13 @@ def test_sizes_that_are_unknown_when_traced(xla):
             sample(logits, ONE_EACH)
 
 
+def test_a_constant_mask_for_each_agent_serves_a_batch_of_any_size():
+    head = tpd.MultiCategoricalHead([3], project=False)
+    specs = [tf.TensorSpec([None, 3, 3])]
+    sample = tf.function(lambda x: head(x, action_mask=tf.constant(ONE_EACH))["sample"], specs)
+    assert np.array_equal(sample(LOGITS)[..., 0], [[0, 1, 2]] * 3)
+
+
 def test_seeds_and_greedy_flags_belong_to_sequences():
     head, x = tpd.GaussianHead(1), np.zeros([3, 3, 2], np.float32)
     sample = head(x, seed=np.array([5, 5, 6]), deterministic=np.arange(3) == 2)["sample"].numpy()

@@ -92,13 +92,16 @@ def rows_of(tensor: tf.Tensor, like: tf.Tensor, name: str, member_rank: int = 1)
         member_rank: How many last axes of `tensor` belong to one row.
     """
     count, rows = tensor.shape.rank - member_rank, like.shape[:-1]
-    if 0 < count < rows.rank:
+    own = tensor.shape.as_list()[:count]
+    # Fixed sizes that match the last axes, as with a row for each agent, can't be an open batch's.
+    fits_last_axes = None not in own and own == rows.as_list()[-count:]
+    if 0 < count < rows.rank and not (fits_last_axes and rows[0] is None):
         message = (
             f"`{name}` has fewer leading axes than the rows, {rows}, so it isn't clear which axes "
             f"they are. Received shape {tensor.shape}. Give it every leading axis: for rows "
             "[B, T], x[:, None] is one value for each sequence, and x[None] one for each step."
         )
-        own, first = tensor.shape.as_list()[:count], rows.as_list()[:count]
+        first = rows.as_list()[:count]
         if None in own + first:
             own, first = tf.shape(tensor)[:count], tf.shape(like)[:count]
             is_one = tf.equal(own, 1)
