@@ -60,12 +60,9 @@ def test_metrics_leave_out_a_forbidden_action_and_count_it(actions, batch_size):
 
 
 def test_a_wholly_masked_row_and_an_index_out_of_range_are_forbidden_too():
-    policy, actions = bias_policy()[0], np.array([0, 3, -1, 2, 2, 2])
-    inputs = [np.zeros((6, 1), np.float32), np.float32([[0, 0, 0]] + 5 * [[1, 1, 1]])]
-    metrics = evaluate(policy, inputs, actions)
-    assert_close([metrics["loss"], metrics["forbidden_share"]], [-np.log(ALL[2]), 3 / 6])
-    with pytest.raises(ValueError, match="3 of the 5 evaluated rows"):
-        evaluate(policy, [x[:5] for x in inputs], actions[:5])
+    masks = np.float32([[1, 1, 1], [0, 0, 0], [1, 1, 1], [1, 1, 1]])
+    metrics = evaluate(bias_policy()[0], [INPUTS[0], masks], np.array([2, 0, 3, -1]))
+    assert_close([metrics["loss"], metrics["forbidden_share"]], [-np.log(ALL[2]), 3 / 4])
 
 
 def expected_step(weights, bonus):

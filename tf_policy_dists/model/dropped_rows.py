@@ -8,8 +8,7 @@ import keras
 import tensorflow as tf
 
 MAX_SHARE = 0.1
-# A single batch may hold more than its share by chance, so this many rows count as a few, unless
-# they outnumber the rest.
+# A single batch may hold more than its share by chance, so this many rows are always a few.
 FEW_ROWS = 10
 
 
@@ -49,7 +48,7 @@ def report_dropped(kept: int, dropped: Mapping[Cause, int], rows: str) -> str | 
         return None
     share = f"{count} of the {count + kept} {rows}"
     causes = " ".join(f"In {number}, {cause.value}." for cause, number in dropped.items() if number)
-    if count > kept or count > max(FEW_ROWS, MAX_SHARE * (count + kept)):
+    if not kept or count > max(FEW_ROWS, MAX_SHARE * (count + kept)):
         raise ValueError(f"{share} can't be used, which is too many to leave out. {causes}")
     return f"Left out {share}. {causes}"
 

@@ -49,7 +49,7 @@ class CloningModel(keras.Model):
 
         A row is left out, with a warning, if its action is masked or out of range, or its
         observation or weight is not a finite number. If that is more than a tenth of the rows and
-        more than ten, or most of them, `fit` and `evaluate` raise ValueError with the cause.
+        more than ten, or all of them, `fit` and `evaluate` raise ValueError with the cause.
 
         The metrics are unweighted: `log_prob`, `entropy`, `forbidden_share` (of rows left out)
         and, if the action has discrete parts, `accuracy` (of rows in which the greedy action has
