@@ -141,7 +141,8 @@ class NoteStart(Versions):
 @pytest.mark.parametrize("source", ["self_play_v2", "self_play_v2_second", "new"])
 def test_the_window_the_ratings_and_the_counters_survive_a_resume(train, symmetric, source):
     stored = symmetric.folder / "results" if source == "new" else STORED_RUNS / source
-    shutil.copytree(stored, "results")
+    # Without the unfinished rollout, the updates hold only the steps that follow the resume.
+    shutil.copytree(stored, "results", ignore=shutil.ignore_patterns("replay.npz"))
     header, arrays = saved("results/Duel")
     before, env, noted = header["self_play"], Duel(), NoteStart()
     biases = [x for name, x in arrays.items() if name.startswith("window/") and x.shape == (32,)]

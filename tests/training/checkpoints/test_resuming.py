@@ -132,8 +132,9 @@ def test_a_new_run_starts_from_anothers_networks_with_a_new_optimizer(train, by_
     assert train(Aim, settings, run_id="next", **options).steps == 8
     old, new = saved("results/sac")[1], saved("results/next")[1]
     for name, value in new.items():
-        if not name.startswith("optimizer/"):
+        if not name.startswith(("optimizer/", "replay/")):
             np.testing.assert_array_equal(value, old[name])
+    assert len(new["replay/rewards"]) == 8
     assert new["optimizer/iteration"] == 0
     with pytest.raises(ValueError, match="`force` would delete"):
         train(Aim, settings, run_id="sac", force=True, **options)

@@ -58,7 +58,7 @@ def with_earlier_steps(earlier: Arrays, steps: Trajectory) -> Trajectory:
         return np.concatenate(parts)
 
     arrays: Any = steps._asdict()
-    return Trajectory(**optree.tree_map_with_path(join, arrays))  # type: ignore[arg-type]
+    return Trajectory(**optree.tree_map_with_path(join, arrays))
 
 
 def _with_places(members: np.ndarray, places: int) -> np.ndarray:
