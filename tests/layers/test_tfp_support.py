@@ -128,3 +128,12 @@ def test_the_greedy_action_is_in_the_support():
     assert greedy(tfd.Skellam(V(2.7), 1.0)) == 2
     # The mean, a third each, rounds to no choice at all.
     assert sorted(greedy(tfd.Multinomial(1.0, V([0.0, 0.0, 0.0])))) == [0, 0, 1]
+
+
+def test_a_mixtures_own_draws_count_each_component_only_within_its_support():
+    laplace = mixture(tfb.Scale([-1.0, 1.0])(tfd.Exponential(V([1.0, 1.0]))))
+    head = tpd.TfpHead(laplace)
+    out = head(tf.zeros([40, 2]), seed=1)
+    expected = stats.laplace.logpdf(out["sample"])
+    assert_close(out["total_log_probs"][:, 0], expected)
+    assert_close(head.distribution(out["params"]).raw_log_prob(out["raw_sample"]), expected)

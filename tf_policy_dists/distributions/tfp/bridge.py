@@ -53,6 +53,8 @@ class TfpFamily:
         if tf.nest.is_nested(example.dtype):
             raise ValueError("it must draw one tensor. Put the parts in a CompositeHead.")
         self.name, self._batch_rank = type(example).__name__, example.batch_shape.rank
+        words = tf.nest.flatten(self.recipe["law"])
+        self.has_mixture = "Mixture" in words or "MixtureSameFamily" in words
         self.shape = [*example.batch_shape, *example.event_shape]
         # The value before the bijector can be the raw sample only if the bijector is fixed. With a
         # learned one, a stored raw sample would map to another action after each update.
@@ -170,7 +172,10 @@ class TfpDistribution(Distribution):
 
     def _draw_from_raw(self, raw: tf.Tensor, pathwise: bool) -> Draw:
         raw = tf.cast(raw if pathwise else tf.stop_gradient(raw), self._raw_dist.dtype)
-        return Draw(self._action(raw), raw, self._terms(self._raw_dist, raw))
+        dist = self._raw_dist
+        if self._family.has_mixture:  # One component's draw can lie outside another's support.
+            dist = self._family.distributions(self._usable_params, checks_support=True)[1]
+        return Draw(self._action(raw), raw, self._terms(dist, raw))
 
     def _action(self, raw: tf.Tensor) -> tf.Tensor:
         return raw if self._bijector is None else self._bijector.forward(raw)

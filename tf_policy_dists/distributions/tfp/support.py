@@ -29,7 +29,7 @@ _INTEGER_RANGES: dict[str, Callable[[Any], tuple[Any, Any]]] = {
         ("Binomial BetaBinomial", lambda dist: (0, dist.total_count)),
         ("Categorical", lambda dist: (0, dist.logits_parameter().shape[-1] - 1)),
         ("OrderedLogistic StoppingRatioLogistic", lambda dist: (0, dist.cutpoints.shape[-1])),
-        ("Geometric NegativeBinomial ZeroInflatedNegativeBinomial", lambda _: (0, math.inf)),
+        ("Geometric NegativeBinomial", lambda _: (0, math.inf)),
         ("Poisson PoissonLogNormalQuadratureCompound", lambda _: (0, math.inf)),
         ("Multinomial DirichletMultinomial PlackettLuce", lambda _: (0, math.inf)),
         ("Zipf", lambda _: (1, math.inf)),
