@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import tf_policy_dists as tpd
 from tf_policy_dists.model.inference import for_inference
@@ -56,3 +57,21 @@ def test_recurrent_dropout_that_is_forced_on_is_refused_and_not_dropped():
     model = behind(Memory(keras.layers.SimpleRNN(2, dropout=0.2), force_training=True))
     with pytest.raises(ValueError, match="changes a variable"):
         check_exportable(model)
+
+
+def test_a_users_channels_first_convolution_keeps_its_axes():
+    class Centered(keras.layers.Conv2D):
+        def call(self, x):
+            y = super().call(x)
+            return y - keras.ops.mean(y, axis=1, keepdims=True)
+
+    # Each of the two filters doubles its own channel, so the result is the channels' difference.
+    layer = Centered(2, 1, data_format="channels_first")
+    head = tpd.DeterministicHead(4, project=False)
+    model = keras.Sequential([keras.Input((2, 1, 2)), layer, keras.layers.Flatten(), head])
+    layer.kernel.assign(2 * np.eye(2)[None, None])
+    try:
+        action = tpd.PolicyModel(model).act([[[1, 2]], [[4, 7]]], deterministic=True)
+    except tf.errors.OpError as error:  # Only some CPUs convolve channels first.
+        pytest.skip(error.message)
+    np.testing.assert_allclose(action, [-3, -5, 3, 5])

@@ -56,9 +56,13 @@ def _is_grouped(layer: keras.Layer) -> bool:
 
 
 def _convolves_channels_first(layer: keras.Layer) -> bool:
-    """True for Keras's convolutions of every kind, and for the cell of a ConvLSTM."""
-    has_kernel = hasattr(layer, "kernel") or hasattr(layer, "depthwise_kernel")
-    is_convolution = has_kernel and hasattr(layer, "kernel_size")
+    """True for Keras's convolutions of every kind, and for the cell of a ConvLSTM.
+
+    Not for a user's own code, which would read transposed data along the wrong axes.
+    """
+    methods = (getattr(type(layer), name, keras.Layer.call) for name in ("call", "convolution_op"))
+    is_of_keras = all(method.__module__.startswith("keras.") for method in methods)
+    is_convolution = is_of_keras and hasattr(layer, "kernel_size")
     return is_convolution and getattr(layer, "data_format", None) == "channels_first"
 
 
@@ -100,12 +104,13 @@ def _with_channels_moved(function: Callable[..., Any], source: int, target: int)
 
 def _convolve_by_group(layer: Any) -> None:
     """Without XLA, TensorFlow fuses a convolution and its bias into an op that has no groups."""
+    axis = -1 if layer.data_format == "channels_last" else 1
 
     def convolution_op(inputs: Any, kernel: Any) -> Any:
-        groups = keras.ops.split(inputs, layer.groups, -1)
+        groups = keras.ops.split(inputs, layer.groups, axis)
         kernels = keras.ops.split(kernel, layer.groups, -1)
         parts = [type(layer).convolution_op(layer, *x) for x in zip(groups, kernels, strict=True)]
-        return keras.ops.concatenate(parts, -1)
+        return keras.ops.concatenate(parts, axis)
 
     layer.convolution_op = convolution_op
 
