@@ -106,6 +106,14 @@ def test_an_infinity_that_the_model_clips_is_no_bad_number():
     assert metrics["forbidden_share"] == 0
 
 
+def test_a_nan_that_the_model_would_clip_costs_only_its_own_row():
+    policy = small_policy(lambda: keras.layers.Activation("tanh"), run_eagerly=True)
+    inputs = np.ones((32, 2))
+    inputs[3] = np.nan
+    with pytest.warns(UserWarning, match="Left out 1 of the 32 .* an observation is NaN"):
+        policy.fit(inputs, np.zeros((32, 1)), verbose=0)
+
+
 @pytest.mark.parametrize(
     ("dtype", "replicas", "options"),
     [

@@ -37,8 +37,8 @@ def floats(*rows):
     [
         (
             lambda: tpd.GaussianHead(1, tanh_squash=True),
-            floats([1], [-1], [0.999999], [1.0000001], [0.999]),
-            floats([0.99], [-0.99], [0.99], [0.99], [0.999]),
+            floats([1], [-1], [0.999999], [1.0000001], [32767 / 32768], [0.999]),
+            floats([0.99], [-0.99], [0.99], [0.99], [0.99], [0.999]),
         ),
         (
             lambda: tpd.GaussianHead(3, True, low=[0, 2, -np.inf], high=[np.inf, 2, 1]),
@@ -82,6 +82,8 @@ def templates():
     normal, betas = tfd.Normal(learned([0.0, 0.5]), 1.0), tfd.Beta(learned([2.0, 3.0]), 2.0)
     scaled_tanh = tfb.Chain([tfb.Shift(0.3), tfb.Scale(-0.1), tfb.Tanh()])
     mixed_tanh = tfb.Chain([tfb.Tanh(), tfb.ScaleMatvecTriL([[1.0, 0.0], [-1.0, 1.0]])])
+    exponential, gamma = tfd.Exponential(learned(9.0)), tfd.Gamma(learned(0.5), 1.0)
+    choice, beta = tfd.Categorical(learned([0.0, 0.0])), tfd.Beta(learned(2.0), 2.0)
     sticks, corner = tfb.IteratedSigmoidCentered(), ([[0, 1]], [[0.005, 0.995]])
     return {
         "tanh of a mixture": (tfb.Tanh()(mixture(normal)), [1, -1, 0.5], [0.99, -0.99, 0.5]),
@@ -93,9 +95,11 @@ def templates():
         "sample": (tfd.Sample(tfd.Kumaraswamy(learned(2.0), 2.0), 2), *corner),
         "dirichlet": (tfd.Dirichlet(learned([2.0, 0.5])), *corner),
         "sticks": (sticks(tfd.Sample(tfd.Normal(learned(0.0), 1.0), 1)), *corner),
-        "gamma": (tfd.Gamma(learned(0.5), 1.0), [0, 1], [0.005, 1]),
+        "gamma": (gamma, [0, 1], [0.005, 1]),
+        "two families": (tfd.Mixture(choice, [exponential, gamma]), [0, 1], [0.005, 1]),
+        "blockwise": (tfd.Blockwise([beta, exponential]), [[1, 0]], [[0.995, 0]]),
         "log-normal": (tfd.LogNormal(learned(0.0), 1.0), [0, 1], [0.005, 1]),
-        "exponential": (tfd.Exponential(learned(9.0)), [0, 1], [0, 1]),
+        "exponential": (exponential, [0, 1], [0, 1]),
         "truncated": (tfd.TruncatedNormal(learned(0.0), 1.0, -1.0, 1.0), [1, -1], [1, -1]),
         "poisson": (tfd.Poisson(learned(2.0)), [0, 1], [0, 1]),
     }

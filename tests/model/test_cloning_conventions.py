@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from gymnasium import spaces
 from scipy import stats
 
 import tf_policy_dists as tpd
@@ -89,6 +90,21 @@ def test_metrics_for_each_part_of_a_nested_action():
     actions = {"move": np.array([1, 0, 1]), "aim": np.float32([[1, 1], [3, 3], [np.nan, 0]])}
     metrics = evaluate(policy, np.zeros((3, 2)), actions)
     assert_close([metrics["move_accuracy"], metrics["aim_mae"]], [0.5, 2])
+
+
+def test_a_weighted_metric_of_a_scalar_action():
+    head = tpd.head_for_space(spaces.Discrete(4))  # Its greedy action for features of 0 is 0.
+    policy = policy_of(head, weighted_metrics=["mse"], run_eagerly=True)
+    metrics = evaluate(policy, ZEROS, np.arange(4), sample_weight=np.array([1, 0, 2, 1]))
+    assert_close(metrics["mse"], (2 * 4 + 9) / 4)
+
+
+def test_large_integers_in_a_float64_array_are_not_rounded():
+    time = keras.Input((1,), dtype="int64")
+    elapsed = keras.ops.cast(time - 1_700_000_000, "float32")
+    policy = tpd.PolicyModel(keras.Model(time, tpd.DeterministicHead(1, project=False)(elapsed)))
+    seconds = np.array([[10.0], [50.0]])
+    assert_close(policy.predict(1.7e9 + seconds, verbose=0)["sample"], seconds)
 
 
 def test_a_metric_that_needs_probabilities_is_refused():

@@ -20,8 +20,9 @@ from tf_policy_dists.distributions.structured.composite import Composite
 from tf_policy_dists.distributions.structured.reshaped import Reshaped
 from tf_policy_dists.distributions.tfp.bridge import TfpDistribution
 
-# Both are shares of the range. An action within ROUNDING of a bound ends up MARGIN inside it.
-ROUNDING, MARGIN = 1e-5, 0.005
+# Shares of the range. An action at most ROUNDING past a bound, or NEAR short of it, ends up MARGIN
+# inside. NEAR covers a 16-bit controller, whose full deflection is 32767 / 32768.
+ROUNDING, NEAR, MARGIN = 1e-5, 1e-4, 0.005
 
 # TFP families with a finite density on their bounds, which therefore needn't be left.
 _CLOSED_FAMILIES = {
@@ -67,10 +68,13 @@ def _off_ends(action: tf.Tensor, low: Any, high: Any) -> tf.Tensor:
     """With one infinite end there is no range: only the bound itself moves, by MARGIN of 1."""
     low, high = (tf.stop_gradient(tf.cast(end, action.dtype)) for end in (low, high))
     has_range = is_finite(high - low)
-    rounding = ROUNDING * keep_where(has_range, high - low, 0.0)
-    margin = MARGIN * keep_where(has_range, high - low, 1.0)
-    action = tf.where(tf.abs(action - low) <= rounding, low + margin, action)
-    return tf.where(tf.abs(action - high) <= rounding, high - margin, action)
+    span, unit = (keep_where(has_range, high - low, otherwise) for otherwise in (0.0, 1.0))
+
+    def is_on_bound(depth: tf.Tensor) -> tf.Tensor:
+        return (depth >= -ROUNDING * span) & (depth <= NEAR * span)
+
+    action = tf.where(is_on_bound(action - low), low + MARGIN * unit, action)
+    return tf.where(is_on_bound(high - action), high - MARGIN * unit, action)
 
 
 def _off_faces(shares: tf.Tensor) -> tf.Tensor:
@@ -79,40 +83,54 @@ def _off_faces(shares: tf.Tensor) -> tf.Tensor:
     return shares * (1 - tf.reduce_sum(raised, -1, keepdims=True)) + raised
 
 
-def _tfp_support(dist: Any, dtype: tf.DType) -> _Support:
+def _tfp_support(dist: Any, dtype: tf.DType, all_open: bool = False) -> _Support:
     """The open bounds of a TFP distribution, which broadcast against its draws."""
     from tensorflow_probability import distributions as tfd
 
     event = dist.event_shape
     infinite = tf.fill(event, tf.constant(math.inf, dtype))
     if isinstance(dist, tfd.Independent | tfd.Sample):
-        support = _tfp_support(dist.distribution, dtype)
+        support = _tfp_support(dist.distribution, dtype, all_open)
         if support and isinstance(dist, tfd.Sample):
             inner_rank = dist.distribution.event_shape.rank
             new_axes = (..., *[None] * (event.rank - inner_rank), *[slice(None)] * inner_rank)
             support = support[0][new_axes], support[1][new_axes]
     elif isinstance(dist, tfd.MixtureSameFamily):
-        support = _tfp_support(dist.components_distribution, dtype)
+        support = _tfp_support(dist.components_distribution, dtype, all_open)
         if support:
             low, high = (end + tf.zeros([1, *event], dtype) for end in support)
             support = tf.reduce_min(low, -1 - event.rank), tf.reduce_max(high, -1 - event.rank)
     elif isinstance(dist, tfd.Mixture):
-        parts = [_tfp_support(component, dtype) for component in dist.components]
+        # One family's closed bound may be another's open one.
+        all_open |= any(type(x).__name__ not in _CLOSED_FAMILIES for x in dist.components)
+        parts = [_tfp_support(component, dtype, all_open) for component in dist.components]
         if not all(parts):
             return None
         lows, highs = zip(*filter(None, parts), strict=True)
         support = functools.reduce(tf.minimum, lows), functools.reduce(tf.maximum, highs)
+    elif isinstance(dist, tfd.Blockwise):
+        ends = zip(*(_flat_support(part, dtype) for part in dist.distributions), strict=True)
+        low, high = (tf.concat(parts, -1) for parts in ends)
+        support = low, high
     elif type(dist) is tfd.TransformedDistribution:
-        inner = _tfp_support(dist.distribution, dtype)
+        inner = _tfp_support(dist.distribution, dtype, all_open)
         support = _image(dist.bijector, *inner) if inner else (-infinite, infinite)
     else:
         support = -infinite, infinite
         if isinstance(dist, tfd.Dirichlet):
             return None
-        if not event.rank and type(dist).__name__ not in _CLOSED_FAMILIES:
+        if not event.rank and (all_open or type(dist).__name__ not in _CLOSED_FAMILIES):
             onto_support = _default_bijector(dist)
             support = support if onto_support is None else _image(onto_support, *support)
     return support and (support[0] + tf.zeros(event, dtype), support[1] + tf.zeros(event, dtype))
+
+
+def _flat_support(dist: Any, dtype: tf.DType) -> list[tf.Tensor]:
+    """The open bounds of one part of a `Blockwise`, each [..., its size]."""
+    rows, event = dist.batch_shape_tensor(), dist.event_shape_tensor()
+    zeros = tf.zeros(tf.concat([rows, event], 0), dtype)
+    support = _tfp_support(dist, dtype) or (-math.inf, math.inf)
+    return [tf.reshape(end + zeros, tf.concat([rows, [-1]], 0)) for end in support]
 
 
 def _default_bijector(dist: Any) -> Any:

@@ -220,18 +220,20 @@ def _without_bad_numbers(contract: Contract, inputs: Any) -> tuple[Any, list[tf.
     statistics of a batch normalisation.
     """
     names: Iterable[str]
+    checked = {*contract.roles.observations, *contract.roles.states, *contract.finite_inputs}
     if isinstance(inputs, Mapping):
         names = keras.tree.flatten(names_like(inputs, ()))
     else:
-        own_names = collections.defaultdict(str, {name: name for name in contract.finite_inputs})
+        own_names = collections.defaultdict(str, {name: name for name in checked})
         names = keras.tree.flatten(contract.nest(own_names))
     # With `run_eagerly`, `train_on_batch` passes the user's arrays on as they are.
     flat = [tf.constant(x) if isinstance(x, np.ndarray) else x for x in keras.tree.flatten(inputs)]
     bad_rows = []
     for index, (name, values) in enumerate(zip(names, flat, strict=False)):
         is_float = isinstance(values, tf.Tensor) and values.dtype.is_floating
-        if is_float and name in contract.finite_inputs:
-            is_number = _can_be_squared(values)
+        if is_float and name in checked:
+            must_be_finite = name in contract.finite_inputs
+            is_number = _can_be_squared(values) if must_be_finite else ~tf.math.is_nan(values)
             flat[index] = keep_where(is_number, values, 0.0)
             bad_rows.append(~tf.reduce_all(is_number, list(range(1, values.shape.rank))))
     return keras.tree.pack_sequence_as(inputs, flat), bad_rows

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from tf_policy_dists.model import signature
 from tf_policy_dists.model.dropped_rows import Cause, RowTally
-from tf_policy_dists.model.float64_arrays import with_data_sets
+from tf_policy_dists.model.float64_arrays import holds_large_floats, with_data_sets
 from tf_policy_dists.model.metrics import is_of_keras, set_direction, split_metrics, without_refused
 from tf_policy_dists.model.normalizers import record_fitting
 from tf_policy_dists.model.sublayers import layers_within
@@ -212,11 +212,15 @@ class CloningModel(keras.Model):
         arguments |= arguments.pop("kwargs", {})
         if self.built:
             contract = self._contract(None)
-            specs = contract.input_specs, [head.sample for head in contract.heads]
-            dtypes = [spec.dtype.name for spec in tf.nest.flatten(specs)]
+            inputs = [spec.dtype for spec in contract.input_specs.values()]
+            samples = [spec.dtype for spec in tf.nest.flatten([x.sample for x in contract.heads])]
+            # A large integer may arrive in a float64 array, as from a table of mixed columns.
+            is_wide = tf.float64 in inputs + samples or (
+                any(dtype.is_integer for dtype in inputs) and holds_large_floats(arguments)
+            )
         else:
-            dtypes = [signature.numpy_float_in(self.model)]
-        return with_data_sets(arguments) if "float64" in dtypes else arguments
+            is_wide = signature.numpy_float_in(self.model) == "float64"
+        return with_data_sets(arguments) if is_wide else arguments
 
     def _set_class_weight(self, class_weight: Mapping[int, float] | None) -> None:
         """Keras itself would take an action of several branches for a one-hot."""
@@ -254,11 +258,13 @@ class CloningModel(keras.Model):
         if not self._has_user_metrics:
             return self.get_metrics_result()
         rows = tf.where(batch.counts)
-        kept = tf.nest.map_structure(
+        *actions, weights = tf.nest.map_structure(
             lambda x: tf.gather_nd(x, rows),
             (batch.actions, self._greedy(batch.inputs), batch.weights),
         )
-        return super().compute_metrics(batch.inputs, *kept)
+        # A metric averages over the last axis, which for scalar actions would be the rows.
+        actions = tf.nest.map_structure(lambda x: x[:, None] if x.shape.rank == 1 else x, actions)
+        return super().compute_metrics(batch.inputs, *actions, weights)
 
 
 class _RowCheck(keras.callbacks.Callback):

@@ -36,6 +36,16 @@ def with_data_sets(arguments: dict[str, Any]) -> dict[str, Any]:
     return arguments
 
 
+def holds_large_floats(arguments: dict[str, Any]) -> bool:
+    """Whether a float64 array among the arguments exceeds the integers that float32 can hold."""
+    arrays = tf.nest.flatten([arguments.get("x"), arguments.get("validation_data")])
+    return any(
+        np.abs(x).max(initial=0) > 2**24
+        for x in (np.asarray(x) for x in arrays if hasattr(x, "__array__"))
+        if x.dtype == np.float64
+    )
+
+
 def _are_arrays(inputs: Any) -> bool:
     return all(isinstance(x, tf.Tensor) or hasattr(x, "__array__") for x in tf.nest.flatten(inputs))
 
