@@ -68,6 +68,23 @@ def test_params_without_the_weights_are_refused():
         head.distribution(params)
 
 
+def test_params_without_the_weights_serve_a_loaded_head_until_it_changes(tmp_path):
+    head = tpd.DependentCategoricalHead([2, 2], embedding_size=1, weights_in_params=False)
+    model = keras.Sequential([keras.Input((1,)), head])
+    head.embeddings.assign([[1], [-1]])
+    head.embedding_kernel.assign([[np.log(3), 0]])
+    model.save(tmp_path / "head.keras")
+    head = keras.saving.load_model(tmp_path / "head.keras").layers[-1]
+    params = head(tf.zeros([1, 1]))["params"]
+    in_graph = tf.function(lambda: head.distribution(params).log_prob([[0, 0]]))
+    assert_close(head.distribution(params).log_prob([[0, 0]]), [np.log(3 / 8)])
+    assert_close(in_graph(), [np.log(3 / 8)])
+    head.embedding_kernel.assign([[0, 0]])
+    assert np.isnan(in_graph())
+    with pytest.raises(ValueError, match="weights_in_params=True"):
+        head.distribution(params)
+
+
 def test_many_branches_give_an_entropy_estimate():
     out = tpd.DependentCategoricalHead([10] * 4)(tf.zeros([1, 4]))
     assert "entropy" not in out

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists.distributions.arguments import leading_shape, positive_int
 from tf_policy_dists.distributions.discrete.dependent import DependentCategorical
 from tf_policy_dists.distributions.discrete.mask_tables import table_parents, table_shapes
+from tf_policy_dists.distributions.math.numerics import choose
 from tf_policy_dists.distributions.math.parts import join_parts
 from tf_policy_dists.layers.discrete.branched import BranchedHead
 from tf_policy_dists.layers.head import params_are_current, register_head
@@ -32,7 +34,8 @@ class DependentCategoricalHead(BranchedHead):
         embedding_size: The width H of the learned embedding through which each branch sees every
             earlier action. With None, only the masks depend on them.
         weights_in_params: False leaves the embedding's weights, up to 2 N H numbers a row, out of
-            `params`, which makes an export's replies smaller. `distribution` is then refused.
+            `params`, which makes an export's replies smaller. `distribution` then works only for
+            a head that was loaded from a file and not trained since.
 
     Example:
         >>> head = tpd.DependentCategoricalHead([2, 3], mask_parents=[[], [0]])
@@ -60,6 +63,7 @@ class DependentCategoricalHead(BranchedHead):
             None if embedding_size is None else positive_int(embedding_size, "embedding_size")
         )
         self.weights_in_params = bool(weights_in_params)
+        self._loaded_embedding: np.ndarray | None = None
 
     @property
     def projection_size(self) -> int:
@@ -101,11 +105,17 @@ class DependentCategoricalHead(BranchedHead):
 
     def compute_params(self, features: tf.Tensor) -> tf.Tensor:
         params = super().compute_params(features)
-        if not self._shapes_in_params():
-            return params
+        return join_parts([params, self._flat_embedding()]) if self._shapes_in_params() else params
+
+    def _flat_embedding(self) -> tf.Tensor:
         weights = (self.embeddings, self.embedding_kernel)
         flat = [tf.reshape(keras.ops.cast(weight, self.params_dtype), [-1]) for weight in weights]
-        return join_parts([params, tf.concat(flat, 0)])
+        return tf.concat(flat, 0)
+
+    def load_own_variables(self, store: Any) -> None:
+        super().load_own_variables(store)
+        if self.built and self.embedding_size:
+            self._loaded_embedding = self._flat_embedding().numpy()
 
     def make_distribution(self, params: tf.Tensor, action_mask: Any) -> DependentCategorical:
         own, weights = params[..., : self.projection_size], self._weights_for(params)
@@ -122,11 +132,17 @@ class DependentCategoricalHead(BranchedHead):
         if params_are_current():
             return [self.embeddings, self.embedding_kernel]  # Faster than a copy for each row.
         if not self.weights_in_params:
-            raise ValueError(
-                "These `params` lack the embedding's weights, which may have changed since, so "
-                "they don't determine a distribution. Use `PolicyModel.distribution`; or make a "
-                "head with `weights_in_params=True`, and give it this one's `get_weights()`."
-            )
+            loaded = self._loaded_embedding
+            has_changed = loaded is None or tf.reduce_any(self._flat_embedding() != loaded)
+            if tf.get_static_value(has_changed):
+                raise ValueError(
+                    "These `params` lack the embedding's weights, which may have changed since, so "
+                    "they don't determine a distribution. Use `PolicyModel.distribution`; or make "
+                    "a head with `weights_in_params=True`, and give it this one's `get_weights()`."
+                )
+            # A graph can't raise under XLA, so there the rows become invalid.
+            present = map(tf.convert_to_tensor, (self.embeddings, self.embedding_kernel))
+            return [choose(has_changed, math.nan, weight) for weight in present]
         shapes, rows = self._weight_shapes(), leading_shape(params)
         _, *flat = tf.split(params, [self.projection_size, *map(math.prod, shapes)], -1)
         return [tf.reshape(x, [*rows, *shape]) for x, shape in zip(flat, shapes, strict=True)]
