@@ -9,17 +9,17 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.layers.normalization import CLIP
-
-_BYTE_VALUES = np.arange(256)
+# The share of a channel's values above 0 that its peak covers. A bright cursor is among the rest.
+_COVERED = 0.9
 
 
 @keras.saving.register_keras_serializable(package="tf_policy_dists")
 class PeakScaling(keras.layers.Layer):
-    """Computes min(x / peak, 5), where a channel's peak is its largest value in any `update`.
+    """Computes r = x / peak up to 1, and 1 + log(r) above. The channels are the last axis.
 
     A space's bounds don't tell pixels from codes: MiniGrid declares 0 to 255 and holds 0 to 10.
-    Divided by 255, such codes are too close to tell apart. The channels are the last axis.
+    Divided by 255, such codes are too close to tell apart. So a channel's peak is set by the first
+    `update` that shows it above 0. It then stays, since trained weights rely on it.
 
     Args:
         bound: A channel's divisor until it has held a value above 0.
@@ -35,16 +35,26 @@ class PeakScaling(keras.layers.Layer):
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
         factors = 1 / tf.where(self.peak > 0, self.peak, self.bound)
-        return tf.minimum(tf.cast(inputs, self.compute_dtype) * factors, CLIP)
+        ratio = tf.cast(inputs, self.compute_dtype) * factors
+        return tf.minimum(ratio, 1.0) + tf.math.log(tf.maximum(ratio, 1.0))
 
     def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
         return input_shape
 
     def update(self, rows: np.ndarray, pool: Callable[[np.ndarray], np.ndarray]) -> None:
-        """Raises the peaks to those of `rows` [n, channels]. `pool` sums over all workers."""
-        # Workers can only sum, so each votes for every byte value that a channel exceeds.
-        votes = pool((rows.max(0, initial=0)[:, None] > _BYTE_VALUES).astype(np.float64))
-        self.peak.assign(np.maximum(self.peak.numpy(), np.count_nonzero(votes, 1)))
+        """Sets the missing peaks from `rows` [..., channels]. `pool` sums over all workers."""
+        peak = self.peak.numpy()
+        if peak.all():
+            return
+        # Workers can only sum, so they pool how often each channel holds each byte above 0.
+        counts = np.zeros((len(peak), 255))
+        for channel in np.flatnonzero(peak == 0):
+            values = rows[..., channel]
+            values = np.ceil(values[values > 0].astype(np.float32)).clip(max=255).astype(int)
+            counts[channel] = np.bincount(values - 1, minlength=255)
+        totals = pool(counts).cumsum(1)
+        found = 1 + (totals < _COVERED * totals[:, -1:]).sum(1)
+        self.peak.assign(np.where(totals[:, -1] > 0, found, peak))
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "bound": self.bound}

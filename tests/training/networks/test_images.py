@@ -43,8 +43,8 @@ def test_every_usual_layout_becomes_channels_last_from_0_to_1(space, axes):
     expected = np.einsum(f"b{axes}->bhw{channel_axes}", batch) / space.high.max()
     layout = image_layout(space)
     assert layout.sides == expected.shape[1:3]
-    peaks = expected.reshape(2, -1, layout.channels).max(1)
-    np.testing.assert_allclose(layout.channel_peaks(batch) * layout.scale, peaks, atol=1e-6)
+    by_channel = expected.reshape(2, -1, layout.channels)
+    np.testing.assert_allclose(layout.by_channel(batch) * layout.scale, by_channel, atol=1e-6)
     features = encode_image(as_channels_last(batch, layout) * layout.scale, "fully_connected", "x")
     np.testing.assert_allclose(features, expected.reshape(2, -1), atol=1e-6)
 
@@ -71,14 +71,18 @@ def test_an_image_too_small_for_its_encoder_gets_a_notice(caplog):
     assert "eye, read as (height, width, channels) = (8, 8, 3), is too small" in caplog.text
 
 
-def test_a_channel_is_divided_by_the_largest_value_that_any_worker_has_seen():
-    scaling, x = PeakScaling(255), np.float32([[4, 100, 51], [255, 200, 0]])
+def test_a_channel_keeps_the_first_peak_that_any_worker_shows():
+    scaling, x = PeakScaling(255), np.float32([[2, 100, 51], [255, 200, 0]])
     np.testing.assert_allclose(scaling(x), x / 255, rtol=1e-6)
-    for rows in ([[8, 1, 0], [2, 200, 0]], [[3, 3, 0]]):
+    # One bright value in twenty doesn't count, nor does any in a later batch.
+    for rows in ([[4, 200, 0]] * 19 + [[255, 0, 0]], [[255, 255, 0]]):
         scaling.update(np.uint8(rows), np.asarray)
-        np.testing.assert_allclose(scaling(x), [[0.5, 0.5, 0.2], [5, 1, 0]], rtol=1e-6)
-    scaling.update(np.uint8([[1, 1, 1]]), lambda votes: votes + (np.arange(256) < 250))
-    np.testing.assert_allclose(scaling(x), x / 250, rtol=1e-6)
+        expected = [[0.5, 0.5, 0.2], [1 + np.log(255 / 4), 1, 0]]
+        np.testing.assert_allclose(scaling(x), expected, rtol=1e-6)
+    others = np.zeros((3, 255))
+    others[2, 101] = 50  # Another worker has seen the value 102 in the last channel.
+    scaling.update(np.uint8([[1, 1, 1]]), lambda counts: counts + others)
+    np.testing.assert_allclose(scaling(x)[0], [0.5, 0.5, 0.5], rtol=1e-6)
 
 
 @pytest.mark.slow

@@ -162,7 +162,7 @@ class NetworkBuilder:
         return self.normalizers[name]
 
     def image_scale(self, name: str, space: gymnasium.Space) -> Any:
-        """The factor that brings the input `name` within 0 to 1, if it is an image; otherwise 1."""
+        """The factor that brings an image input to about 0 to 1; for any other input, 1."""
         if isinstance(scaling := self.normalizers.get(name), PeakScaling):
             peak = keras.ops.max(scaling.peak)
             return 1 / keras.ops.where(peak > 0, peak, scaling.bound)
@@ -187,7 +187,7 @@ class NetworkBuilder:
         """Adds a batch of the policy's inputs to the normalisers' statistics."""
         for name, normalizer in self.normalizers.items():
             layout = self._scaled_images.get(name)
-            rows = layout.channel_peaks(inputs[name]) if layout else inputs[name]
+            rows = layout.by_channel(inputs[name]) if layout else inputs[name]
             normalizer.update(rows, sum_over_workers)
 
     def _observations(

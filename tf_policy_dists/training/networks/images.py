@@ -55,11 +55,11 @@ class ImageLayout:
     def channels(self) -> int:
         return math.prod(self.shape) // math.prod(self.sides)
 
-    def channel_peaks(self, rows: np.ndarray) -> np.ndarray:
-        """The largest value of each channel, [n, channels], in the order of `as_channels_last`."""
-        before = math.prod(self.shape[: self.height_axis])
-        by_pixel = rows.reshape(-1, before, math.prod(self.sides), self.channels // before)
-        return by_pixel.max(2).reshape(-1, self.channels)
+    def by_channel(self, rows: np.ndarray) -> np.ndarray:
+        """`rows` as [n, pixels, channels], in the order of `as_channels_last`."""
+        before, pixels = math.prod(self.shape[: self.height_axis]), math.prod(self.sides)
+        by_pixel = rows.reshape(-1, before, pixels, self.channels // before).swapaxes(1, 2)
+        return by_pixel.reshape(-1, pixels, self.channels)
 
 
 def image_layout(space: gymnasium.Space, channels_last: bool = False) -> ImageLayout | None:
