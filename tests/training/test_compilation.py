@@ -11,7 +11,7 @@ import tensorflow as tf
 import tf_policy_dists as tpd
 from tests.training.demonstrations.writers import write_minari
 from tests.training.toy_tasks import Aim, Guess, config, saved, sequential
-from tf_policy_dists.training.compilation import compiled
+from tf_policy_dists.training.compilation import shared_program
 
 
 def repeated(variable, operation, factor):
@@ -25,7 +25,7 @@ def repeated(variable, operation, factor):
         tf.while_loop(lambda index, _: index < 3, body, (0, steps["x"]))
         return {"value": variable + 0, "absent": steps["absent"]}
 
-    return compiled(function, jit_compile=True)
+    return shared_program(function, jit_compile=True)
 
 
 def test_each_function_keeps_its_own_variables_operations_and_constants():
@@ -47,7 +47,7 @@ def test_each_function_keeps_its_own_variables_operations_and_constants():
 def test_the_same_operations_on_a_variable_of_another_shape_see_that_shape():
     def shape_of(variable):
         # Unlike tf.shape, the raw op isn't replaced by a constant when it is traced.
-        return compiled(lambda: tf.raw_ops.Shape(input=variable + 1), jit_compile=True)()
+        return shared_program(lambda: tf.raw_ops.Shape(input=variable + 1), jit_compile=True)()
 
     for size in (2, 3):
         assert shape_of(tf.Variable(tf.zeros(size))).numpy().tolist() == [size]

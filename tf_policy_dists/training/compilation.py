@@ -21,26 +21,32 @@ _NAMING_ATTRIBUTES = ("_class", "_gradient_op_type")
 _PROGRAMS: dict[str, Any] = {}
 
 
-def compiled(function: Callable[..., Any], jit_compile: bool) -> Any:
-    """`function` as a `tf.function`. Its arguments and results are nests of tensors and Nones."""
+def as_tf_function(function: Callable[..., Any], jit_compile: bool = False) -> Any:
+    """`function` as a `tf.function`, with a program of its own."""
+    # Given a plain method, TensorFlow would take a program's fifth run for retracing, and warn.
+    return tf.function(functools.partial(function), autograph=False, jit_compile=jit_compile)
+
+
+def shared_program(function: Callable[..., Any], jit_compile: bool) -> Any:
+    """Like `as_tf_function`, but under XLA it calls any earlier program that computes the same.
+
+    Arguments are by position. They and the results are nests of dense tensors and Nones. The call
+    only runs if one of its results is used, so it doesn't suit every function of a user.
+    """
     if not jit_compile:
-        return _tf_function(function)
+        return as_tf_function(function)
 
     def call_program(*arguments: Any) -> Any:
-        in_xla = _tf_function(function, jit_compile=True)
-        traced = _tf_function(in_xla).get_concrete_function(*arguments)
+        in_xla = as_tf_function(function, jit_compile=True)
+        traced = as_tf_function(in_xla).get_concrete_function(*arguments)
+        assert traced.outputs, "Without a result, the call would be pruned."
         tensors = filter(tf.is_tensor, tf.nest.flatten(arguments))
         outputs = iter(_program_for(traced)(*tensors, *traced.captured_inputs))
         return tf.nest.map_structure(
             lambda output: None if output is None else next(outputs), traced.structured_outputs
         )
 
-    return _tf_function(call_program)
-
-
-def _tf_function(function: Callable[..., Any], jit_compile: bool = False) -> Any:
-    # Given a plain method, TensorFlow would take a program's fifth run for retracing, and warn.
-    return tf.function(functools.partial(function), autograph=False, jit_compile=jit_compile)
+    return as_tf_function(call_program)
 
 
 def _program_for(traced: Any) -> Any:

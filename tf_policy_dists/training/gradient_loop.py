@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists.training.cluster import Cluster
-from tf_policy_dists.training.compilation import compiled
+from tf_policy_dists.training.compilation import shared_program
 from tf_policy_dists.training.networks.variable_names import Variables, name_optimizer_variables
 
 Metrics = dict[str, tf.Tensor]
@@ -47,7 +47,7 @@ class GradientLoop:
         self.optimizer = keras.optimizers.Adam()
         self.optimizer.build(list(trained.values()))
         # XLA can't compile an exchange between workers.
-        self._function = compiled(self._run, jit_compile and cluster.size == 1)
+        self._function = shared_program(self._run, jit_compile and cluster.size == 1)
 
     def __call__(
         self, steps: Any, schedule: np.ndarray, learning_rate: float, random: np.random.Generator

@@ -39,3 +39,14 @@ def test_an_algorithm_without_memory_refuses_a_recurrent_policy(train):
     behavior = {"trainer_type": "a2c", "network_settings": {"memory": {"memory_size": 4}}}
     with pytest.raises(ValueError, match="A2C can't train a recurrent policy"):
         train(Hybrid, {"default_settings": behavior})
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("_a2c")
+def test_a_compiled_step_runs_though_it_returns_nothing(train, monkeypatch):
+    a2c = ALGORITHMS["a2c"]
+    step = a2c.gradient_step
+    monkeypatch.setattr(a2c, "gradient_step", lambda *arguments: step(*arguments) and {})
+    behavior = {"trainer_type": "a2c", "hyperparameters": {"buffer_size": 8}, "max_steps": 24}
+    train(Hybrid, {"default_settings": behavior})
+    assert saved("results/Hybrid")[1]["optimizer/iteration"] == 3

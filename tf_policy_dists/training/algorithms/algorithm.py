@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.training.cluster import Cluster
-from tf_policy_dists.training.compilation import compiled
+from tf_policy_dists.training.compilation import as_tf_function
 from tf_policy_dists.training.data.collector import Collector
 from tf_policy_dists.training.data.memory_limit import memory_limit
 from tf_policy_dists.training.data.replay_buffer import ReplayBuffer
@@ -146,10 +146,14 @@ class Algorithm(abc.ABC):
         memory = self.setup.settings.network_settings.memory or Memory()
         return min(memory.sequence_length, batch_size) if self.policy.contract.roles.states else 1
 
+    @property
+    def uses_xla(self) -> bool:
+        """Whether the settings allow XLA. It can't compile an exchange between workers."""
+        return self.setup.settings.jit_compile and self.setup.cluster.size == 1
+
     def compiled(self, function: Callable[..., Any]) -> Any:
-        """`function` as a TensorFlow function, under XLA if the settings allow it."""
-        # XLA can't compile an exchange between workers.
-        return compiled(function, self.setup.settings.jit_compile and self.setup.cluster.size == 1)
+        """`function` as a TensorFlow function, under XLA if `uses_xla`."""
+        return as_tf_function(function, self.uses_xla)
 
     def buffer_bytes(self, step_bytes: int) -> int:
         """About the most memory that the run's stored steps take, if one takes `step_bytes`."""

@@ -16,6 +16,7 @@ from tf_policy_dists.distributions.structured.composite import Composite
 from tf_policy_dists.training.algorithms.algorithm import Algorithm, Setup, entropy_of, gradients_of
 from tf_policy_dists.training.algorithms.recurrence import with_recomputed_states
 from tf_policy_dists.training.algorithms.value_function import ValueFunction
+from tf_policy_dists.training.compilation import shared_program
 from tf_policy_dists.training.data.rollout_buffer import RolloutBuffer, sequence_starts
 from tf_policy_dists.training.data.trajectory import Trajectory
 from tf_policy_dists.training.networks.variable_names import (
@@ -86,7 +87,7 @@ class Ppo(Algorithm):
         self._trained = list(trainable(self._weights).values())
         self._optimizer = keras.optimizers.Adam(global_clipnorm=hyper.max_gradient_norm)
         self._optimizer.build(self._trained)
-        self._compiled_epochs = self.compiled(self._run_epochs)
+        self._compiled_epochs = shared_program(self._run_epochs, self.uses_xla)
 
     def variables(self) -> Variables:
         return {

@@ -20,6 +20,7 @@ from tf_policy_dists.training.algorithms.sac_critics import (
     Replayed,
     TwinCritics,
 )
+from tf_policy_dists.training.compilation import shared_program
 from tf_policy_dists.training.data.replay_buffer import ReplayBuffer
 from tf_policy_dists.training.data.sequence_buffer import SequenceBuffer
 from tf_policy_dists.training.data.trajectory import Trajectory
@@ -170,8 +171,9 @@ class Sac(Algorithm):
         tensors = [tf.constant(array) for array in tf.nest.flatten(batch)]
         if self._compiled_step is None:
             # A concrete function of flat tensors is much quicker to call.
-            step = self.compiled(
-                lambda *flat: self._gradient_step(tf.nest.pack_sequence_as(batch, flat))
+            step = shared_program(
+                lambda *flat: self._gradient_step(tf.nest.pack_sequence_as(batch, flat)),
+                self.uses_xla,
             )
             self._compiled_step = step.get_concrete_function(*tensors)
         metrics = self._compiled_step(*tensors).numpy().tolist()

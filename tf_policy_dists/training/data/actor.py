@@ -18,7 +18,7 @@ import tensorflow as tf
 
 from tf_policy_dists.distributions.random.block_noise import BlockNoise
 from tf_policy_dists.specs.names import leaves
-from tf_policy_dists.training.compilation import compiled
+from tf_policy_dists.training.compilation import shared_program
 from tf_policy_dists.training.data.litert_call import LiteRTCall, is_convertible
 from tf_policy_dists.training.networks.policy_network import PolicyNetwork, nested_spaces
 
@@ -282,4 +282,4 @@ def _kernels_transposed(weights: Sequence[keras.Variable], values: Sequence[Any]
 
 def _trace(function: Callable[..., Any], examples: Arrays, jit_compile: bool) -> Any:
     specs = [tf.TensorSpec(array.shape, array.dtype) for array in examples]
-    return compiled(function, jit_compile).get_concrete_function(*specs)
+    return shared_program(function, jit_compile).get_concrete_function(*specs)
