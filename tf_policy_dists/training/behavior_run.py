@@ -160,7 +160,10 @@ class BehaviorRun:
             return group == "policy" or (takes_all and group != "optimizer")
 
         saved = state.SavedState(checkpoint, self.variables)
-        remedy = "To start from its weights, use its model and network settings."
+        remedy = (
+            "To start from its weights, use its model, and the network settings in its "
+            "configuration.yaml, since defaults differ between environments and releases."
+        )
         saved.check_fits(self.header, self.model, is_wanted, remedy)
         saved.restore(is_wanted)
 
@@ -220,6 +223,8 @@ class BehaviorRun:
             self.actor.refresh()
         if faults := [f"{tag} is {x}" for tag, x in metrics.items() if not math.isfinite(x)]:
             raise self._rolled_back(", ".join(faults))
+        if metrics and not self._updates:
+            self.policy.record_training()
         self._updates += bool(metrics)
         period = 1 if self.algorithm.is_on_policy else OFF_POLICY_UPDATES_PER_COPY
         if metrics and self._updates % period == 0:

@@ -92,7 +92,7 @@ class Preparation:
         elif initial is not None:
             run.initialize_from(initial)
         run.begin(plan.settings.env_settings.seed)
-        if plan.learns or initial is not None:
+        if resumed is not None or initial is not None:
             run.policy.record_training()
         run.collector.keeps_steps = plan.learns
         if plan.learns and cluster.is_chief:

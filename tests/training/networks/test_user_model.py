@@ -95,7 +95,7 @@ def test_a_model_keeps_its_normaliser_however_it_comes_to_a_second_run(train, no
         settings = brief(rate=0, normalize=number != 2)
         result = train(FarFromZero, settings, model=again, run_id=f"run{number}")
         np.testing.assert_array_equal(result.model(FAR)["params"], expected)
-    assert "raw observations, so" not in notices.text
+    assert "is not applied" not in notices.text
 
     new = without_biases()
     resumed = train(FarFromZero, model=new, run_id="run1", resume=True, max_steps=136)
@@ -166,6 +166,12 @@ def test_only_a_new_model_gets_a_new_normaliser(train, make, is_new):
     model = make()
     result = train(FarFromZero, brief(), model=model, inference=True, max_steps=1)
     assert (result.model is not model) == is_new
+
+
+def test_a_run_without_an_update_leaves_a_model_new(train):
+    model = without_biases()
+    train(FarFromZero, brief(normalize=False), model=model, max_steps=4)
+    assert train(FarFromZero, brief(), model=model, run_id="next", max_steps=4).model is not model
 
 
 def test_a_new_model_is_wrapped_with_a_notice_and_keeps_the_range_of_a_discrete_input(notices):

@@ -101,9 +101,11 @@ def test_default_sizes_fit_the_stated_ones(stated, memory, expected):
 @pytest.mark.parametrize("stated", [{}, {"save_steps": 900}])
 @pytest.mark.parametrize("max_steps", [2000, 100_000, 10**7])
 def test_each_team_gets_turns_to_learn(max_steps, stated):
+    changed = stated | {"window": 5}
     for own in (
         behavior(self_play=stated, max_steps=max_steps),
         inheriting({"self_play": stated}, {"max_steps": max_steps}, "gymnasium"),
+        inheriting({"self_play": {}}, {"max_steps": max_steps, "self_play": changed}, "gymnasium"),
     ):
         intervals = own.self_play
         assert max(intervals.team_change_steps, intervals.save_steps) < max_steps / 2
@@ -200,7 +202,10 @@ def test_words_from_a_fixed_list_may_have_any_case():
             "network_settings": {key: case(word) for key, word in network.items()},
             "hyperparameters": {key: case(word) for key, word in hyper.items()},
         }
-        own["network_settings"]["head"] = {"family": case("clipped_gaussian")}
+        own["network_settings"]["head"] = {
+            "family": case("clipped_gaussian"),
+            "log_sigma_clip": case("smooth"),
+        }
         sampler = {"sampler_type": case("multirangeuniform"), "sampler_parameters": {}}
         lessons = [{"value": sampler, "completion_criteria": {"measure": case("progress")}}]
         parameters = {"X": {"curriculum": [*lessons, {"value": 1}]}}

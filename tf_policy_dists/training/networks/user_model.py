@@ -81,7 +81,8 @@ def adopt_model(
     if choice is ModelNormalizers.NONE:
         if vectors:
             logger.warning(
-                "`model` has been trained on raw observations, so `normalize` is not applied to it."
+                "`model` has trained weights and no normaliser, so `normalize` is not applied. "
+                "If they come from a run with a normaliser, build on the `model` of its result."
             )
         return policy
     if layers_within(model, RowBoundsHead):

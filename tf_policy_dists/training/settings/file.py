@@ -33,7 +33,8 @@ _Section = TypeVar("_Section", bound=Section)
 _OPTIONAL_BLOCKS = ("memory", "evaluation", "self_play", "behavioral_cloning")
 # A file changes these sections key by key. It replaces others, such as `agents`, whole.
 _RUN_SECTIONS = ("env_settings", "engine_settings", "checkpoint_settings")
-_MAX_BEHAVIORS = 5000
+# A run's record spells out every key of each behaviour, and must itself be readable.
+_MAX_BEHAVIORS = 500
 _MAX_INHERITED_VALUES = 5 * MAX_VALUES
 
 
@@ -90,6 +91,9 @@ def load_settings(
     # A record already holds what its behaviours inherited.
     has_implied = shared is not None and resumed is None
     implied = resolved["default_settings"].implied_values() if has_implied else {}
+    stated_self_play = shared.get("self_play") if shared and implied else None
+    if defaults == "gymnasium" and "save_steps" not in (stated_self_play or {}):
+        implied.pop("self_play", None)  # It follows from `max_steps`, which a behaviour may change.
     resolved["behaviors"] = {}
     for name, (own, recorded) in entries.items():
         if inherits and isinstance(own, Mapping):

@@ -29,9 +29,12 @@ def _checked_words(options: dict[str, Any]) -> dict[str, Any]:
     for key in _HEAD_FLAGS:
         if isinstance(options.get(key), str):
             raise ValueError(f"{key} must be true or false, not {options[key]!r}")
-    if isinstance(family := options.get("family"), str):
-        return options | {"family": re.sub("[- ]", "_", family.lower())}
-    return options
+    words = {key: options.get(key) for key in ("family", "log_sigma_clip")}
+    return options | {
+        key: re.sub("[- ]", "_", word.lower())
+        for key, word in words.items()
+        if isinstance(word, str)
+    }
 
 
 # A head's options have no declared types, and Python would take any word, even "no", as true.
