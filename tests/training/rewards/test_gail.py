@@ -76,6 +76,30 @@ def test_episodes_end_as_the_experts_do(train, trainer, task, move, ending):
     assert np.mean(np.array(watcher.returns) == ending) > 0.9
 
 
+class NoisyHallway(Hallway):
+    """With 16 numbers of noise, a discriminator can tell each demonstrated step from all others."""
+
+    observation_space = spaces.Box(-1, 1, (17,))
+
+    def reset(self, *, seed=None, options=None):
+        gymnasium.Env.reset(self, seed=seed)
+        return self.seen(super().reset()[0]), {}
+
+    def step(self, action):
+        place, *rest = super().step(action)
+        return self.seen(place), *rest
+
+    def seen(self, place):
+        return np.append(place / 4 - 1, self.np_random.uniform(-1, 1, 16)).astype(np.float32)
+
+
+def test_a_few_noisy_demonstrations_still_teach_the_ending(train):
+    gail = {"demo_path": write_minari(".", NoisyHallway(), lambda _: RIGHT, episodes=10)}
+    behavior, watcher = {"reward_signals": {"gail": gail}, "max_steps": 40_000}, LateReturns()
+    train(NoisyHallway, {"default_settings": behavior}, callbacks=[watcher], seed=0)
+    assert np.mean(np.array(watcher.returns) == 1) > 0.9
+
+
 def test_a_run_that_was_stored_without_a_judge_of_endings_resumes_whole(train):
     shutil.copytree(STORED_RUNS / "gail_v2", "results")
     write_minari(".", Hallway(), lambda _: RIGHT, episodes=1)
@@ -86,4 +110,4 @@ def test_a_run_that_was_stored_without_a_judge_of_endings_resumes_whole(train):
     assert not any(new[name].any() for name in new.keys() - old.keys())
 
     train(Hallway, max_steps=3 * header["steps"], resume=True)
-    assert saved("results/Hallway")[1]["rewards/gail/ending/dense/kernel"].any()
+    assert saved("results/Hallway")[1]["rewards/gail/ending/layer/offset"].any()

@@ -32,6 +32,11 @@ CODE_SIZE, TARGET_KL, BETA_RATE = 128, 0.5, 5e-4
 
 # An ending counts as at most this many steps, so that its reward is finite for a gamma of 1.
 MAX_ENDING_STEPS = 1000
+# An ending's logit is this share of its last step's, plus a learned offset. With few demonstrations
+# D rejects every step, and a share of 1 would then make no ending better than loitering.
+ENDING_SHARE = 0.5
+# The offset is one weight, so at the networks' learning rate it would move too slowly.
+ENDING_SPEED = 30.0
 
 LOSS, PENALTY = "Losses/GAIL Loss", "Policy/GAIL Grad Mag Loss"
 POLICY_ESTIMATE, EXPERT_ESTIMATE = "Policy/GAIL Policy Estimate", "Policy/GAIL Expert Estimate"
@@ -43,8 +48,9 @@ class GailReward(LearnedSignal):
 
     The reward is 0 where D can't tell. A terminated episode stays in an absorbing state for ever
     (Kostrikov et al. 2019), so its last step also earns the discounted sum of that state's rewards.
-    D has a second output for the absorbing state, which it judges by the step that led there. So
-    the agent is paid for ending where the expert ends, and pays for ending anywhere else.
+    D judges that state by the step that led there, and by who ends more often. So the agent is
+    paid for ending as the expert does. A judge with weights of its own would memorise the few
+    endings that were demonstrated.
 
     D reads the observation and, with `use_actions`, the action and whether the episode ended. With
     `use_vail`, D reads them through a noisy code that carries little information (Peng et al.
@@ -79,12 +85,12 @@ class GailReward(LearnedSignal):
         self._encoder = self.encoder(list(self._boxes), sum(part.shape[-1] for part in extra))
         self._bottleneck = _Bottleneck(self._encoder.size) if settings.use_vail else None
         features = CODE_SIZE if self._bottleneck else self._encoder.size
-        self._logit, self._ending = dense(features, 1, gain=0.2), dense(features, 1, gain=0.2)
-        self._ending.kernel.assign(tf.zeros([features, 1]))
+        self._logit = dense(features, 1, gain=0.2)
+        self._ending = keras.Variable(0.0, dtype="float32", name="offset")
         weights = {
             "encoder": self._encoder.model.weights,
             "logit": self._logit.weights,
-            "ending": self._ending.weights,
+            "ending": [self._ending],
         }
         tags = [LOSS, PENALTY, POLICY_ESTIMATE, EXPERT_ESTIMATE]
         if self._bottleneck:
@@ -170,9 +176,8 @@ class GailReward(LearnedSignal):
         kl = None
         if self._bottleneck:
             features, kl = self._bottleneck(features, seed)
-        # Until D has seen endings, each is worth as much as repeating the last step for ever.
         step = self._logit(features)
-        return tf.concat([step, step + self._ending(features)], axis=1), kl
+        return tf.concat([step, ENDING_SHARE * step + ENDING_SPEED * self._ending], axis=1), kl
 
     def _gradient_penalty(
         self, policy: Any, expert: Any, blend_seed: tf.Tensor, noise_seed: tf.Tensor
