@@ -144,11 +144,6 @@ def masked():
     return keras.Model([x, legal], tpd.MultiCategoricalHead([2])(x, action_mask=legal))
 
 
-def bounded_by_observation():
-    x = keras.Input((1,))
-    return keras.Model(x, tpd.RowBoundsHead(1)([x, x, x + 1]))
-
-
 class CallsPython(keras.layers.Identity):
     def call(self, x):
         return tf.ensure_shape(tf.numpy_function(np.tanh, [x], x.dtype), x.shape)
@@ -178,7 +173,6 @@ class Either(Guess):
         (Guess, lambda: {"config": sequential(1)}, "of your own as `model=`"),
         (Aim, lambda: {"model": sequential(3, tpd.GaussianHead(1))}, "the environment gives"),
         (Aim, lambda: {"model": sequential(1, tpd.GaussianHead(2))}, "action space"),
-        (Aim, lambda: {"model": bounded_by_observation()}, "would rescale the bounds"),
         (Aim, lambda: {"model": "model.keras"}, "must be a Keras model"),
         (Aim, lambda: {"head": tpd.DeterministicHead(1)}, "needs a head with a density"),
         (

@@ -86,10 +86,8 @@ def adopt_model(
             )
         return policy
     if layers_within(model, RowBoundsHead):
-        raise ValueError(
-            "`normalize` would rescale the bounds of the RowBoundsHead. Set "
-            "network_settings.normalize to false, and scale the other inputs inside the model."
-        )
+        logger.warning("`normalize` is not applied: it would rescale the RowBoundsHead's bounds.")
+        return policy
     if vectors:
         logger.warning(
             "`model` is trained behind a normaliser of %s. To call the policy on raw observations, "
