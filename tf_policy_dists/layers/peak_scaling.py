@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 # The share of a channel's values above 0 that its peak covers. A bright cursor is among the rest.
-_COVERED = 0.9
+_COVERED = 0.75
 
 
 @keras.saving.register_keras_serializable(package="tf_policy_dists")
