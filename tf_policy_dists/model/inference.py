@@ -62,7 +62,8 @@ def _convolves_channels_first(layer: keras.Layer) -> bool:
     """
     methods = (getattr(type(layer), name, keras.Layer.call) for name in ("call", "convolution_op"))
     is_of_keras = all(method.__module__.startswith("keras.") for method in methods)
-    is_convolution = is_of_keras and hasattr(layer, "kernel_size")
+    has_kernel = hasattr(layer, "kernel") or hasattr(layer, "depthwise_kernel")
+    is_convolution = is_of_keras and has_kernel and hasattr(layer, "kernel_size")
     return is_convolution and getattr(layer, "data_format", None) == "channels_first"
 
 

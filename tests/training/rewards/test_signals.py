@@ -114,8 +114,9 @@ def test_rewards_follow_their_formulas(finished):
     assert surprise[2] > 100
     hidden = swish(layer("gail/encoder/dense", before, action, ended[:, None]))
     code = layer("gail/bottleneck/dense", hidden)
-    logit, shift = (layer(f"gail/{name}/dense", code)[:, 0] for name in ("logit", "ending"))
-    step, absorbing = (-np.log(2 * (1 - expit(np.float64(x)))) for x in (logit, logit + shift))
+    logit = layer("gail/logit/dense", code)[:, 0]
+    ending = logit / 2 + 30 * arrays["rewards/gail/ending/layer/offset"]
+    step, absorbing = (-np.log(2 * (1 - expit(np.float64(x)))) for x in (logit, ending))
     imitation = step + terminated * absorbing * sum(0.5**later for later in range(1, 60))
     error = swish(layer("rnd/predictor/dense", before)) - swish(layer("rnd/target/dense", before))
     expected = [np.minimum(surprise, 100), imitation, np.square(error).sum(1)]
