@@ -215,7 +215,8 @@ def test_padded_steps_of_a_sequence_do_not_count():
     metrics = evaluate(policy, logits, np.array([[0, 1], [2, -1]]), sample_weight=np.array([1, 3]))
     assert_close(metrics["loss"], -np.log(ALL) @ [1, 1, 3] / 3)
     assert metrics["forbidden_share"] == 0
-    with pytest.raises(ValueError, match="fewer leading axes than the rows"):
+    # Which check comes first depends on whether Keras traces with a known batch size.
+    with pytest.raises(ValueError, match=r"fewer leading axes|must have the shape of its sample"):
         policy.evaluate(logits, np.array([0, 1]), verbose=0)
 
 
