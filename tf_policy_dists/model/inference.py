@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists.model.contract import Contract
+from tf_policy_dists.model.metrics import is_of_keras
 from tf_policy_dists.model.sublayers import layers_within
 
 _DROPOUT_RATES = ("dropout", "recurrent_dropout")
@@ -61,9 +62,8 @@ def _convolves_channels_first(layer: keras.Layer) -> bool:
     Not for a user's own code, which would read transposed data along the wrong axes.
     """
     methods = (getattr(type(layer), name, keras.Layer.call) for name in ("call", "convolution_op"))
-    is_of_keras = all(method.__module__.startswith("keras.") for method in methods)
     has_kernel = hasattr(layer, "kernel") or hasattr(layer, "depthwise_kernel")
-    is_convolution = is_of_keras and has_kernel and hasattr(layer, "kernel_size")
+    is_convolution = has_kernel and hasattr(layer, "kernel_size") and all(map(is_of_keras, methods))
     return is_convolution and getattr(layer, "data_format", None) == "channels_first"
 
 
