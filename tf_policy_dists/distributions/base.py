@@ -59,7 +59,7 @@ class Distribution(abc.ABC):
         _skip_autograph(cls)
 
     @abc.abstractmethod
-    def _draw(self, noise: Noise, pathwise: bool) -> Draw:
+    def draw_from(self, noise: Noise, pathwise: bool) -> Draw:
         """A draw as a pure function of `noise`, which may have extra axes in front."""
 
     @abc.abstractmethod
@@ -75,11 +75,11 @@ class Distribution(abc.ABC):
         """The exact entropy, [...], of the distribution that `sample` follows."""
 
     @abc.abstractmethod
-    def _kl(self, other: Self) -> tf.Tensor:
+    def kl_formula(self, other: Self) -> tf.Tensor:
         """KL(self || other), [...], for `other` of the same class."""
 
     @abc.abstractmethod
-    def _valid_terms(self) -> tf.Tensor:
+    def valid_terms(self) -> tf.Tensor:
         """Bool [..., D]: whether each dimension or branch has usable parameters."""
 
     @classmethod
@@ -109,9 +109,9 @@ class Distribution(abc.ABC):
                 f"{type(self).__name__} has no reparameterised draw. Use the gradient of its "
                 "log-prob, or GumbelSoftmax for a differentiable discrete action."
             )
-        return self._draw(as_noise(seed, static_sizes(sample_shape, "sample_shape")), pathwise)
+        return self.draw_from(as_noise(seed, static_sizes(sample_shape, "sample_shape")), pathwise)
 
-    def _draw_or_greedy(self, noise: Noise, greedy_rows: tf.Tensor) -> Draw:
+    def draw_or_greedy(self, noise: Noise, greedy_rows: tf.Tensor) -> Draw:
         """The greedy action in the rows where the bool `greedy_rows` is true, else a draw."""
 
         def by_row(greedy: tf.Tensor, drawn: tf.Tensor) -> tf.Tensor:
@@ -145,7 +145,7 @@ class Distribution(abc.ABC):
 
     def kl(self, other: "Distribution") -> tf.Tensor:
         """The exact KL(self || other), [...]. It is infinite where `other` lacks self's support."""
-        return self._kl(self._same_family(other))
+        return self.kl_formula(self._same_family(other))
 
     def estimate_entropy(self, seed: Seed = None) -> tf.Tensor:
         """The entropy, [...], from one draw. Its value and gradient are right in expectation."""
@@ -180,14 +180,14 @@ class Distribution(abc.ABC):
     @property
     def valid(self) -> tf.Tensor:
         """Bool [...]: false for a row with NaN parameters or a wholly masked branch."""
-        return tf.reduce_all(self._valid_terms(), -1)
+        return tf.reduce_all(self.valid_terms(), -1)
 
     def assert_valid(self) -> None:
         """Raises `tf.errors.InvalidArgumentError` naming the first invalid row and its branch.
 
         XLA drops assertions: check `valid` there.
         """
-        valid = self._valid_terms()
+        valid = self.valid_terms()
         width = tf.shape(valid, tf.int64)[-1]
         # The extra entry gives an empty batch something to take the argmin of.
         first = tf.argmin(tf.pad(tf.cast(tf.reshape(valid, [-1]), tf.int32), [[0, 1]]))
@@ -198,7 +198,7 @@ class Distribution(abc.ABC):
         )
         tf.raw_ops.Assert(condition=tf.reduce_all(valid), data=[message])
 
-    def _describe(self, draw: Draw) -> dict[str, Any]:
+    def head_outputs(self, draw: Draw) -> dict[str, Any]:
         """The entries of a head's output that are particular to this family."""
         return {"log_probs": draw.log_prob_terms}
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_policy_dists.distributions.arguments import action_tensor
 from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.continuous.beta import Beta
 from tf_policy_dists.distributions.continuous.dirichlet import Dirichlet
 from tf_policy_dists.distributions.continuous.gaussian import Gaussian
-from tf_policy_dists.distributions.continuous.vectors import action_tensor
 from tf_policy_dists.distributions.math.numerics import choose, is_finite, keep_where
 from tf_policy_dists.distributions.structured.composite import Composite
 from tf_policy_dists.distributions.structured.reshaped import Reshaped

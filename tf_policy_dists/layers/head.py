@@ -127,7 +127,7 @@ class PolicyHead(AssignsToVariables, KeepsTrainingRecord, abc.ABC):
         """The simple heads inside this head, in the order of its distribution's `leaves`."""
         return [self]
 
-    def _add_setting(self, name: str, value: float, check: Callable[[Any], None]) -> Setting:
+    def add_setting(self, name: str, value: float, check: Callable[[Any], None]) -> Setting:
         """A saved scalar, such as a temperature, to `assign` without retracing."""
         with keras.name_scope(self.name):
             return Setting(name, value, self.params_dtype, check)

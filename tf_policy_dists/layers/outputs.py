@@ -55,7 +55,7 @@ def head_output(
     if given_action is not None:
         draw = distribution.score(given_action)
     elif not isinstance(deterministic, bool):
-        draw = distribution._draw_or_greedy(noise, _greedy_rows(deterministic, params))
+        draw = distribution.draw_or_greedy(noise, _greedy_rows(deterministic, params))
     elif deterministic:
         draw = distribution.deterministic_draw()
     else:
@@ -74,7 +74,7 @@ def head_output(
         "total_log_probs": tf.reduce_sum(draw.log_prob_terms, -1, keepdims=True),
         "params": params,
         "valid": distribution.valid,
-        **distribution._describe(draw),
+        **distribution.head_outputs(draw),
     }
     if distribution.has_exact_entropy:
         output["entropy"] = distribution.entropy()

@@ -186,7 +186,7 @@ class MultiCategoricalDistribution(_FromHeadOutput, DiscreteOutputDistribution):
         sample = tf.identity(categorical.sample())
         scored = categorical.score(sample)
         self._output = {
-            **categorical._describe(scored),
+            **categorical.head_outputs(scored),
             **_graph_output(categorical, sample, scored.log_prob_terms),
         }
 

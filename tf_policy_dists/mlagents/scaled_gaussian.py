@@ -30,7 +30,7 @@ class ScaledGaussian(Distribution):
         self.raw = raw
         self.params = raw.params
 
-    def _draw(self, noise: Noise, pathwise: bool) -> Draw:
+    def draw_from(self, noise: Noise, pathwise: bool) -> Draw:
         return _scaled(self.raw.draw(seed=noise, reparameterize=pathwise))
 
     def deterministic_draw(self) -> Draw:
@@ -42,17 +42,17 @@ class ScaledGaussian(Distribution):
     def score(self, action: TensorLike) -> Draw:
         action = float_tensor(action, "action", self.params.dtype)
         _, raw, terms = self.raw.score(action * RAW_LIMIT)
-        outside = (tf.abs(action) > 1) & self._valid_terms()
+        outside = (tf.abs(action) > 1) & self.valid_terms()
         return Draw(action, raw, choose(outside, IMPOSSIBLE, terms))
 
     def entropy(self) -> tf.Tensor:
         return self.raw.entropy()
 
-    def _kl(self, other: Self) -> tf.Tensor:
+    def kl_formula(self, other: Self) -> tf.Tensor:
         return self.raw.kl(other.raw)
 
-    def _valid_terms(self) -> tf.Tensor:
-        return self.raw._valid_terms()
+    def valid_terms(self) -> tf.Tensor:
+        return self.raw.valid_terms()
 
 
 def _scaled(draw: Draw) -> Draw:

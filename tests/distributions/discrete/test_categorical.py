@@ -57,7 +57,7 @@ def test_agrees_with_scipy(branches, rows, scale, seed):
     assert np.take_along_axis(mask, chosen, -1).all()
     assert_close(draw.log_prob_terms, np.take_along_axis(flat, chosen, -1))
     assert_close(dist.log_prob(draw.sample), draw.log_prob)
-    assert_close(dist._describe(draw)["sample_onehot"], np.eye(sum(branches))[chosen].sum(-2))
+    assert_close(dist.head_outputs(draw)["sample_onehot"], np.eye(sum(branches))[chosen].sum(-2))
     entropies = [stats.entropy(np.exp(part), axis=-1) for part in exact]
     assert_close(dist.branch_entropies(), np.stack(entropies, -1))
     assert_close(dist.deterministic_sample(), np.stack([part.argmax(-1) for part in exact], -1))

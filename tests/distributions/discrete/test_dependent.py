@@ -152,7 +152,7 @@ def test_invalid_rows(compiled):
                 params, [2, 3], mask, PAIR, tf.ones([2, 1]), tf.ones([1, 3])
             )
             entropy = dist.entropy()
-        return dist.draw(seed=0), entropy, dist._valid_terms(), tape.gradient(entropy, params)
+        return dist.draw(seed=0), entropy, dist.valid_terms(), tape.gradient(entropy, params)
 
     only_last = [1, 1, 0, 0, 0, 0, 0, 1]
     mask = tf.constant([[1, 1, 0, 0, 0, 0, 0, 0], only_last, only_last])

@@ -116,7 +116,7 @@ def test_greedy_ties_short_rows_and_nan(compiled):
             dist = tpd.Ranking(logits, 3, mask)
             draw = dist.draw(seed=0)
         gradient = tape.gradient(draw.log_prob_terms, logits)
-        return dist.deterministic_draw(), draw.sample, dist._valid_terms(), gradient
+        return dist.deterministic_draw(), draw.sample, dist.valid_terms(), gradient
 
     logits = tf.constant([[0, 1, 1, 0], [5, 0, 5, 1], [1, 2, 3, 4], [1, np.nan, np.nan, 2]])
     mask = tf.constant([[1, 1, 1, 1], [0, 1, 0, 1], [0, 0, 0, 0], [0, 1, 1, 1]])

@@ -6,8 +6,12 @@ from scipy import stats
 
 import tf_policy_dists as tpd
 from tests.checks import assert_close, assert_follows
-from tf_policy_dists.distributions.random.noise import SeededNoise, unseeded_draws_from
-from tf_policy_dists.distributions.random.splitmix import splitmix64, unit_interval
+from tf_policy_dists.distributions.random.noise import (
+    SeededNoise,
+    splitmix64,
+    unit_interval,
+    unseeded_draws_from,
+)
 
 
 def standard_normal(*rows):

@@ -10,7 +10,7 @@ from scipy import special, stats
 import tf_policy_dists as tpd
 from tests.checks import assert_close, assert_follows, assert_frequencies
 from tf_policy_dists.distributions.math.session_ops import tracing_for_session
-from tf_policy_dists.distributions.random.stateful import StatefulNoise
+from tf_policy_dists.distributions.random.runtime_noise import StatefulNoise
 
 
 @pytest.mark.parametrize(("dtype", "bits"), [(tf.float32, 23), (tf.float64, 52)])

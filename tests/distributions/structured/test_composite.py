@@ -43,7 +43,7 @@ def test_totals_have_the_leading_shape(rows):
 def test_parts_and_totals_match_scipy():
     dist, other = hybrid(), hybrid(shift=1.0)
     draw = dist.score({"gear": [2], "steer": ([0.1, 0.2],)})
-    entries = dist._describe(draw)
+    entries = dist.head_outputs(draw)
     steer = stats.norm(MU, SIGMA)
     log_probs = {"gear": math.log(PROBS[2]), "steer": (steer.logpdf([0.1, 0.2]).sum(),)}
     entropies = {"gear": stats.entropy(PROBS), "steer": (steer.entropy().sum(),)}
@@ -96,7 +96,7 @@ def test_an_inexact_part_makes_the_whole_inexact():
     logits = np.tile(np.float32(LOGITS), [rows, 1])
     dist = tpd.Composite([tpd.MultiCategorical(logits), WithoutEntropy(tf.zeros([rows, 1]), 0.0)])
     assert not dist.has_exact_entropy
-    assert "part_entropies" not in dist._describe(dist.draw())
+    assert "part_entropies" not in dist.head_outputs(dist.draw())
     estimates = dist.estimate_entropy(seed=0).numpy()
     expected = stats.entropy(PROBS) + stats.norm.entropy()
     assert abs(estimates.mean() - expected) < 4 * stats.sem(estimates)

@@ -126,7 +126,7 @@ def test_estimated_kl_and_its_gradient_are_right_on_average():
 def test_shares_sum_to_the_totals():
     dist = build(np.stack([P, Q]))
     draw = dist.draw(seed=1)
-    entries = dist._describe(draw)
+    entries = dist.head_outputs(draw)
     assert_close(sum(tf.nest.flatten(entries["part_log_probs"])), draw.log_prob)
     assert_close(sum(tf.nest.flatten(entries["part_entropies"])), dist.entropy())
     assert len(dist.leaves()) == len(tf.nest.flatten(draw.raw_sample)) == 4

@@ -5,14 +5,15 @@ from typing import Any, Self
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.distributions.arguments import TensorLike, static_bounds
-from tf_policy_dists.distributions.base import Distribution, Draw
-from tf_policy_dists.distributions.continuous.vectors import (
+from tf_policy_dists.distributions.arguments import (
+    TensorLike,
     action_tensor,
     check_same_size,
     parameter_pair,
     split_params,
+    static_bounds,
 )
+from tf_policy_dists.distributions.base import Distribution, Draw
 from tf_policy_dists.distributions.math import simplex
 from tf_policy_dists.distributions.math.numerics import IMPOSSIBLE, choose, softplus
 from tf_policy_dists.distributions.math.squash import Squash
@@ -84,7 +85,7 @@ class Beta(Distribution):
         """Builds the distribution from `params` [..., 2A]: alpha, then beta."""
         return cls(*split_params(params, "alpha, then beta"), *args, **options)
 
-    def _draw(self, noise: Noise, pathwise: bool) -> Draw:
+    def draw_from(self, noise: Noise, pathwise: bool) -> Draw:
         log_gammas = draw_log_gamma(self._concentrations, noise, self.params)
         return self._from_log_weights(log_gammas, pathwise)
 
@@ -126,13 +127,13 @@ class Beta(Distribution):
     def entropy(self) -> tf.Tensor:
         return tf.reduce_sum(self._as_output(simplex.entropy(self._pairs) + self._log_range), -1)
 
-    def _kl(self, other: Self) -> tf.Tensor:
+    def kl_formula(self, other: Self) -> tf.Tensor:
         check_same_size(self.size, other.size)
         self._bounds.require_same(other._bounds)
         terms = self._as_output(simplex.kl(self._pairs, other._pairs))
         return tf.reduce_sum(other._as_output(terms), -1)
 
-    def _valid_terms(self) -> tf.Tensor:
+    def valid_terms(self) -> tf.Tensor:
         return self._valid
 
     def mean(self) -> tf.Tensor:

@@ -5,10 +5,9 @@ from typing import Any, Self
 
 import tensorflow as tf
 
-from tf_policy_dists.distributions.arguments import TensorLike
+from tf_policy_dists.distributions.arguments import TensorLike, check_same_size, split_params
 from tf_policy_dists.distributions.base import Distribution, Draw
 from tf_policy_dists.distributions.continuous.gaussian import Gaussian
-from tf_policy_dists.distributions.continuous.vectors import check_same_size, split_params
 from tf_policy_dists.distributions.math.censored_normal import CensoredNormal
 from tf_policy_dists.distributions.math.numerics import IMPOSSIBLE, choose, clamp
 from tf_policy_dists.distributions.math.squash import Squash
@@ -58,7 +57,7 @@ class ClippedGaussian(Distribution):
         self.params, self.size = normal.params, normal.size
         self.reparameterize = reparameterize
         self._bounds = Squash(low, high, normal.mu)
-        self._valid = normal._valid_terms() & self._bounds.ordered
+        self._valid = normal.valid_terms() & self._bounds.ordered
         if tanh_mean:
             squashed = self._bounds.action(normal.mu)
             normal = Gaussian(squashed, normal.log_sigma, reparameterize=reparameterize)
@@ -87,7 +86,7 @@ class ClippedGaussian(Distribution):
         terms = tf.where(raw <= low, at_low, tf.where(raw >= high, at_high, plain.log_prob_terms))
         return Draw(clamp(raw, low, high), raw, self._as_output(terms))
 
-    def _draw(self, noise: Noise, pathwise: bool) -> Draw:
+    def draw_from(self, noise: Noise, pathwise: bool) -> Draw:
         return self._clamped(self._normal.draw(seed=noise, reparameterize=pathwise))
 
     def deterministic_draw(self) -> Draw:
@@ -106,7 +105,7 @@ class ClippedGaussian(Distribution):
         """-E[log_prob], [...], over both the masses on the bounds and the density between them."""
         return tf.reduce_sum(self._as_output(self._censored(self.mu.dtype).entropy()), -1)
 
-    def _kl(self, other: Self) -> tf.Tensor:
+    def kl_formula(self, other: Self) -> tf.Tensor:
         check_same_size(self.size, other.size)
         self._bounds.require_same(other._bounds)
         terms = self._censored(tf.float64).kl(other._censored(tf.float64))
@@ -120,7 +119,7 @@ class ClippedGaussian(Distribution):
         """The exact `kl`. A pathwise estimate would miss the log-prob's jump at a bound."""
         return self.kl(other)
 
-    def _valid_terms(self) -> tf.Tensor:
+    def valid_terms(self) -> tf.Tensor:
         return self._valid
 
     def mean(self) -> tf.Tensor:

@@ -11,13 +11,13 @@ from tf_policy_dists.distributions.arguments import (
     TensorLike,
     check_member_shape,
     leading_shape,
+    parameter_vector,
     rows_of,
     scalar_like,
     uncast_tensor,
 )
 from tf_policy_dists.distributions.base import Distribution, Draw, register_point_mass
 from tf_policy_dists.distributions.continuous.gaussian import squash_bounds
-from tf_policy_dists.distributions.continuous.vectors import parameter_vector
 from tf_policy_dists.distributions.math.censored_normal import CensoredNormal
 from tf_policy_dists.distributions.math.numerics import (
     IMPOSSIBLE,
@@ -153,7 +153,7 @@ class Deterministic(Distribution):
     def _clamp(self, raw: tf.Tensor) -> tf.Tensor:
         return raw if self._bounds is None else clamp(raw, self._bounds.low, self._bounds.high)
 
-    def _draw(self, noise: Noise, pathwise: bool) -> Draw:
+    def draw_from(self, noise: Noise, pathwise: bool) -> Draw:
         if self._noise_sigma is None:
             # An empty request for noise gives the leading shape, with any axes for several draws.
             rows = leading_shape(noise.uniform(self.params, 0))
@@ -204,14 +204,14 @@ class Deterministic(Distribution):
         """Zeros, [...]. The exploration noise doesn't count."""
         return tf.reduce_sum(self._zero_terms, -1)
 
-    def _kl(self, other: Self) -> tf.Tensor:
+    def kl_formula(self, other: Self) -> tf.Tensor:
         if self._bounds is not None and other._bounds is not None:
             self._bounds.require_same(other._bounds)
         same = self._is_near(self._as_action(other._greedy, "other"))
         nan_rows = self.entropy() + other.entropy()
         return tf.reduce_sum(_zero_or(math.inf, same, self.params.dtype), -1) + nan_rows
 
-    def _valid_terms(self) -> tf.Tensor:
+    def valid_terms(self) -> tf.Tensor:
         return self._valid
 
     def mean(self) -> tf.Tensor:

@@ -5,13 +5,13 @@ from typing import Any, Self
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.distributions.arguments import TensorLike
-from tf_policy_dists.distributions.base import Distribution, Draw
-from tf_policy_dists.distributions.continuous.vectors import (
+from tf_policy_dists.distributions.arguments import (
+    TensorLike,
     action_tensor,
     check_same_size,
     parameter_vector,
 )
+from tf_policy_dists.distributions.base import Distribution, Draw
 from tf_policy_dists.distributions.math import simplex
 from tf_policy_dists.distributions.math.numerics import IMPOSSIBLE, choose
 from tf_policy_dists.distributions.random.gamma import draw_log_gamma
@@ -52,7 +52,7 @@ class Dirichlet(Distribution):
         if validate_args:
             self.assert_valid()
 
-    def _draw(self, noise: Noise, pathwise: bool) -> Draw:
+    def draw_from(self, noise: Noise, pathwise: bool) -> Draw:
         log_gammas = draw_log_gamma(self._concentration, noise, self.params)
         return self._from_log_weights(log_gammas, pathwise)
 
@@ -87,12 +87,12 @@ class Dirichlet(Distribution):
     def entropy(self) -> tf.Tensor:
         return self._rounded(simplex.entropy(self._concentration)[..., None])[..., 0]
 
-    def _kl(self, other: Self) -> tf.Tensor:
+    def kl_formula(self, other: Self) -> tf.Tensor:
         check_same_size(self.size, other.size)
         terms = simplex.kl(self._concentration, other._concentration)[..., None]
         return simplex.rounded(terms, self._valid & other._valid, self.params.dtype)[..., 0]
 
-    def _valid_terms(self) -> tf.Tensor:
+    def valid_terms(self) -> tf.Tensor:
         return self._valid
 
     def mean(self) -> tf.Tensor:

@@ -8,14 +8,14 @@ from typing import Any, Self
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.distributions.arguments import TensorLike
-from tf_policy_dists.distributions.base import Distribution, Draw
-from tf_policy_dists.distributions.continuous.vectors import (
+from tf_policy_dists.distributions.arguments import (
+    TensorLike,
     action_tensor,
     check_same_size,
     parameter_pair,
     split_params,
 )
+from tf_policy_dists.distributions.base import Distribution, Draw
 from tf_policy_dists.distributions.math import large_batches
 from tf_policy_dists.distributions.math.numerics import (
     HALF_LOG_TWO_PI,
@@ -110,7 +110,7 @@ class Gaussian(Distribution):
 
         return large_batches.on_transposes(on_transposed_copy, self.mu, self.log_sigma, *tensors)
 
-    def _draw(self, noise: Noise, pathwise: bool) -> Draw:
+    def draw_from(self, noise: Noise, pathwise: bool) -> Draw:
         return self._from_noise(noise.normal(self.mu, self.size), pathwise)
 
     def deterministic_draw(self) -> Draw:
@@ -170,7 +170,7 @@ class Gaussian(Distribution):
         squash = self._squash.expected_log_derivative(self.mu, self.log_sigma)
         return self._squash.drop_fixed(self.log_sigma + (HALF_LOG_TWO_PI + 0.5) + squash)
 
-    def _kl(self, other: Self) -> tf.Tensor:
+    def kl_formula(self, other: Self) -> tf.Tensor:
         check_same_size(self.size, other.size)
         # A squash that both share cancels out.
         self._squash.require_same(other._squash)
@@ -178,7 +178,7 @@ class Gaussian(Distribution):
         terms = (tf.square(shift) + exp_remainder(2 * (self.log_sigma - other.log_sigma))) / 2
         return tf.reduce_sum(self._squash.drop_fixed(terms), -1)
 
-    def _valid_terms(self) -> tf.Tensor:
+    def valid_terms(self) -> tf.Tensor:
         return self._valid
 
     def mean(self) -> tf.Tensor:

@@ -15,7 +15,7 @@ from tf_policy_dists.distributions.arguments import (
 from tf_policy_dists.distributions.base import Draw
 from tf_policy_dists.distributions.continuous.gaussian import Gaussian
 from tf_policy_dists.distributions.math.numerics import choose
-from tf_policy_dists.distributions.math.parts import join_parts
+from tf_policy_dists.distributions.math.rows import join_parts
 from tf_policy_dists.distributions.random.noise import Noise
 
 _MIN_VARIANCE = math.exp(-40)
@@ -101,7 +101,7 @@ class StateDependentGaussian(Gaussian):
         parts = split_state_dependent(float_tensor(params, "params"), positive_int(size, "size"))
         return cls(*parts, *args, **options)
 
-    def _draw(self, noise: Noise, pathwise: bool) -> Draw:
+    def draw_from(self, noise: Noise, pathwise: bool) -> Draw:
         shape = self._loadings.shape[-2:]
         matrix = noise.normal(self.mu, shape.num_elements())
         matrix = tf.reshape(matrix, [*leading_shape(matrix), *shape])

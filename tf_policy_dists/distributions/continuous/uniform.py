@@ -48,7 +48,7 @@ class Uniform(Distribution):
         terms = tf.where(inside, self._in_every_row(-self._log_volume), IMPOSSIBLE)
         return Draw(action, action, terms)
 
-    def _draw(self, noise: Noise, pathwise: bool) -> Draw:
+    def draw_from(self, noise: Noise, pathwise: bool) -> Draw:
         size = len(self.low)
         if not self._is_integer:
             action = (2 * noise.uniform(self.params, size) - 1) * self._half_range + self._centre
@@ -76,7 +76,7 @@ class Uniform(Distribution):
     def entropy(self) -> tf.Tensor:
         return tf.reduce_sum(self._in_every_row(self._log_volume), -1)
 
-    def _kl(self, other: Self) -> tf.Tensor:
+    def kl_formula(self, other: Self) -> tf.Tensor:
         if not np.array_equal([self.low, self.high], [other.low, other.high]):
             raise ValueError(
                 f"KL needs the same `low` and `high` in both distributions. Received bounds "
@@ -84,7 +84,7 @@ class Uniform(Distribution):
             )
         return tf.zeros_like(self.entropy() + other.entropy())
 
-    def _valid_terms(self) -> tf.Tensor:
+    def valid_terms(self) -> tf.Tensor:
         return tf.ones_like(self.params, tf.bool)
 
     def mean(self) -> tf.Tensor:

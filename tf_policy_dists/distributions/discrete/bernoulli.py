@@ -5,8 +5,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_policy_dists.distributions.arguments import TensorLike, float_tensor, leading_shape
-from tf_policy_dists.distributions.continuous.vectors import parameter_vector
+from tf_policy_dists.distributions.arguments import (
+    TensorLike,
+    float_tensor,
+    leading_shape,
+    parameter_vector,
+)
 from tf_policy_dists.distributions.discrete.categorical import MultiCategorical
 from tf_policy_dists.distributions.masks import TENSORS
 from tf_policy_dists.distributions.math.numerics import IMPOSSIBLE, choose

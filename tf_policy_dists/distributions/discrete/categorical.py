@@ -21,10 +21,10 @@ from tf_policy_dists.distributions.base import Distribution, Draw
 from tf_policy_dists.distributions.discrete.branches import branch_sizes, softmax_layout
 from tf_policy_dists.distributions.discrete.softmax import BlockSoftmax, search_depth
 from tf_policy_dists.distributions.masks import flat_mask
-from tf_policy_dists.distributions.math.indexing import as_index
 from tf_policy_dists.distributions.math.numerics import IMPOSSIBLE, choose, keep_where
+from tf_policy_dists.distributions.math.rows import as_index
 from tf_policy_dists.distributions.random.noise import Noise
-from tf_policy_dists.distributions.random.stateful import StatefulNoise
+from tf_policy_dists.distributions.random.runtime_noise import StatefulNoise
 
 MAX_SUPPORT = 2**20
 
@@ -130,9 +130,9 @@ class MultiCategorical(Distribution):
         sample = tf.cast(self._per_branch(actions), tf.int64)
         return Draw(sample, sample, self._per_branch(terms))
 
-    def _draw(self, noise: Noise, pathwise: bool) -> Draw:
+    def draw_from(self, noise: Noise, pathwise: bool) -> Draw:
         if isinstance(noise, StatefulNoise):
-            return self._as_draw([softmax.draw_from(noise) for softmax in self._softmaxes])
+            return self._as_draw([softmax.draw_stateful(noise) for softmax in self._softmaxes])
         layout = self._layout
         levels = [
             noise.uniform(self._logits, layout.count)
@@ -185,7 +185,7 @@ class MultiCategorical(Distribution):
     def entropy(self) -> tf.Tensor:
         return tf.reduce_sum(self.branch_entropies(), -1)
 
-    def _kl(self, other: Self) -> tf.Tensor:
+    def kl_formula(self, other: Self) -> tf.Tensor:
         if self.branches != other.branches:
             raise ValueError(
                 f"KL needs the same `branches` in both distributions. "
@@ -200,10 +200,10 @@ class MultiCategorical(Distribution):
         terms = [a.kl(b) for a, b in zip(p._softmaxes, q._softmaxes, strict=True)]
         return tf.reduce_sum(p._per_branch(terms), -1)
 
-    def _valid_terms(self) -> tf.Tensor:
+    def valid_terms(self) -> tf.Tensor:
         return self._per_branch([softmax.valid for softmax in self._softmaxes])
 
-    def _describe(self, draw: Draw) -> dict[str, Any]:
+    def head_outputs(self, draw: Draw) -> dict[str, Any]:
         return {
             "log_probs": self.log_probs(),
             "sample_onehot": self._layout.one_hot(draw.raw_sample, self._logits.dtype),

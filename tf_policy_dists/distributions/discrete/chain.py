@@ -19,8 +19,8 @@ from tf_policy_dists.distributions.arguments import (
 )
 from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.discrete.categorical import MultiCategorical
-from tf_policy_dists.distributions.math.indexing import as_index
 from tf_policy_dists.distributions.math.numerics import IMPOSSIBLE, choose
+from tf_policy_dists.distributions.math.rows import as_index
 
 # Exact entropy and KL enumerate every joint action, so they stop at this many.
 MAX_ENUMERATED = 4096
@@ -57,7 +57,7 @@ class Chain(Distribution):
         steps = self._steps("entropy", "`estimate_entropy`")
         return tf.add_n(self._expect(steps, (step.entropy() for step in steps)))
 
-    def _kl(self, other: Self) -> tf.Tensor:
+    def kl_formula(self, other: Self) -> tf.Tensor:
         if self._sizes != other._sizes:
             raise ValueError(
                 f"KL needs the same number of choices, of the same sizes, in both distributions. "

@@ -111,7 +111,7 @@ class DependentCategorical(Chain):
             logits += _product(hidden, kernel[..., first : first + self.branches[branch]])
         return choose(~self._tables.allowed(earlier), -math.inf, logits)
 
-    def _draw(self, noise: Noise, pathwise: bool) -> Draw:
+    def draw_from(self, noise: Noise, pathwise: bool) -> Draw:
         row_noise = _NoiseForRows(noise, self._logits)
         return self._draw_branches(lambda branch: branch.draw(seed=row_noise))
 
@@ -137,10 +137,10 @@ class DependentCategorical(Chain):
         """Scores indices [..., K]. One that is masked, out of range or fractional is impossible."""
         return self.conditional(action).score(action)
 
-    def _describe(self, draw: Draw) -> dict[str, Any]:
-        return self.conditional(draw.sample)._describe(draw)
+    def head_outputs(self, draw: Draw) -> dict[str, Any]:
+        return self.conditional(draw.sample).head_outputs(draw)
 
-    def _valid_terms(self) -> tf.Tensor:
+    def valid_terms(self) -> tf.Tensor:
         is_nan = tf.cast(tf.not_equal(self._logits, self._logits), self._logits.dtype)
         return ~self._tables.blocked & tf.equal(branch_layout(self.branches).sums(is_nan), 0)
 

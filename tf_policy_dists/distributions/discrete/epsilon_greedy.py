@@ -71,7 +71,7 @@ class EpsilonGreedy(MultiCategorical):
         if action_mask is not None:
             allowed &= flat_mask(action_mask, ranked.branches, scores)
         count = tf.maximum(layout.sums(tf.cast(allowed, scores.dtype)), 1)
-        usable = ranked._valid_terms() & (epsilon >= 0) & (epsilon <= 1)
+        usable = ranked.valid_terms() & (epsilon >= 0) & (epsilon <= 1)
         share = layout.spread(choose(~usable, math.nan, epsilon / count))
         probs = share + (1 - epsilon) * layout.one_hot(self._best, scores.dtype)
         super().__init__(tf.math.log(probs), ranked.branches, allowed, validate_args=validate_args)

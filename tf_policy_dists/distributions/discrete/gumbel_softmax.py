@@ -72,7 +72,7 @@ class GumbelSoftmax(MultiCategorical):
         super().__init__(logits, branches, action_mask, one_or_zero, validate_args)
         self.reparameterize = reparameterize
 
-    def _draw(self, noise: Noise, pathwise: bool) -> Draw:
+    def draw_from(self, noise: Noise, pathwise: bool) -> Draw:
         logits = self._normalized_logits()
         softened = self._soften(logits + gumbel_noise(noise, logits))
         return self._relax(softened.deterministic_sample(), softened, pathwise)
@@ -90,7 +90,7 @@ class GumbelSoftmax(MultiCategorical):
         return MultiCategorical(logits, self.branches, temperature=self.temperature)
 
     def _relax(self, sample: tf.Tensor, softened: MultiCategorical, pathwise: bool) -> Draw:
-        is_valid = branch_layout(self.branches).spread(softened._valid_terms())
+        is_valid = branch_layout(self.branches).spread(softened.valid_terms())
         relaxed = tf.where(is_valid, softened.probs(), self._one_hot(sample))
         return self._score_vector(sample, relaxed if pathwise else tf.stop_gradient(relaxed))
 
@@ -133,13 +133,13 @@ class GumbelSoftmax(MultiCategorical):
     def _argmax(self, vector: tf.Tensor) -> tf.Tensor:
         """Each branch's argmax, or -1 if the branch has no entry above 0."""
         entries = MultiCategorical(tf.stop_gradient(vector), self.branches, vector > 0)
-        return choose(~entries._valid_terms(), -1, entries.deterministic_sample())
+        return choose(~entries.valid_terms(), -1, entries.deterministic_sample())
 
     def _one_hot(self, sample: tf.Tensor) -> tf.Tensor:
         return branch_layout(self.branches).one_hot(sample, self.params.dtype)
 
-    def _describe(self, draw: Draw) -> dict[str, Any]:
-        described = super()._describe(draw._replace(raw_sample=draw.sample))
+    def head_outputs(self, draw: Draw) -> dict[str, Any]:
+        described = super().head_outputs(draw._replace(raw_sample=draw.sample))
         described["sample_onehot"] += draw.raw_sample - tf.stop_gradient(draw.raw_sample)
         return described
 

@@ -8,14 +8,14 @@ import tensorflow as tf
 
 from tf_policy_dists.distributions.arguments import (
     TensorLike,
+    parameter_vector,
     positive_int,
 )
 from tf_policy_dists.distributions.base import Draw
-from tf_policy_dists.distributions.continuous.vectors import parameter_vector
 from tf_policy_dists.distributions.discrete.chain import Chain
 from tf_policy_dists.distributions.masks import flat_mask
-from tf_policy_dists.distributions.math.indexing import gather_in_rows, scatter_in_rows
 from tf_policy_dists.distributions.math.numerics import IMPOSSIBLE, choose, is_finite
+from tf_policy_dists.distributions.math.rows import gather_in_rows, scatter_in_rows
 from tf_policy_dists.distributions.random.gumbel import gumbel_top_k
 from tf_policy_dists.distributions.random.noise import Noise
 
@@ -84,7 +84,7 @@ class Ranking(Chain):
         if validate_args:
             self.assert_valid()
 
-    def _draw(self, noise: Noise, pathwise: bool) -> Draw:
+    def draw_from(self, noise: Noise, pathwise: bool) -> Draw:
         keys = choose(self._masked, IMPOSSIBLE, _narrow_gaps(self._sort_keys(), self.top_k))
         return self._scored(gumbel_top_k(noise, keys, self.top_k))
 
@@ -130,7 +130,7 @@ class Ranking(Chain):
         taken = tf.equal(earlier[..., None], np.arange(self.size, dtype=np.int32))
         return choose(tf.reduce_any(taken, -2), -math.inf, self._logits)
 
-    def _valid_terms(self) -> tf.Tensor:
+    def valid_terms(self) -> tf.Tensor:
         """Bool [..., k]: whether each place has an allowed item left for it, and no NaN."""
         return ~(self._unfilled | self._has_nan)
 

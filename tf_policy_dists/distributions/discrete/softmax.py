@@ -11,7 +11,7 @@ import tensorflow as tf
 from tf_policy_dists.distributions.discrete.blocks import SHORT_WIDTH, Block, reshape_rows
 from tf_policy_dists.distributions.math.numerics import IMPOSSIBLE, choose, exp_remainder
 from tf_policy_dists.distributions.math.session_ops import take_chunks
-from tf_policy_dists.distributions.random.stateful import StatefulNoise
+from tf_policy_dists.distributions.random.runtime_noise import StatefulNoise
 
 # XLA fuses a concatenation of up to this many tensors. Past that, each gets its own kernel.
 _FUSED_PLANES = 8
@@ -94,7 +94,7 @@ class BlockSoftmax:
         # Padding has no weight, unless it copied a NaN from the branch's last action.
         return tf.minimum(action, block.actions_in_range[:, -1:]) if block.padding.any() else action
 
-    def draw_from(self, noise: StatefulNoise) -> tf.Tensor:
+    def draw_stateful(self, noise: StatefulNoise) -> tf.Tensor:
         """`draw`, with uniforms that are made in the block's layout and so need no rearranging."""
         depth = search_depth(self._block.width)
         return self.draw([noise.uniform_like(self._total) for _ in range(depth)])

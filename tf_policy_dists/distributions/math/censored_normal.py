@@ -7,8 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists.distributions.arguments import TensorLike
-from tf_policy_dists.distributions.math.numerics import HALF_LOG_TWO_PI, clamp
-from tf_policy_dists.distributions.math.rounding import non_negative
+from tf_policy_dists.distributions.math.numerics import HALF_LOG_TWO_PI, clamp, non_negative
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_policy_dists.distributions.math.gradients import with_gradient
+from tf_policy_dists.distributions.math.numerics import with_gradient
 
 # From this many rows, a faster memory layout repays the ops that set it up.
 _MANY_ROWS = 256

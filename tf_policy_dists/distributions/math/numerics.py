@@ -1,6 +1,8 @@
 """Numerical building blocks, each with its behaviour at the extremes."""
 
 import math
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -73,3 +75,34 @@ def normal_quadrature(dtype: tf.DType) -> tuple[tf.Tensor, tf.Tensor]:
     nodes = np.linspace(-8, 8, 513)
     weights = np.exp(-(nodes**2) / 2)
     return tf.constant(nodes, dtype), tf.constant(weights / weights.sum(), dtype)
+
+
+def non_negative(x: tf.Tensor) -> tf.Tensor:
+    """max(x, 0) with the derivatives of x, for a quantity that only rounding can make negative.
+
+    `tf.maximum` would zero the Hessian of a KL wherever two close distributions round below 0, and
+    that Hessian is the Fisher information that natural-gradient methods need.
+    """
+    return x - tf.stop_gradient(tf.minimum(x, 0))
+
+
+def with_gradient(
+    forward: Callable[..., tuple[Any, list[tf.Tensor]]],
+    gradient: Callable[..., Any],
+    *inputs: tf.Tensor,
+) -> Any:
+    """Runs `value, kept = forward(*inputs)`, and returns `value` with a custom gradient.
+
+    The gradient is `gradient(*kept, *upstream)`. That function must close over no tensor:
+    TensorFlow never frees it once traced, so the tensor's graph and weights would stay in memory.
+    """
+
+    @tf.custom_gradient
+    def function(*inputs: tf.Tensor) -> tuple[Any, Callable[..., Any]]:
+        value, kept = forward(*inputs)
+        if tf.executing_eagerly():
+            return value, lambda *upstream: gradient(*kept, *upstream)
+        held = [weakref.ref(tensor) for tensor in kept]  # Their graph keeps them alive.
+        return value, lambda *upstream: gradient(*(each() for each in held), *upstream)
+
+    return function(*inputs)

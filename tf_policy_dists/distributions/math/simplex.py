@@ -8,8 +8,7 @@ import math
 
 import tensorflow as tf
 
-from tf_policy_dists.distributions.math.numerics import choose, is_finite
-from tf_policy_dists.distributions.math.rounding import non_negative
+from tf_policy_dists.distributions.math.numerics import choose, is_finite, non_negative
 
 
 def usable_concentration(concentration: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

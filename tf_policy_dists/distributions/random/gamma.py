@@ -2,8 +2,7 @@
 
 import tensorflow as tf
 
-from tf_policy_dists.distributions.math.gradients import with_gradient
-from tf_policy_dists.distributions.math.numerics import choose
+from tf_policy_dists.distributions.math.numerics import choose, with_gradient
 from tf_policy_dists.distributions.random.noise import Noise
 
 # Each proposal is accepted with probability above 0.95, so fewer than 2 draws in 1e8 reject all 6.

@@ -14,7 +14,6 @@ import tensorflow as tf
 from tf_policy_dists.distributions.arguments import leading_shape, per_row
 from tf_policy_dists.distributions.random.callers import refuse_if_recomputed
 from tf_policy_dists.distributions.random.counter import fresh_seed
-from tf_policy_dists.distributions.random.splitmix import advance, splitmix64, unit_interval
 from tf_policy_dists.specs.numbers import python_number
 
 # None, one integer, one integer per row, or a `Noise`.
@@ -22,6 +21,8 @@ Seed: TypeAlias = Any
 
 # Each row owns this many outputs of its seed's stream.
 _ROW_STRIDE = 2**32
+# The step from one state of SplitMix64 to the next.
+_GOLDEN_GAMMA = 0x9E3779B97F4A7C15
 
 
 class Noise(abc.ABC):
@@ -135,3 +136,35 @@ class _RepeatedNoise(Noise):
         count, rows = math.prod(self._sample_shape), leading_shape(like)
         values = tf.reshape(supply(like, count * width), [math.prod(rows), count, width])
         return tf.reshape(tf.transpose(values, [1, 0, 2]), [*self._sample_shape, *rows, width])
+
+
+def _u64(value: int) -> tf.Tensor:
+    return tf.constant(value, tf.uint64)
+
+
+def _fold(bits: tf.Tensor, shift: int) -> tf.Tensor:
+    return tf.bitwise.bitwise_xor(bits, tf.bitwise.right_shift(bits, _u64(shift)))
+
+
+def advance(state: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+    """SplitMix64's state after this many outputs. All uint64."""
+    return state + outputs * _u64(_GOLDEN_GAMMA)
+
+
+def splitmix64(state: tf.Tensor, position: tf.Tensor) -> tf.Tensor:
+    """Output number `position` (from 1) of SplitMix64, started at `state`. All uint64.
+
+    The generator (Steele, Lea and Flood, 2014) has only integer ops, so its bits are the same on
+    every device and under XLA.
+    """
+    bits = advance(state, position)
+    bits = _fold(bits, 30) * _u64(0xBF58476D1CE4E5B9)
+    bits = _fold(bits, 27) * _u64(0x94D049BB133111EB)
+    return _fold(bits, 31)
+
+
+def unit_interval(bits: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """Maps uint64 to the midpoints of 2^23 (float64: 2^52) equal cells, so never to 0 or 1."""
+    kept, integer = (52, tf.int64) if dtype == tf.float64 else (23, tf.int32)
+    cell = tf.cast(tf.bitwise.right_shift(bits, _u64(64 - kept)), integer)
+    return (tf.cast(cell, dtype) + 0.5) * 2.0**-kept

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tf_policy_dists.distributions.arguments import TensorLike, float_tensor, with_width
 from tf_policy_dists.distributions.base import Distribution, Draw
-from tf_policy_dists.distributions.math.parts import join_parts
+from tf_policy_dists.distributions.math.rows import join_parts
 from tf_policy_dists.distributions.random.noise import Noise, Seed, as_noise
 from tf_policy_dists.specs.nesting import Nesting
 
@@ -92,7 +92,7 @@ class Composite(Distribution):
 
     @functools.cached_property
     def _term_counts(self) -> list[int]:
-        return [part._valid_terms().shape[-1] for part in self._parts]
+        return [part.valid_terms().shape[-1] for part in self._parts]
 
     def _split_draw(self, draw: Draw) -> list[Draw]:
         samples = self._nesting.unpack(draw.sample, "sample")
@@ -100,7 +100,7 @@ class Composite(Distribution):
         terms = tf.split(draw.log_prob_terms, self._term_counts, -1)
         return list(map(Draw, samples, raw_samples, terms))
 
-    def _draw(self, noise: Noise, pathwise: bool | None) -> Draw:
+    def draw_from(self, noise: Noise, pathwise: bool | None) -> Draw:
         return self._join_draws(
             [
                 part.draw(seed=noise, reparameterize=pathwise and part.has_pathwise_draw)
@@ -111,8 +111,8 @@ class Composite(Distribution):
     def deterministic_draw(self) -> Draw:
         return self._join_draws([part.deterministic_draw() for part in self._parts])
 
-    def _draw_or_greedy(self, noise: Noise, greedy_rows: tf.Tensor) -> Draw:
-        return self._join_draws([part._draw_or_greedy(noise, greedy_rows) for part in self._parts])
+    def draw_or_greedy(self, noise: Noise, greedy_rows: tf.Tensor) -> Draw:
+        return self._join_draws([part.draw_or_greedy(noise, greedy_rows) for part in self._parts])
 
     def _zip_parts(self, value: Any, name: str) -> Iterable[tuple[Distribution, Any]]:
         return zip(self._parts, self._nesting.unpack(value, name), strict=True)
@@ -155,7 +155,7 @@ class Composite(Distribution):
     def _describe_parts(self) -> str:
         return str(self._nesting)
 
-    def _kl(self, other: Self) -> tf.Tensor:
+    def kl_formula(self, other: Self) -> tf.Tensor:
         return self._total([p.kl(q) for p, q in self._paired_with(other)])
 
     def estimate_kl(self, other: Distribution, seed: Seed = None) -> tf.Tensor:
@@ -168,10 +168,10 @@ class Composite(Distribution):
             lambda p: p.part_entropies() if isinstance(p, Composite) else p.entropy()
         )
 
-    def _valid_terms(self) -> tf.Tensor:
-        return join_parts([part._valid_terms() for part in self._parts])
+    def valid_terms(self) -> tf.Tensor:
+        return join_parts([part.valid_terms() for part in self._parts])
 
-    def _describe(self, draw: Draw) -> dict[str, Any]:
+    def head_outputs(self, draw: Draw) -> dict[str, Any]:
         """The outputs that every part has, and each part's log-prob and entropy, all nested."""
         entries = self._part_entries(draw)
         if self.has_exact_entropy:
@@ -182,7 +182,7 @@ class Composite(Distribution):
         by_part = [
             part._part_entries(part_draw)
             if isinstance(part, Composite)
-            else {**part._describe(part_draw), "part_log_probs": part_draw.log_prob}
+            else {**part.head_outputs(part_draw), "part_log_probs": part_draw.log_prob}
             for part, part_draw in zip(self._parts, self._split_draw(draw), strict=True)
         ]
         shared = [key for key in by_part[0] if all(key in entries for entries in by_part)]

@@ -11,7 +11,7 @@ from tf_policy_dists.distributions.arguments import check_member_shape
 from tf_policy_dists.distributions.base import Distribution, Draw
 from tf_policy_dists.distributions.discrete.categorical import MultiCategorical
 from tf_policy_dists.distributions.math.numerics import IMPOSSIBLE, choose, is_finite
-from tf_policy_dists.distributions.math.parts import join_parts
+from tf_policy_dists.distributions.math.rows import join_parts
 from tf_policy_dists.distributions.structured.composite import Composite
 from tf_policy_dists.distributions.structured.reshaped import Reshaped
 from tf_policy_dists.specs.action_spaces import ArraySpace
@@ -63,15 +63,15 @@ class Parameterized(Composite):
 
     def _choice_log_probs(self) -> list[tf.Tensor]:
         log_probs = self.choice.log_probs()  # type: ignore[attr-defined]
-        return tf.unstack(choose(~self.choice._valid_terms(), IMPOSSIBLE, log_probs), axis=-1)
+        return tf.unstack(choose(~self.choice.valid_terms(), IMPOSSIBLE, log_probs), axis=-1)
 
     def _join_draws(self, draws: Sequence[Draw]) -> Draw:
         index, actions = draws
         owners = np.repeat(np.arange(len(self.alternatives)), self._all_alternatives._term_counts)
-        unused = tf.not_equal(index.sample[..., None], owners) | ~self.choice._valid_terms()
+        unused = tf.not_equal(index.sample[..., None], owners) | ~self.choice.valid_terms()
         terms = actions.log_prob_terms
         # NaN parameters show in the log-prob, whichever alternative the row chose.
-        has_nan_params = ~self._valid_terms()[..., 1:] & tf.not_equal(terms, terms)
+        has_nan_params = ~self.valid_terms()[..., 1:] & tf.not_equal(terms, terms)
         terms = choose(unused & ~has_nan_params, 0.0, terms)
         return super()._join_draws([index, actions._replace(log_prob_terms=terms)])
 
@@ -132,24 +132,24 @@ class Parameterized(Composite):
     def _total(self, values: Sequence[tf.Tensor]) -> tf.Tensor:
         return sum(self._weighted(values[1:]), values[0])
 
-    def _kl(self, other: Self) -> tf.Tensor:
-        kl = super()._kl(other)
+    def kl_formula(self, other: Self) -> tf.Tensor:
+        kl = super().kl_formula(other)
         return choose(has_no_action(other.choice), 0.0, kl)
 
     def part_entropies(self) -> Any:
         """The choice's entropy, and the alternatives', each weighted by its probability."""
         return self.choice.entropy(), self._weighted(self._all_alternatives.part_entropies())
 
-    def _valid_terms(self) -> tf.Tensor:
+    def valid_terms(self) -> tf.Tensor:
         pairs = zip(self.alternatives, self._choice_log_probs(), strict=True)
-        terms = [part._valid_terms() | (log_p[..., None] <= IMPOSSIBLE) for part, log_p in pairs]
-        return join_parts([self.choice._valid_terms(), *terms])
+        terms = [part.valid_terms() | (log_p[..., None] <= IMPOSSIBLE) for part, log_p in pairs]
+        return join_parts([self.choice.valid_terms(), *terms])
 
     def to_deterministic(self) -> "Parameterized":
         """A distribution that always picks the greedy index, with `Deterministic` alternatives."""
         is_best = tf.equal(self.choice.deterministic_sample(), np.arange(len(self.alternatives)))
         logits = tf.zeros_like(is_best, self.params.dtype)
-        choice = MultiCategorical(logits, action_mask=is_best & self.choice._valid_terms())
+        choice = MultiCategorical(logits, action_mask=is_best & self.choice.valid_terms())
         return Parameterized(choice, self._all_alternatives.to_deterministic().parts)
 
     def mean(self) -> Any:

@@ -117,15 +117,15 @@ class Reshaped(Distribution):
     def _with_member(self, draw: Draw) -> Draw:
         return draw._replace(sample=self._format.member(draw.sample))
 
-    def _draw(self, noise: Noise, pathwise: bool) -> Draw:
+    def draw_from(self, noise: Noise, pathwise: bool) -> Draw:
         return self._with_member(self.flat.draw(seed=noise, reparameterize=pathwise))
 
     def deterministic_draw(self) -> Draw:
         return self._with_member(self.flat.deterministic_draw())
 
-    def _draw_or_greedy(self, noise: Noise, greedy_rows: tf.Tensor) -> Draw:
+    def draw_or_greedy(self, noise: Noise, greedy_rows: tf.Tensor) -> Draw:
         # Select before casting: LiteRT and ONNX have no select op for some of a space's dtypes.
-        return self._with_member(self.flat._draw_or_greedy(noise, greedy_rows))
+        return self._with_member(self.flat.draw_or_greedy(noise, greedy_rows))
 
     def score_raw(self, raw_sample: TensorLike) -> Draw:
         return self._with_member(self.flat.score_raw(raw_sample))
@@ -168,7 +168,7 @@ class Reshaped(Distribution):
     def estimate_entropy(self, seed: Seed = None) -> tf.Tensor:
         return self.flat.estimate_entropy(seed)
 
-    def _kl(self, other: Self) -> tf.Tensor:
+    def kl_formula(self, other: Self) -> tf.Tensor:
         return self.flat.kl(other.flat)
 
     def estimate_kl(self, other: Distribution, seed: Seed = None) -> tf.Tensor:
@@ -183,11 +183,11 @@ class Reshaped(Distribution):
             )
         return other
 
-    def _valid_terms(self) -> tf.Tensor:
-        return self.flat._valid_terms()
+    def valid_terms(self) -> tf.Tensor:
+        return self.flat.valid_terms()
 
-    def _describe(self, draw: Draw) -> dict[str, Any]:
-        return self.flat._describe(draw._replace(sample=self._format.flatten(draw.sample)))
+    def head_outputs(self, draw: Draw) -> dict[str, Any]:
+        return self.flat.head_outputs(draw._replace(sample=self._format.flatten(draw.sample)))
 
     def mean(self) -> tf.Tensor:
         mean = self.flat.mean()

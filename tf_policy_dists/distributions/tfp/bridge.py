@@ -155,7 +155,7 @@ class TfpDistribution(Distribution):
         self._usable_params = choose(~self._valid, 0.0, params)
         self._dist, self._raw_dist, self._bijector = family.distributions(self._usable_params)
 
-    def _draw(self, noise: Noise, pathwise: bool) -> Draw:
+    def draw_from(self, noise: Noise, pathwise: bool) -> Draw:
         family, params = self._family, self._usable_params
         if family.is_invertible:
             raw = draw_by_inversion(self._raw_dist, family.raw_shape, noise, params)
@@ -167,7 +167,7 @@ class TfpDistribution(Distribution):
     def deterministic_draw(self) -> Draw:
         """The median, of the likeliest component in a mixture. Without quantiles, the mode."""
         if self._family.is_invertible:
-            return self._draw(MedianNoise(), self.reparameterize)
+            return self.draw_from(MedianNoise(), self.reparameterize)
         return self._draw_from_raw(self._mode_or_mean(), self.reparameterize)
 
     def _draw_from_raw(self, raw: tf.Tensor, pathwise: bool) -> Draw:
@@ -275,7 +275,7 @@ class TfpDistribution(Distribution):
             raise ValueError("KL needs the same bijector, and so bounds, in both distributions.")
         return other
 
-    def _kl(self, other: Self) -> tf.Tensor:
+    def kl_formula(self, other: Self) -> tf.Tensor:
         try:  # A bijector that both share cancels out.
             return other._or_nan(self._or_nan(self._raw_dist.kl_divergence(other._raw_dist)))
         except NotImplementedError:
@@ -284,7 +284,7 @@ class TfpDistribution(Distribution):
                 "Use `estimate_kl`."
             ) from None
 
-    def _valid_terms(self) -> tf.Tensor:
+    def valid_terms(self) -> tf.Tensor:
         return self._valid
 
     def mean(self) -> tf.Tensor:

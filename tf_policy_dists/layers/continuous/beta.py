@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from tf_policy_dists.distributions.arguments import TensorLike
 from tf_policy_dists.distributions.continuous.beta import Beta, finite_bounds
-from tf_policy_dists.layers.continuous.concentration import ConcentrationHead
+from tf_policy_dists.layers.continuous.dirichlet import ConcentrationHead
 from tf_policy_dists.layers.head import register_head
 from tf_policy_dists.specs.action_spaces import describe_box
 

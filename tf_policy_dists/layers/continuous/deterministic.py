@@ -61,7 +61,7 @@ class DeterministicHead(PolicyHead):
         self.high = None if high is None else highs
         self.noise_sigma = None
         if noise_sigma is not None:
-            self.noise_sigma = self._add_setting("noise_sigma", float(noise_sigma), check_noise)
+            self.noise_sigma = self.add_setting("noise_sigma", float(noise_sigma), check_noise)
         self.noise_clip = None if noise_clip is None else float(noise_clip)
 
     @property

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tf_policy_dists.distributions.arguments import TensorLike, check_rows_broadcast, with_width
 from tf_policy_dists.distributions.continuous.gaussian import Gaussian
-from tf_policy_dists.distributions.math.parts import join_parts
+from tf_policy_dists.distributions.math.rows import join_parts
 from tf_policy_dists.layers.continuous.normal import NormalHead
 from tf_policy_dists.layers.head import register_head
 from tf_policy_dists.specs.action_spaces import describe_box

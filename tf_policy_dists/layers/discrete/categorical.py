@@ -1,4 +1,4 @@
-"""The masked multi-branch categorical head."""
+"""The masked multi-branch categorical head, and the base of every head with branches."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,9 +6,31 @@ from typing import Any
 import tensorflow as tf
 
 from tf_policy_dists.distributions.discrete.blocks import SHORT_WIDTH
+from tf_policy_dists.distributions.discrete.branches import branch_sizes
 from tf_policy_dists.distributions.discrete.categorical import MultiCategorical, check_temperature
-from tf_policy_dists.layers.discrete.branched import BranchedHead
-from tf_policy_dists.layers.head import register_head
+from tf_policy_dists.layers.head import PolicyHead, register_head
+
+
+class BranchedHead(PolicyHead):
+    """A head with one parameter and one mask entry for each action of each branch."""
+
+    def __init__(self, branches: Sequence[int], **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.branches = branch_sizes(branches)
+
+    @property
+    def params_size(self) -> int:
+        return sum(self.branches)
+
+    @property
+    def mask_size(self) -> int:
+        return sum(self.branches)
+
+    def describe_actions(self) -> dict[str, Any]:
+        return {"type": "MultiDiscrete", "nvec": list(self.branches)}
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "branches": list(self.branches)}
 
 
 @register_head
@@ -36,7 +58,7 @@ class MultiCategoricalHead(BranchedHead):
         super().__init__(branches, **kwargs)
         self.temperature = None
         if temperature is not None:
-            self.temperature = self._add_setting("temperature", temperature, check_temperature)
+            self.temperature = self.add_setting("temperature", temperature, check_temperature)
 
     def _has_rows_innermost(self) -> bool:
         return max(self.branches) <= SHORT_WIDTH

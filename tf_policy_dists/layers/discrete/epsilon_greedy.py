@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_policy_dists.distributions.discrete.epsilon_greedy import EpsilonGreedy, check_epsilon
-from tf_policy_dists.layers.discrete.branched import BranchedHead
+from tf_policy_dists.layers.discrete.categorical import BranchedHead
 from tf_policy_dists.layers.head import register_head
 
 
@@ -33,7 +33,7 @@ class EpsilonGreedyHead(BranchedHead):
 
     def __init__(self, branches: Sequence[int], epsilon: float = 0.1, **kwargs: Any) -> None:
         super().__init__(branches, **kwargs)
-        self.epsilon = self._add_setting("epsilon", epsilon, check_epsilon)
+        self.epsilon = self.add_setting("epsilon", epsilon, check_epsilon)
 
     def make_distribution(self, params: tf.Tensor, action_mask: Any) -> EpsilonGreedy:
         return EpsilonGreedy(params, self.branches, action_mask, tf.convert_to_tensor(self.epsilon))

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tf_policy_dists.distributions.discrete.categorical import check_temperature
 from tf_policy_dists.distributions.discrete.gumbel_softmax import GumbelSoftmax
-from tf_policy_dists.layers.discrete.branched import BranchedHead
+from tf_policy_dists.layers.discrete.categorical import BranchedHead
 from tf_policy_dists.layers.head import register_head
 
 
@@ -42,7 +42,7 @@ class GumbelSoftmaxHead(BranchedHead):
         **kwargs: Any,
     ) -> None:
         super().__init__(branches, **kwargs)
-        self.temperature = self._add_setting("temperature", temperature, check_temperature)
+        self.temperature = self.add_setting("temperature", temperature, check_temperature)
         self.reparameterize = reparameterize
 
     def make_distribution(self, params: tf.Tensor, action_mask: Any) -> GumbelSoftmax:

@@ -6,7 +6,7 @@ from typing import Any, Self
 import tensorflow as tf
 
 from tf_policy_dists.distributions.masks import flat_mask
-from tf_policy_dists.distributions.math.parts import join_parts
+from tf_policy_dists.distributions.math.rows import join_parts
 from tf_policy_dists.distributions.structured.parameterized import (
     Parameterized,
     check_alternatives,

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists.acting.runtime import Runtime
-from tf_policy_dists.distributions.random.block_noise import BlockNoise
+from tf_policy_dists.distributions.random.runtime_noise import BlockNoise
 from tf_policy_dists.layers.interception import HeadCall, intercept_heads
 from tf_policy_dists.model import graphs, naming
 from tf_policy_dists.model.graphs import Specs, Tensors

@@ -3,7 +3,7 @@
 import tensorflow as tf
 
 from tf_policy_dists.distributions.random.noise import Noise
-from tf_policy_dists.distributions.random.stateful import StatefulNoise
+from tf_policy_dists.distributions.random.runtime_noise import StatefulNoise
 
 
 def request_noise() -> Noise:

@@ -16,7 +16,7 @@ import numpy as np
 import optree
 import tensorflow as tf
 
-from tf_policy_dists.distributions.random.block_noise import BlockNoise
+from tf_policy_dists.distributions.random.runtime_noise import BlockNoise
 from tf_policy_dists.specs.names import leaves
 from tf_policy_dists.training.compilation import shared_program
 from tf_policy_dists.training.data.litert_call import LiteRTCall, is_convertible

@@ -1,11 +1,22 @@
-"""Gathers and scatters with separate indices for each row, in ops that LiteRT and ONNX have."""
+"""Joins, gathers and scatters along the last axis of each row, in ops that LiteRT and ONNX have."""
 
+import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from tf_policy_dists.distributions.arguments import leading_shape
+
+
+def join_parts(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+    """Concatenates float or bool tensors [..., X] on the last axis. Their rows broadcast."""
+    if len({tuple(tensor.shape[:-1]) for tensor in tensors}) > 1:
+        add = tf.logical_or if tensors[0].dtype == tf.bool else tf.add
+        zeros = functools.reduce(add, (tf.zeros_like(tensor[..., :1]) for tensor in tensors))
+        tensors = [add(tensor, zeros) for tensor in tensors]
+    return tf.concat(tensors, -1)
 
 
 def as_index(sample: tf.Tensor, given: tf.Tensor) -> tf.Tensor:
