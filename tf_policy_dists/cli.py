@@ -210,7 +210,8 @@ def export(run: Path, output: Path, unity: bool | None) -> None:
     the next SavedModel version. For Unity, a .onnx file is the one that the game loads, and a
     SavedModel has unity.onnx beside it, as after training.
     """
-    from tf_policy_dists.mlagents import adapter, unity_onnx
+    from tf_policy_dists.mlagents.unity_onnx import export as unity_onnx
+    from tf_policy_dists.mlagents.unity_process import adapter
     from tf_policy_dists.training.callbacks.export import export_policy
     from tf_policy_dists.training.checkpoints.files import find_checkpoint
 

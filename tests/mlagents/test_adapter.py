@@ -11,7 +11,7 @@ import tf_policy_dists as tpd
 from tests.checks import assert_close
 from tests.mlagents.toy_env import ScriptedEnv, behavior_spec, decisions, endings
 from tests.mlagents.unity_file import open_unity_file
-from tf_policy_dists.mlagents.adapter import BaseEnvAdapter
+from tf_policy_dists.mlagents.unity_process.adapter import BaseEnvAdapter
 from tf_policy_dists.training.envs.opening import open_environment
 
 
@@ -91,7 +91,9 @@ def test_teams_and_groups_are_reported():
 def test_a_missing_extra_is_announced_before_training(monkeypatch, caplog):
     with monkeypatch.context() as patch:
         patch.setattr(importlib.util, "find_spec", lambda name: None)
-        patch.setattr("tf_policy_dists.mlagents.adapter.logger.handlers", [caplog.handler])
+        patch.setattr(
+            "tf_policy_dists.mlagents.unity_process.adapter.logger.handlers", [caplog.handler]
+        )
         env = adapted(behavior_spec(continuous=1), (None, None))
     env.reset(0)
     assert 'pip install "onnx' in caplog.text
@@ -101,7 +103,9 @@ def test_a_missing_extra_is_announced_before_training(monkeypatch, caplog):
 def test_a_head_that_unity_lacks_gets_a_notice_and_does_not_fail_the_run(
     tmp_path, monkeypatch, caplog
 ):
-    monkeypatch.setattr("tf_policy_dists.mlagents.adapter.logger.handlers", [caplog.handler])
+    monkeypatch.setattr(
+        "tf_policy_dists.mlagents.unity_process.adapter.logger.handlers", [caplog.handler]
+    )
     env = adapted(behavior_spec(continuous=1), (None, None))
     env.reset(0)
     env.behaviors["A"].write_extras(

@@ -13,8 +13,8 @@ from tests.mlagents.game import BRAIN, PYTHON
 from tests.mlagents.toy_env import ScriptedEnv, behavior_spec, decisions, endings
 from tests.training.toy_tasks import logged, saved
 from tf_policy_dists.mlagents import UnityProcess
-from tf_policy_dists.mlagents.adapter import BaseEnvAdapter
-from tf_policy_dists.mlagents.parallel import ParallelCopies
+from tf_policy_dists.mlagents.unity_process.adapter import BaseEnvAdapter
+from tf_policy_dists.mlagents.unity_process.parallel import ParallelCopies
 from tf_policy_dists.training.envs.environment import SensorType
 from tf_policy_dists.training.settings.environment import EngineSettings, EnvSettings
 
@@ -127,7 +127,7 @@ def test_numpy_numbers_are_taken_as_python_numbers():
 
 @pytest.fixture
 def notices(caplog, monkeypatch):
-    logger = "tf_policy_dists.mlagents.unity_process.logger"
+    logger = "tf_policy_dists.mlagents.unity_process.process.logger"
     monkeypatch.setattr(f"{logger}.handlers", [caplog.handler])
     monkeypatch.setattr(f"{logger}.propagate", False)
     return caplog

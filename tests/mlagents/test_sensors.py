@@ -11,7 +11,7 @@ from tests.checks import assert_close
 from tests.mlagents.toy_env import ScriptedEnv, behavior_spec, decisions, endings
 from tests.mlagents.unity_file import open_unity_file
 from tests.training.toy_tasks import saved
-from tf_policy_dists.mlagents.adapter import BaseEnvAdapter
+from tf_policy_dists.mlagents.unity_process.adapter import BaseEnvAdapter
 from tf_policy_dists.training.envs.environment import SensorType
 
 SHAPES = [(3, 2), (2,), (1,), (2, 4)]

@@ -19,7 +19,9 @@ from tests.checks import ROOT
 from tests.mlagents.game import BRAIN, PYTHON, is_alive, write_script
 from tests.mlagents.unity_file import open_unity_file
 from tf_policy_dists.cli import main
-from tf_policy_dists.mlagents import UnityProcess, remote_env, unity_child
+from tf_policy_dists.mlagents import UnityProcess
+from tf_policy_dists.mlagents.unity_process import child as unity_child
+from tf_policy_dists.mlagents.unity_process import remote_env
 
 SETTINGS = {
     "default_settings": {
@@ -91,7 +93,7 @@ def test_a_killed_trainer_leaves_nothing_even_if_the_game_hangs(game):
     launch = {"file_name": build, "base_port": game.port, "engine": {}}
     script = (
         "import json, sys\n"
-        "from tf_policy_dists.mlagents.remote_env import RemoteEnv\n"
+        "from tf_policy_dists.mlagents.unity_process.remote_env import RemoteEnv\n"
         "env = RemoteEnv(sys.argv[1], 60, print)\n"
         "env.launch(json.loads(sys.argv[2]))\n"
         "while True:\n"

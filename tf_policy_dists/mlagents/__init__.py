@@ -13,7 +13,7 @@ def _adapt_base_env(env: Any) -> Any:
 
     if not is_base_env(env):
         return None
-    from tf_policy_dists.mlagents.adapter import BaseEnvAdapter
+    from tf_policy_dists.mlagents.unity_process.adapter import BaseEnvAdapter
 
     return BaseEnvAdapter(env)
 

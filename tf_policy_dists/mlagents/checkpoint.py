@@ -1,24 +1,30 @@
-"""Rebuilds the policy of an ML-Agents 0.15 checkpoint as a Keras model."""
+"""Finds an ML-Agents 0.15 checkpoint on disk, and rebuilds its policy as a Keras model."""
 
+import glob
 import itertools
+import re
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from tf_policy_dists.layers.continuous.gaussian import GaussianHead
 from tf_policy_dists.layers.discrete.categorical import MultiCategoricalHead
 from tf_policy_dists.layers.normalization import RunningNormalizer
-from tf_policy_dists.mlagents.checkpoint_files import find_checkpoint, read_variables
-from tf_policy_dists.mlagents.distributions import branch_layer_name
+from tf_policy_dists.mlagents.drop_in import branch_layer_name
 from tf_policy_dists.mlagents.scaled_gaussian import ScaledGaussianHead
-from tf_policy_dists.storage import PathLike
+from tf_policy_dists.storage import PathLike, local_path
 
 _ENCODER = "policy/main_graph_0/hidden_{}"
 _NORMALIZER = ("running_mean", "running_variance", "normalization_steps")
 
 Variables = dict[str, np.ndarray]
+_PART_SUFFIX = re.compile(r"\.(index|meta|data-\d+-of-\d+)$")
 
 
 def load_checkpoint(folder: PathLike) -> keras.Model:
@@ -44,8 +50,8 @@ def load_checkpoint(folder: PathLike) -> keras.Model:
         >>> policy(np.zeros((1, 8)))["sample"].shape  # doctest: +SKIP
         TensorShape([1, 2])
     """
-    prefix = find_checkpoint(folder)
-    variables = read_variables(prefix)
+    prefix = _find_checkpoint(folder)
+    variables = _read_variables(prefix)
     try:
         _refuse_unsupported(variables)
         model = _policy(variables)
@@ -130,3 +136,59 @@ def _apply(layer: keras.Layer, weights: list[np.ndarray], x: Any, **arguments: A
     output = layer(x, **arguments)
     layer.set_weights(weights)
     return output
+
+
+def _find_checkpoint(path: PathLike) -> Path:
+    """Returns a checkpoint's file prefix. For a folder, that of the newest checkpoint in it."""
+    given = local_path(path)
+    if given.is_dir():
+        prefix = _newest(given)
+    elif given.name == "checkpoint" and given.is_file():
+        prefix = _newest(given.parent)
+    else:
+        prefix = given.with_name(_PART_SUFFIX.sub("", given.name))
+    if not Path(f"{prefix}.index").is_file():
+        raise FileNotFoundError(
+            f"There is no checkpoint at {prefix}: its .index file is missing. Pass the folder that "
+            "holds model-N.ckpt.index, or that file. A .nn, .onnx, .pb or .pt file can't be read."
+        )
+    return prefix
+
+
+def _read_variables(prefix: Path) -> dict[str, np.ndarray]:
+    """Returns the variables by name, without optimiser slots such as "policy/mu/kernel/Adam"."""
+    # TensorFlow reads a path as a glob pattern and would miss a folder such as "run [2]", so the
+    # files are copied to a plain path.
+    with tempfile.TemporaryDirectory() as folder:
+        for file in prefix.parent.glob(f"{glob.escape(prefix.name)}.*"):
+            shutil.copyfile(file, Path(folder, f"model{file.suffix}"))
+        try:
+            reader = tf.train.load_checkpoint(str(Path(folder, "model")))
+            names = reader.get_variable_to_shape_map()
+            return {name: reader.get_tensor(name) for name in names if _parent(name) not in names}
+        except (tf.errors.OpError, ValueError, IndexError, RuntimeError) as error:
+            raise ValueError(
+                f"Can't read the checkpoint {prefix}. Are its .index and .data files both there "
+                f"and whole? TensorFlow says: {error}"
+            ) from error
+
+
+def _parent(name: str) -> str:
+    return name.rpartition("/")[0]
+
+
+def _newest(folder: Path) -> Path:
+    if state := tf.train.get_checkpoint_state(str(folder)):
+        # The recorded path is that of the machine that trained, which may have run Windows.
+        return folder / PureWindowsPath(state.model_checkpoint_path).name
+    if indexes := list(folder.glob("*.index")):
+        return max(indexes, key=lambda file: _numbers(file.name)).with_suffix("")
+    inner = sorted({str(file.parent) for file in folder.glob("*/*.index")})
+    remedy = f"one behaviour's folder: {', '.join(inner)}" if inner else "models/RUN_ID/BEHAVIOR"
+    raise FileNotFoundError(
+        f"{folder} holds no TensorFlow checkpoint (model-N.ckpt.index). Pass {remedy}."
+    )
+
+
+def _numbers(text: str) -> list[int]:
+    return [int(digits) for digits in re.findall(r"\d+", text)]

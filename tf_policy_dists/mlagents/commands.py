@@ -45,7 +45,7 @@ def unity_options(train: Callable[..., Any]) -> Callable[..., Any]:
                 )
             return train(env=env, **arguments)
 
-        from tf_policy_dists.mlagents.unity_process import UnityProcess
+        from tf_policy_dists.mlagents.unity_process.process import UnityProcess
 
         with UnityProcess(None if env == EDITOR else env, **given) as process:
             return train(env=process, **arguments)
@@ -66,7 +66,7 @@ def convert_checkpoint(folder: str, output: str) -> None:
     version or, if it ends in .onnx, is the file that Unity loads.
     """
     from tf_policy_dists.mlagents.checkpoint import load_checkpoint
-    from tf_policy_dists.mlagents.unity_onnx import export_onnx
+    from tf_policy_dists.mlagents.unity_onnx.export import export_onnx
     from tf_policy_dists.serving.export.saved_model import export_saved_model
 
     export = export_onnx if output.lower().endswith(".onnx") else export_saved_model

@@ -8,6 +8,7 @@ the bytes of the arrays that the line describes. The end of the input means "clo
 import contextlib
 import functools
 import json
+import logging
 import math
 import os
 import queue
@@ -17,7 +18,6 @@ import sys
 import threading
 import time
 import traceback
-from types import SimpleNamespace
 from typing import IO, Any, NoReturn
 
 import numpy as np
@@ -104,7 +104,6 @@ class _Child:
 
     def _serve(self) -> None:
         import mlagents_envs
-        from mlagents_envs import env_utils
         from mlagents_envs.base_env import ActionTuple
         from mlagents_envs.side_channel import side_channel_manager
         from mlagents_envs.side_channel.engine_configuration_channel import (
@@ -120,10 +119,7 @@ class _Child:
                 f"mlagents-envs must be 1.0 or newer, whose images are channels-first. "
                 f"This is {mlagents_envs.__version__}."
             )
-        env_utils.launch_executable = self._reporting_pid(env_utils.launch_executable)
-        # For each message of an unknown channel, mlagents-envs adds a handler to its logger and
-        # then logs through all of them. That output grows with the square of the steps.
-        side_channel_manager.get_logger = lambda _: SimpleNamespace(warning=self._notify)
+        logging.getLogger(side_channel_manager.__name__).addFilter(self._report_once)
         send(self._output, {})
         if (launch := self._requests.get()) is None:
             return
@@ -154,9 +150,15 @@ class _Child:
     def _environment(self, **arguments: Any) -> Any:
         from mlagents_envs.environment import UnityEnvironment
 
-        notify = self._notify
+        notify, report_player = self._notify, self._report_player
 
         class InspectedEnvironment(UnityEnvironment):
+            # The constructor calls this between launching the game and waiting for it to connect.
+            def _send_academy_parameters(self, parameters: Any) -> Any:
+                if self._process is not None:
+                    report_player(self._process.pid)
+                return super()._send_academy_parameters(parameters)
+
             # The package's version and a sensor's compression show only in the raw message.
             def _update_behavior_specs(self, output: Any) -> None:
                 for text in _check_game(output):
@@ -165,16 +167,17 @@ class _Child:
 
         return InspectedEnvironment(**arguments)
 
-    def _reporting_pid(self, launch_executable: Any) -> Any:
-        """Makes the launcher report the game's pid, so that parent and child can both kill it."""
+    def _report_player(self, pid: int) -> None:
+        """Records the game's pid here and in the parent, so that either can kill the game."""
+        self._players.append(pid)
+        send(self._output, {"player": pid})
 
-        def launch(*arguments: Any) -> Any:
-            player = launch_executable(*arguments)
-            self._players.append(player.pid)
-            send(self._output, {"player": player.pid})
-            return player
-
-        return launch
+    def _report_once(self, record: logging.LogRecord) -> bool:
+        """A log filter that shows the user each warning about an unknown side channel once."""
+        # mlagents-envs adds a handler to this logger for every such message, and never drops any.
+        logging.getLogger(record.name).handlers.clear()
+        self._notify(record.getMessage())
+        return False
 
 
 def _check_game(output: Any) -> list[str]:

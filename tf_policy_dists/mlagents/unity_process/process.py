@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from tf_policy_dists.distributions.arguments import positive_int
-from tf_policy_dists.mlagents.adapter import BaseEnvAdapter
-from tf_policy_dists.mlagents.parallel import ParallelCopies
-from tf_policy_dists.mlagents.remote_env import RemoteEnv
+from tf_policy_dists.mlagents.unity_process.adapter import BaseEnvAdapter
+from tf_policy_dists.mlagents.unity_process.parallel import ParallelCopies
+from tf_policy_dists.mlagents.unity_process.remote_env import RemoteEnv
 from tf_policy_dists.specs.numbers import python_number
 from tf_policy_dists.storage import PathLike, local_path
 from tf_policy_dists.training.envs.environment import Environment, Steps
@@ -36,14 +36,6 @@ _EDITOR_PORT = 5004
 _FASTEST_IN_EDITOR = 100.0
 
 
-class _Default(float):
-    """An argument's default, which gives way to a setting. A number that is given does not."""
-
-
-_DEFAULT_TIME_SCALE = _Default(EngineSettings().time_scale)
-_DEFAULT_TIMEOUT = _Default(EnvSettings().timeout_wait)
-
-
 class UnityProcess(Environment):
     """A Unity build or the editor, driven through a child process. Pass it to `train`.
 
@@ -61,9 +53,10 @@ class UnityProcess(Environment):
         python: The interpreter of an environment that has mlagents-envs 1.x.
         no_graphics: Whether the build runs without rendering. Cameras then see nothing.
         time_scale: How many times faster than real time the game runs. Unity takes 1 or more, and
-            in the editor at most 100.
+            in the editor at most 100. By default the setting, which is 20.
         port: The port that the first copy connects to. By default 5005, or 5004 for the editor.
-        timeout: The seconds to wait for the game to connect, and for each step.
+        timeout: The seconds to wait for the game to connect, and for each step. By default the
+            setting `timeout_wait`, which is 60.
         args: Further command-line arguments for the build.
 
     Example:
@@ -81,14 +74,16 @@ class UnityProcess(Environment):
         python: PathLike,
         *,
         no_graphics: bool = False,
-        time_scale: float = _DEFAULT_TIME_SCALE,
+        time_scale: float | None = None,
         port: int | None = None,
-        timeout: float = _DEFAULT_TIMEOUT,
+        timeout: float | None = None,
         args: Sequence[str] = (),
     ) -> None:
         time_scale, timeout, port = map(python_number, (time_scale, timeout, port))
-        _check_range(time_scale, "time_scale", MAX_TIME_SCALE)
-        _check_range(timeout, "timeout", LONGEST_TIMEOUT)
+        if time_scale is not None:
+            _check_range(time_scale, "time_scale", MAX_TIME_SCALE)
+        if timeout is not None:
+            _check_range(timeout, "timeout", LONGEST_TIMEOUT)
         if port is not None:
             _check_range(port := positive_int(port, "port"), "port", LAST_PORT)
         if isinstance(args, str):
@@ -99,7 +94,7 @@ class UnityProcess(Environment):
         self._timeout, self._args = timeout, [str(argument) for argument in args]
         self.made_with = {"args": as_text("args", self._args)} if self._args else {}
         self.name = "editor" if self._build is None else self._build.stem
-        # Every copy of the game has the same things to report.
+        # Each warning shows once, though every copy of the game raises it.
         self._notify = functools.cache(functools.partial(logger.warning, "%s"))
         self._launches: list[dict[str, Any]] = []
         self.configure(EnvSettings(), EngineSettings())
@@ -113,7 +108,7 @@ class UnityProcess(Environment):
         return self._games.statistics
 
     def configure(self, env_settings: EnvSettings, engine_settings: EngineSettings) -> None:
-        """Decides how the copies start. Any that run with other settings are closed."""
+        """Works out each copy's launch arguments. If they changed, running copies are closed."""
         count = env_settings.num_envs
         if self._build is None and count > 1:
             self._notify(f"num_envs is {count}, but there is only one editor. Use a build instead.")
@@ -166,20 +161,20 @@ class UnityProcess(Environment):
         # As in ML-Agents, `base_port` doesn't apply to the editor, whose port is a project setting.
         port = self._port or (_EDITOR_PORT if self._build is None else env.base_port)
         channel = engine.model_dump(exclude={"no_graphics", "no_graphics_monitor"})
-        channel["time_scale"] = self._clamped(_given_or(self._time_scale, engine.time_scale))
+        channel["time_scale"] = self._clamped(self._time_scale or engine.time_scale)
         return {
             # mlagents-envs reads the path as a glob pattern, and would miss a folder like "v [2]".
             "file_name": self._build and glob.escape(str(self._build)),
             "base_port": port + index,
             "num_areas": env.num_areas,
             "no_graphics": bool(self._no_graphics or no_graphics),
-            "timeout_wait": math.ceil(_given_or(self._timeout, env.timeout_wait)),
+            "timeout_wait": math.ceil(self._timeout or env.timeout_wait),
             "additional_args": self._args or list(env.env_args),
             "engine": channel,
         }
 
     def _clamped(self, time_scale: float) -> float:
-        """Unity clamps the time scale like this, without a word."""
+        """The time scale that Unity will really use. Unity clamps it silently, so we warn."""
         fastest = _FASTEST_IN_EDITOR if self._build is None else math.inf
         if (clamped := float(min(max(time_scale, 1), fastest))) != time_scale:
             self._notify(
@@ -203,10 +198,6 @@ class _Game(BaseEnvAdapter):
             # Unity's seed is an int32.
             self._env.launch({**self._launch, "seed": int(seed) % 2**31})
         return super().reset(seed)
-
-
-def _given_or(argument: float, setting: float) -> float:
-    return setting if isinstance(argument, _Default) else argument
 
 
 def _check_range(value: Any, name: str, largest: float) -> None:

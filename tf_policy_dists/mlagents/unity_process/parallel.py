@@ -20,7 +20,7 @@ from tf_policy_dists.training.settings.parameters import Sampler
 
 
 class ParallelCopies(Environment):
-    """Joins the agents of `copies`, which each wait for another process and so get a thread.
+    """Joins the agents of `copies`, and steps each copy on a thread while its game runs.
 
     Of n copies, copy i is reset with `seed + i`, and its agent a gets the id `a * n + i`. Groups
     are numbered in the same way. If one copy fails, all are closed.
@@ -30,7 +30,7 @@ class ParallelCopies(Environment):
         self._copies, self.name = copies, copies[0].name
         self.behaviors: dict[str, Behavior] = {}
         self._threads = ThreadPoolExecutor(len(copies))
-        # For each copy, which rows of each behaviour's deciding agents are that copy's.
+        # For each copy and behaviour, the copy's rows within the joined batch of deciding agents.
         self._rows: list[dict[str, slice]] = []
 
     def reset(self, seed: int) -> Mapping[str, Steps]:

@@ -1,4 +1,4 @@
-"""A `BaseEnv` that forwards each call, over pipes, to a process that runs `unity_child.py`."""
+"""A `BaseEnv` that forwards each call, over pipes, to a process that runs `child.py`."""
 
 import contextlib
 import functools
@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tf_policy_dists.mlagents import unity_child
+from tf_policy_dists.mlagents.unity_process import child
 from tf_policy_dists.training.envs.environment import Aggregation, EnvironmentDiedError
 
 SECONDS_TO_IMPORT = 120.0
-# Added to the parent's time limits, so that the child times out first: its error says more.
+# Added to the parent's time limits, so that the child times out first and can name the cause.
 SECONDS_OF_GRACE = 5.0
 _LAST_OUTPUT_BYTES = 2000
 
@@ -95,7 +95,7 @@ class RemoteEnv:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         # A new session keeps Ctrl-C from the child, so the trainer can finish its step and save.
         self._process = subprocess.Popen(
-            [self._python, "-u", unity_child.__file__],
+            [self._python, "-u", child.__file__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
@@ -123,7 +123,7 @@ class RemoteEnv:
         try:
             with contextlib.suppress(OSError, subprocess.TimeoutExpired):
                 process.stdin.close()
-                process.wait(unity_child.SECONDS_TO_CLOSE + SECONDS_OF_GRACE)
+                process.wait(child.SECONDS_TO_CLOSE + SECONDS_OF_GRACE)
         finally:
             self._kill()
 
@@ -147,9 +147,9 @@ class RemoteEnv:
             raise EnvironmentDiedError("The Unity process is not running. Call `reset` first.")
 
         def exchange(process: Any) -> Any:
-            unity_child.send(process.stdin, request)
+            child.send(process.stdin, request)
             while True:
-                match reply := unity_child.receive(process.stdout):
+                match reply := child.receive(process.stdout):
                     case {"player": pid}:
                         self._player = pid
                     case {"notice": text}:
@@ -161,9 +161,9 @@ class RemoteEnv:
 
     def _read_greeting(self, process: Any) -> Any:
         # A launcher or a site hook may print before the script starts.
-        if not any(line.endswith(unity_child.GREETING) for line in process.stdout):
+        if not any(line.endswith(child.GREETING) for line in process.stdout):
             raise EOFError
-        return unity_child.receive(process.stdout)
+        return child.receive(process.stdout)
 
     def _import_failure(self, error: str) -> str:
         return (
@@ -213,10 +213,10 @@ class RemoteEnv:
         if process is None:
             return  # Another thread has closed it.
         if process.poll() is None:
-            unity_child.kill_group(process.pid)
+            child.kill_group(process.pid)
         # A child that exits normally has already ended the game.
         if process.wait() != 0 and player is not None:
-            unity_child.kill_group(player)
+            child.kill_group(player)
         for file in (process.stdin, process.stdout, self._log):
             with contextlib.suppress(OSError):
                 file.close()

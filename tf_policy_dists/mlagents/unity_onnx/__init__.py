@@ -1,0 +1,1 @@
+"""Writes a policy as the ONNX file that Unity loads."""
