@@ -14,7 +14,6 @@ import click
 
 from tf_policy_dists.extras import needing_full_install
 from tf_policy_dists.mlagents.commands import convert_checkpoint, unity_options
-from tf_policy_dists.serving.commands import inspect
 
 if TYPE_CHECKING:
     from tf_policy_dists.training.settings.defaults import Defaults
@@ -227,6 +226,19 @@ def export(run: Path, output: Path, unity: bool | None) -> None:
     click.echo(f"Exported to {written}")
 
 
+@main.command()
+@click.argument("export", type=click.Path(path_type=Path))
+def inspect(export: Path) -> None:
+    """Show the inputs, outputs, signatures and spaces of EXPORT.
+
+    EXPORT is a SavedModel, a folder of its versions, or a .tflite, .onnx or .keras file. For a
+    SavedModel, the last lines are a request for TF Serving. Only a .keras file needs TensorFlow.
+    """
+    from tf_policy_dists.serving.inspection import describe_export
+
+    click.echo(describe_export(export))
+
+
 _defaults_option = functools.partial(
     click.option,
     "--defaults",
@@ -280,7 +292,6 @@ def default_config(defaults: Defaults) -> None:
 
 
 main.add_command(convert_checkpoint)
-main.add_command(inspect)
 
 if __name__ == "__main__":
     main()

@@ -16,11 +16,11 @@ import tf_policy_dists as tpd
 from tests.checks import run_python
 from tests.serving import models
 from tests.serving.c_api import Session
-from tf_policy_dists.serving.commands import inspect
+from tf_policy_dists.cli import main
 
 
 def report_on(path):
-    result = CliRunner().invoke(inspect, [str(path)], catch_exceptions=False)
+    result = CliRunner().invoke(main, ["inspect", str(path)], catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return result.output
 

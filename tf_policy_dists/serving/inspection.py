@@ -17,7 +17,7 @@ from tf_policy_dists.specs.description import Description
 from tf_policy_dists.storage import PathLike
 
 _FILE_FORMATS = {".tflite": "LiteRT", ".onnx": "ONNX", ".keras": "Keras"}
-# The size for an open axis that exports without an `example_shape` were tried with.
+# The size of an open axis in the example request, for an export that has no `example_shape`.
 _EXAMPLE_SIZE = 64
 # Linux passes a program no argument of more than 128 kB.
 _LONGEST_ARGUMENT = 100_000
@@ -43,7 +43,7 @@ def describe_export(path: PathLike) -> str:
         "Action space": list(_action_space(description["action_space"], "action")),
     }
     lines = [f"{kind}: {source}"]
-    if kind != "Keras":  # A .keras file is described by the libraries that have just loaded it.
+    if kind != "Keras":  # For a .keras file, `libraries` holds the versions that loaded it.
         lines.append(f"Written with {versions}")
     if "int8" in description:
         figures = (
@@ -77,7 +77,7 @@ def _signatures(description: Description) -> Iterator[tuple[str, ...]]:
 
 
 def _observation_space(entry: Mapping[str, Any]) -> str:
-    """An export records the range of a Discrete or MultiDiscrete, and no bounds for a Box."""
+    """Names an input's space. Exports record the range of a discrete input, but not of a Box."""
     if "bounds" not in entry:
         return f"{entry['dtype']} of shape {tuple(entry['shape'][1:])}, with no bounds recorded"
     low, high = np.array(entry["bounds"]["low"]), np.array(entry["bounds"]["high"])

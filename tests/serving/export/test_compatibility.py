@@ -10,7 +10,7 @@ import tf_policy_dists as tpd
 from tests.checks import assert_close
 from tests.serving import models
 from tests.serving.signatures import signatures_of
-from tf_policy_dists.serving.commands import inspect
+from tf_policy_dists.cli import main
 
 pytestmark = pytest.mark.slow
 
@@ -59,5 +59,5 @@ def test_a_stored_export_keeps_its_dtypes_and_its_example_shape():
         policy.act([7, 256], [True, False])
     with pytest.raises(ValueError, match="forbids a bit to be 0"):
         policy.act([7, 255], np.int8([1, 2]))
-    printed = CliRunner().invoke(inspect, [str(WITH_DTYPES)]).output
+    printed = CliRunner().invoke(main, ["inspect", str(WITH_DTYPES)]).output
     assert f'"codes":[{",".join("0" * 16)}]' in "".join(printed.split())

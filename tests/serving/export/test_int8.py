@@ -7,12 +7,12 @@ import keras
 import numpy as np
 import pytest
 from ai_edge_litert.interpreter import Interpreter
+from ai_edge_litert.tools import flatbuffer_utils
 from keras import layers
 from scipy import special, stats
 
 import tf_policy_dists as tpd
 from tests.serving import models
-from tf_policy_dists.serving.export import flatbuffer
 
 ROWS = 300
 # Each feature of the vector has its own unit, as in most control tasks.
@@ -78,10 +78,11 @@ def products(path):
     """The dtypes of the input, weights and result of each weighted op, by its output width."""
     details = Interpreter(str(path)).get_tensor_details()
     dtypes = {entry["index"]: entry["dtype"].__name__ for entry in details}
-    file = flatbuffer.parse(path.read_bytes())
+    file = flatbuffer_utils.read_model(path)
     graph, found = file.subgraphs[0], {}
     for op in graph.operators:
-        if flatbuffer.op_type(file, op) in ("FULLY_CONNECTED", "CONV_2D", "DEPTHWISE_CONV_2D"):
+        op_type = flatbuffer_utils.opcode_to_name(file, op.opcodeIndex)
+        if op_type in ("FULLY_CONNECTED", "CONV_2D", "DEPTHWISE_CONV_2D"):
             width = graph.tensors[op.outputs[0]].shape[-1]
             found.setdefault(width, set()).update(dtypes[x] for x in (*op.inputs[:2], *op.outputs))
     return found

@@ -1,4 +1,4 @@
-"""What LiteRT and ONNX exports share: one graph, a trial in the real runtime, a safe write."""
+"""What LiteRT and ONNX exports share: tracing one graph, and trying its file in the runtime."""
 
 import dataclasses
 import math
@@ -17,21 +17,19 @@ from tf_policy_dists.model.graphs import Specs, Tensors
 from tf_policy_dists.model.heads import ModelHead
 from tf_policy_dists.model.policy_model import deployed_contract
 from tf_policy_dists.model.served import ServedModel
-from tf_policy_dists.serving.export.noise import runtime_uniforms
-from tf_policy_dists.serving.export.servable import check_servable
-from tf_policy_dists.serving.export.trial import find_example, repeated
+from tf_policy_dists.serving.export.checks import check_servable, find_example, repeated
 from tf_policy_dists.specs.checksums import BLANK_CHECKSUM, seal_file
 from tf_policy_dists.specs.description import Description, encode_description
 from tf_policy_dists.specs.names import tensor_name
 from tf_policy_dists.storage import PathLike, local_path, raise_if_disk_is_full
 
-# Two sizes, neither of them 1, show a graph in which the converter has fixed the batch size.
+# A converter may fix the batch size by mistake, so a file is tried at two sizes other than 1.
 _TRIAL_BATCH_SIZES = (2, 3)
-# Looks for a wrong graph, not for rounding.
+# The tolerance is wide, because the trial looks for a wrong graph and not for rounding.
 _TRIAL_CLOSENESS: dict[str, Any] = {"rtol": 1e-2, "atol": 1e-2, "equal_nan": True}
 _LONGEST_REASON = 1500
 
-# Picks further outputs for a file from the calls of the model's heads, in call order.
+# Given the calls of the model's heads in order, returns extra tensors for the file to output.
 Probes = Callable[[list[HeadCall]], Tensors]
 
 
@@ -56,7 +54,7 @@ class Conversion:
         target: The file that the user asked for.
         served: The model, as the file serves it.
         example: One row of inputs that the model acts on.
-        description: What the file will say of itself.
+        description: The description that the file will hold.
     """
 
     def __init__(
@@ -82,7 +80,7 @@ class Conversion:
                     f"In {file_format.name}, only the batch size may be unknown, but input "
                     f"{name!r} has shape {spec.shape}. Fix its other sizes with `input_signature`."
                 )
-        # Acting needs no entropy, and its special functions are what converters most often lack.
+        # Entropies are left out: acting needs none, and they use the ops that converters most lack.
         entropies = ("entropy", "entropy_estimate", "part_entropies")
         left_out = {name for head in contract.heads for name in self.outputs_of(head, entropies)}
         self._outputs = [name for name in served.output_specs if name not in left_out]
@@ -135,11 +133,12 @@ class Conversion:
             if "noise" in self._added_inputs:
                 block = inputs["noise"]
             else:
-                block = runtime_uniforms(graphs.batch_size(inputs), self._noise_width)
+                block = _runtime_uniforms(graphs.batch_size(inputs), self._noise_width)
             with intercept_heads(record):
                 tensors = served(inputs, BlockNoise(block), inputs["deterministic"])
             for head in served.contract.heads:
-                # LiteRT's fast kernels turn NaN into numbers, so look for it before they run.
+                # LiteRT's fast kernels turn NaN into numbers, which would hide it from the head's
+                # own check. So `valid` also tests the parameters before those kernels run.
                 params, valid = (tensor_name((head.prefix, key)) for key in ("params", "valid"))
                 for part in _before_clipping(tensors[params]):
                     tensors[valid] &= tf.reduce_all(part <= math.inf, axis=-1)
@@ -180,12 +179,17 @@ class Conversion:
             for name, spec in self._added_inputs.items():
                 inputs[name] = np.ones([batch_size, *spec.shape[1:]], spec.dtype.as_numpy_dtype)
             for name, array in runtime.run(inputs, outputs).items():
-                # Not the action itself: rounding may break a tie the other way.
+                # Actions aren't compared, since rounding may break a tie the other way.
                 is_compared = name.rpartition("/")[2] in ("total_log_probs", "valid")
                 if array.shape != expected[name].shape or (
                     is_compared and not np.allclose(array, expected[name], **_TRIAL_CLOSENESS)
                 ):
                     raise ValueError(f"it gives {name!r} as {array}, not {expected[name]}.")
+
+
+def _runtime_uniforms(batch_size: tf.Tensor, width: int) -> tf.Tensor:
+    """Returns [batch_size, width] uniforms from the one random op that both converters take."""
+    return tf.raw_ops.RandomUniform(shape=[batch_size, width], dtype=tf.float32, seed=0, seed2=0)
 
 
 def _before_clipping(params: tf.Tensor) -> list[tf.Tensor]:

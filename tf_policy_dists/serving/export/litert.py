@@ -7,14 +7,16 @@ from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists.extras import import_extra
 from tf_policy_dists.notices import without_needless_notices
-from tf_policy_dists.serving.export import flatbuffer
 from tf_policy_dists.serving.export.conversion import Conversion, FileFormat
-from tf_policy_dists.serving.export.int8.network import convert_to_int8
-from tf_policy_dists.serving.runtime.litert import LiteRTRuntime
+from tf_policy_dists.serving.export.int8.network import agreement_sentence, convert_to_int8
+from tf_policy_dists.serving.runtime.litert import LiteRTRuntime, flatbuffer_utils
+from tf_policy_dists.specs.checksums import seal_file
+from tf_policy_dists.specs.description import METADATA_KEY, encode_description
 from tf_policy_dists.storage import PathLike, write_atomically
 
 
@@ -58,9 +60,10 @@ def export_litert(
     if representative_data is None:
         write_atomically(conversion.target, conversion.convert())
     else:
-        content, agreement = convert_to_int8(conversion, representative_data)
-        write_atomically(conversion.target, content)
-        print(agreement)
+        content, report = convert_to_int8(conversion, representative_data)
+        description = encode_description(conversion.description | {"int8": report})
+        write_atomically(conversion.target, seal_file(_with_description(content, description)))
+        print(agreement_sentence(report))
     return conversion.target
 
 
@@ -72,18 +75,30 @@ def _convert(traced: Any, description: str) -> bytes:
     converter = tf.lite.TFLiteConverter.from_concrete_functions([function], owner)
     try:
         content = converter.convert()
-    except Exception as error:  # Its error class is private, and its message runs to pages.
+    except Exception as error:  # The converter's error class is private, and its text is long.
         if missing := sorted(set(re.findall(r"'(tf\.\w+)' op is neither", str(error)))):
             raise ValueError(f"LiteRT lacks {', '.join(missing)} for these dtypes.") from None
         raise
-    model = flatbuffer.parse(content)
-    if not model.signatureDefs:
+    if not flatbuffer_utils().Model.GetRootAs(content).SignatureDefsLength():
         # The converter first saves the function to a temporary folder. If that fails, as on a full
         # disk, it hides the error and drops the signature. Saving again shows the error.
         with tempfile.TemporaryDirectory() as folder:
             tf.saved_model.save(owner, folder, function)
-    flatbuffer.set_description(model, description)
-    return flatbuffer.serialize(model)
+    return _with_description(content, description)
+
+
+def _with_description(content: bytes, description: str) -> bytes:
+    """Returns a .tflite file's content with `description` as its only description."""
+    schema = import_extra("ai_edge_litert.schema_py_generated", "litert")
+    utils, name = flatbuffer_utils(), METADATA_KEY.encode()
+    model = utils.convert_bytearray_to_object(content)
+    buffer = utils.BufferT(np.frombuffer(description.encode(), np.uint8))
+    if earlier := [entry for entry in model.metadata or [] if entry.name == name]:
+        model.buffers[earlier[0].buffer] = buffer
+    else:
+        model.metadata = [*(model.metadata or []), schema.MetadataT(name, len(model.buffers))]
+        model.buffers.append(buffer)
+    return bytes(utils.convert_object_to_bytearray(model))
 
 
 _LITERT = FileFormat("LiteRT", ".tflite", _convert, LiteRTRuntime)

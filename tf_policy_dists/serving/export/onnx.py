@@ -53,7 +53,8 @@ def convert_to_onnx(traced: Any, opset: int) -> Any:
     tf2onnx = import_extra("tf2onnx", "onnx")
     function = traced.get_concrete_function()
     names = [spec.name for spec in tf.nest.flatten(function.structured_input_signature)]
-    # `convert.from_function` would make inputs of captured constants, such as a normaliser's.
+    # tf2onnx's `convert.from_function` isn't used, because it would turn captured constants, such
+    # as a normaliser's mean, into inputs.
     inputs = {tensor.name: name for tensor, name in zip(function.inputs, names, strict=False)}
     output_names = sorted(function.structured_outputs)
     if shared := sorted({*names} & {*output_names}):

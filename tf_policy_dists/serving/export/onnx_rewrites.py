@@ -96,9 +96,8 @@ def _less(graph: Any, x: str, value: float) -> str:
 def _op(graph: Any, op_type: str, *inputs: str, dtype: int | None = None, **attributes: Any) -> str:
     """Adds an ONNX op. Its result has the shape of its first input, and by default the dtype."""
     shapes, dtypes = [graph.get_shape(inputs[0])], [dtype or graph.get_dtype(inputs[0])]
-    return graph.make_node(op_type, list(inputs), attributes, shapes=shapes, dtypes=dtypes).output[
-        0
-    ]
+    node = graph.make_node(op_type, list(inputs), attributes, shapes=shapes, dtypes=dtypes)
+    return node.output[0]
 
 
 def _constant(graph: Any, value: float, like: str) -> str:
@@ -108,6 +107,7 @@ def _constant(graph: Any, value: float, like: str) -> str:
 
 
 def _become(graph: Any, node: Any, op_type: str, *inputs: str) -> None:
+    """Gives `node` another type and other inputs. The nodes that read it stay connected."""
     graph.replace_inputs(node, list(inputs))
     node.type = op_type
 

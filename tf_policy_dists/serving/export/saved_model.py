@@ -8,26 +8,27 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow_serving.apis import prediction_log_pb2
 
 from tf_policy_dists.acting.actions import output_names
 from tf_policy_dists.acting.runtime import Arrays
 from tf_policy_dists.distributions.math.session_ops import tracing_for_session
 from tf_policy_dists.distributions.random.noise import SeededNoise
+from tf_policy_dists.distributions.random.runtime_noise import StatefulNoise
 from tf_policy_dists.model import graphs, naming
 from tf_policy_dists.model.graphs import Specs, Tensors
 from tf_policy_dists.model.policy_model import contract_of, deployed_contract
 from tf_policy_dists.model.served import ServedModel, given_action_names, row_control_specs
 from tf_policy_dists.notices import without_needless_notices
-from tf_policy_dists.serving.export.noise import request_noise
-from tf_policy_dists.serving.export.servable import check_servable
+from tf_policy_dists.serving.export.checks import check_servable, find_example
 from tf_policy_dists.serving.export.session_graph import optimize_for_sessions
-from tf_policy_dists.serving.export.trial import find_example
-from tf_policy_dists.serving.export.warmup import write_warmup
 from tf_policy_dists.specs.checksums import describe_folder
 from tf_policy_dists.specs.description import DESCRIPTION_FILE, encode_description
 from tf_policy_dists.specs.names import tensor_name
 from tf_policy_dists.storage import PathLike, check_writable, local_path, publish_version
 
+# The requests that TF Serving replays before it sends traffic to a new version.
+_WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
 # What TF Serving reads under --enable_per_model_batching_parameters.
 _BATCHING = """\
 max_batch_size { value: 4096 }
@@ -102,7 +103,7 @@ def export_saved_model(
             description.update(describe_folder(folder))
             (folder / DESCRIPTION_FILE).parent.mkdir()
             (folder / DESCRIPTION_FILE).write_text(encode_description(description), "utf-8")
-            write_warmup(folder, requests)
+            _write_warmup(folder, requests)
             # A server can't join requests of different sizes, and its padding changes their values.
             if all(spec.shape[1:].is_fully_defined() for spec in served.input_specs.values()):
                 (folder / "batching_params.pbtxt").write_text(_BATCHING, "utf-8")
@@ -143,16 +144,16 @@ def _signatures(served: ServedModel) -> dict[str, tuple[Callable[[Tensors], Tens
     """Returns each signature's function, and the inputs that it adds to the model's own."""
 
     def serving_default(inputs: Tensors) -> Tensors:
-        return served(inputs, request_noise())
+        return served(inputs, StatefulNoise())
 
     def deterministic(inputs: Tensors) -> Tensors:
-        return served(inputs, request_noise(), deterministic=True)
+        return served(inputs, StatefulNoise(), deterministic=True)
 
     def seeded(inputs: Tensors) -> Tensors:
         return served(inputs, SeededNoise(inputs["seed"]), inputs["deterministic"])
 
     def evaluate(inputs: Tensors) -> Tensors:
-        return served(inputs, request_noise(), evaluate=True)
+        return served(inputs, StatefulNoise(), evaluate=True)
 
     return {
         "serving_default": (serving_default, {}),
@@ -179,7 +180,8 @@ def _caller_of(traced: Any) -> Callable[[Tensors], Tensors]:
 def _warmup_requests(
     served: ServedModel, inputs: Arrays, act_greedily: Callable[[Any], Tensors]
 ) -> dict[str, Arrays]:
-    # A failed warm-up request stops a version from loading, so score an action that is legal.
+    """The inputs of one request to each signature, given one row of the model's own `inputs`."""
+    # A failed warm-up request stops a version from loading, so `evaluate` gets a legal action.
     outputs = act_greedily(keras.tree.map_structure(tf.constant, inputs))
     given_action = {}
     for head in served.contract.heads:
@@ -197,3 +199,14 @@ def _warmup_requests(
         "seeded": inputs | {"seed": np.zeros(1, np.int64), "deterministic": np.zeros(1, bool)},
         "evaluate": inputs | given_action,
     }
+
+
+def _write_warmup(folder: Path, requests: Mapping[str, Arrays]) -> None:
+    """Writes one `PredictionLog` for each signature in `requests`, which holds their inputs."""
+    with tf.io.TFRecordWriter(str(folder / _WARMUP_FILE)) as writer:
+        for signature, inputs in requests.items():
+            log = prediction_log_pb2.PredictionLog()
+            log.predict_log.request.model_spec.signature_name = signature
+            for name, value in inputs.items():
+                log.predict_log.request.inputs[name].CopyFrom(tf.make_tensor_proto(value))
+            writer.write(log.SerializeToString())

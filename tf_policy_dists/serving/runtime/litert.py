@@ -5,6 +5,7 @@ import struct
 import threading
 from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 
@@ -15,8 +16,13 @@ from tf_policy_dists.specs.checksums import verify_file
 from tf_policy_dists.specs.description import METADATA_KEY, damaged, decode_description
 
 # LiteRT seeds every random op from one generator, which a fork copies and nothing can reseed. So in
-# a process forked from this one, NumPy draws the noise instead.
+# any process but the one that imported this module, NumPy draws the noise instead.
 _FIRST_PROCESS = os.getpid()
+
+
+def flatbuffer_utils() -> ModuleType:
+    """LiteRT's module for reading and writing the FlatBuffer that a .tflite file is."""
+    return import_extra("ai_edge_litert.tools.flatbuffer_utils", "litert")
 
 
 class LiteRTRuntime:
@@ -24,13 +30,11 @@ class LiteRTRuntime:
 
     def __init__(self, content: bytes, source: Path) -> None:
         import_extra("ai_edge_litert.interpreter", "litert")
-        from tf_policy_dists.serving.runtime.litert_file import read_metadata
-
         verify_file(content, source)
         self._content = content
         try:
             self._interpreters = {os.getpid(): _Interpreter(content)}
-            metadata = read_metadata(content, METADATA_KEY)
+            metadata = _read_description(content)
         except (ValueError, TypeError, IndexError, AttributeError, struct.error) as error:
             raise damaged(source, error) from error
         self.description = decode_description(metadata, source)
@@ -50,11 +54,9 @@ class _Interpreter:
     def __init__(self, content: bytes) -> None:
         from ai_edge_litert.interpreter import Interpreter
 
-        from tf_policy_dists.serving.runtime.litert_file import replace_random_ops
-
         self._noise_shapes: dict[int, tuple[int, ...]] = {}
         if os.getpid() != _FIRST_PROCESS:
-            content, self._noise_shapes = replace_random_ops(content)
+            content, self._noise_shapes = _replace_random_ops(content)
         self._interpreter = Interpreter(model_content=content)
         # The signature runner allocates on every call, so only its tensor indices are kept.
         runner = self._interpreter.get_signature_runner()
@@ -79,10 +81,40 @@ class _Interpreter:
             return {name: interpreter.get_tensor(self._outputs[name]) for name in outputs}
 
     def _resize(self, inputs: Arrays, batch_size: int) -> None:
-        self._batch_size = 0
+        self._batch_size = 0  # If a step below fails, the next call must resize again.
         for name, index in self._inputs.items():
             self._interpreter.resize_tensor_input(index, inputs[name].shape)
         for index, shape in self._noise_shapes.items():
             self._interpreter.resize_tensor_input(index, (batch_size, *shape))
         self._interpreter.allocate_tensors()
         self._batch_size = batch_size
+
+
+def _read_description(content: bytes) -> bytes | None:
+    """Returns the text of a file's description, or None. The rest of the file isn't unpacked."""
+    model = flatbuffer_utils().Model.GetRootAs(content)
+    for index in range(model.MetadataLength()):
+        entry = model.Metadata(index)
+        if entry.Name() == METADATA_KEY.encode():
+            return model.Buffers(entry.Buffer()).DataAsNumpy().tobytes()
+    return None
+
+
+def _replace_random_ops(content: bytes) -> tuple[bytes, dict[int, tuple[int, ...]]]:
+    """Replaces each uniform random op by a new input, if it draws a fixed shape for each row.
+
+    Returns:
+        The new content, and the shape of one row of each new input, by the index of its tensor.
+    """
+    utils = flatbuffer_utils()
+    model = utils.convert_bytearray_to_object(content)
+    graph, row_shapes = model.subgraphs[0], {}
+    for op in list(graph.operators):
+        if utils.opcode_to_name(model, op.opcodeIndex) == "RANDOM_UNIFORM":
+            index = int(op.outputs[0])
+            sizes = np.ravel(graph.tensors[index].shapeSignature).tolist()
+            if sizes[0] == -1 and -1 not in sizes[1:]:
+                graph.operators.remove(op)
+                graph.inputs = [*graph.inputs, index]
+                row_shapes[index] = tuple(sizes[1:])
+    return bytes(utils.convert_object_to_bytearray(model)), row_shapes

@@ -14,7 +14,7 @@ from tf_policy_dists.serving.runtime.onnx import OnnxRuntime
 from tf_policy_dists.serving.runtime.saved_model import SavedModelRuntime
 from tf_policy_dists.storage import PathLike, local_path, raise_if_disk_is_full, version_folders
 
-# Keras's message may hold the model's whole config.
+# Keras's error is cut to this length, since it may hold the model's whole config.
 _LONGEST_REASON = 500
 _FILE_RUNTIMES: dict[str, Callable[[bytes, Path], Runtime]] = {
     ".tflite": LiteRTRuntime,

@@ -14,7 +14,10 @@ from tf_policy_dists.specs.description import METADATA_KEY, damaged, decode_desc
 
 
 class OnnxRuntime:
-    """Runs the content of an .onnx file, in sessions that are cut to fit each kind of call."""
+    """Runs the content of an .onnx file, with a session for each set of requested outputs.
+
+    A single row, which is the usual call of `act`, gets sessions of its own with fixed shapes.
+    """
 
     def __init__(self, content: bytes, source: Path) -> None:
         self._onnxruntime = import_extra("onnxruntime", "onnx")
@@ -55,7 +58,8 @@ class OnnxRuntime:
             for axis in self._batch_axes:
                 options.add_free_dimension_override_by_name(axis, 1)
             options.enable_mem_reuse = options.enable_cpu_mem_arena = False
-        # A session takes the process's one seed, so without this it would repeat an earlier one.
+        # ONNX Runtime has one seed for the process. Without a new seed, this session would repeat
+        # the noise of an earlier session.
         self._onnxruntime.set_seed(secrets.randbits(31))
         return self._onnxruntime.InferenceSession(
             content, options, providers=["CPUExecutionProvider"]
@@ -66,7 +70,7 @@ _RUNTIMES: weakref.WeakSet[OnnxRuntime] = weakref.WeakSet()
 
 
 def _close_sessions() -> None:
-    """A child that inherited a session would hang at exit, waiting for its threads."""
+    """Runs before a fork: a child would hang at exit, waiting for an open session's threads."""
     for runtime in list(_RUNTIMES):
         runtime.close()
 

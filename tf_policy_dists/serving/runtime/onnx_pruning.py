@@ -1,7 +1,7 @@
 """Cuts an ONNX graph down to some outputs: ONNX Runtime runs every node, whatever is fetched.
 
-A small install has protobuf but no `onnx`, so this declares the few fields of onnx.proto that it
-reads. Protobuf keeps all other fields as they are.
+`onnx.utils.Extractor` makes the same cut, but a small install has protobuf and no `onnx`. So this
+module declares the few fields of onnx.proto that it reads. Protobuf keeps the others as they are.
 """
 
 from collections.abc import Sequence
@@ -18,7 +18,8 @@ _SCHEMA: dict[str, list[tuple[str, int, str | None]]] = {
     "Value": [("name", 1, None)],
 }
 _SINGLE_FIELDS = ("graph", "name", "op_type")
-# The body of such an op reads tensors that the node does not list as its inputs.
+# The body of one of these ops may read tensors that its node doesn't list as inputs, so a graph
+# that has one is left whole.
 _CONTROL_FLOW_OPS = ("If", "Loop", "Scan", "SequenceMap")
 
 
@@ -28,7 +29,7 @@ def keep_outputs(content: bytes, outputs: Sequence[str]) -> bytes:
     graph, needed = model.graph, set(outputs)
     if any(node.op_type in _CONTROL_FLOW_OPS for node in graph.node):
         return content
-    for index in reversed(range(len(graph.node))):  # ONNX lists a node after those that it reads.
+    for index in reversed(range(len(graph.node))):  # ONNX lists nodes in running order.
         if needed.isdisjoint(graph.node[index].output):
             del graph.node[index]
         else:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import keras
 
+from tf_policy_dists.serving.export.checks import check_weights
 from tf_policy_dists.serving.export.litert import export_litert
 from tf_policy_dists.serving.export.onnx import export_onnx
 from tf_policy_dists.serving.export.saved_model import (
@@ -14,7 +15,6 @@ from tf_policy_dists.serving.export.saved_model import (
     export_saved_model,
     versions_folder,
 )
-from tf_policy_dists.serving.export.trial import check_weights
 from tf_policy_dists.storage import replace_safely
 from tf_policy_dists.training.behavior_run import BehaviorRun
 from tf_policy_dists.training.callbacks.callback import Callback

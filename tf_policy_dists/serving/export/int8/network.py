@@ -8,24 +8,31 @@ import tensorflow as tf
 from tf_policy_dists.layers.interception import HeadCall
 from tf_policy_dists.layers.outputs import HeadOutput
 from tf_policy_dists.model.graphs import Tensors
-from tf_policy_dists.serving.export import flatbuffer
 from tf_policy_dists.serving.export.conversion import Conversion
 from tf_policy_dists.serving.export.int8 import ops
-from tf_policy_dists.serving.export.int8.calibration import measure_agreement, measure_ranges
-from tf_policy_dists.serving.export.int8.representative import read_representative_data
-from tf_policy_dists.specs.checksums import seal_file
-from tf_policy_dists.specs.description import encode_description
+from tf_policy_dists.serving.export.int8.calibration import (
+    measure_agreement,
+    measure_ranges,
+    read_representative_data,
+)
+from tf_policy_dists.serving.runtime.litert import flatbuffer_utils
 
-# Starts the names of the outputs that show, in the converted graph, what each head receives.
+# The converter keeps no trace of where a head begins. So each head's features and mask are made
+# outputs of the float file, under names with this prefix, and are dropped from the int8 file.
 _PROBE = "int8_probe"
 
 
-def convert_to_int8(conversion: Conversion, representative_data: Any) -> tuple[bytes, str]:
-    """Returns the file's content, and a sentence on how well it agrees with the float model."""
+def convert_to_int8(
+    conversion: Conversion, representative_data: Any
+) -> tuple[bytes, dict[str, Any]]:
+    """Returns the int8 file's content, and what `measure_agreement` reports for it.
+
+    The content still holds the float file's description and checksum.
+    """
     data = read_representative_data(representative_data, conversion.served, conversion.example)
-    description = conversion.description
+    description, utils = conversion.description, flatbuffer_utils()
     float_content = conversion.convert(_probe_heads)
-    model = flatbuffer.parse(float_content)
+    model = utils.convert_bytearray_to_object(float_content)
     float_ops = _ops_of_heads_and_masks(model, conversion)
     weighted = ops.weighted_ops(model, float_ops).values()
     if not weighted:
@@ -37,16 +44,29 @@ def convert_to_int8(conversion: Conversion, representative_data: Any) -> tuple[b
     ops.quantize(model, float_ops, measure_ranges(float_content, description, data, activations))
     (signature,) = model.signatureDefs
     signature.outputs = [x for x in signature.outputs if x.name.decode() in description["outputs"]]
-    flatbuffer.remove_unused(model)
+    ops.remove_unused(model)
+    content = bytes(utils.convert_object_to_bytearray(model))
+    return content, measure_agreement(float_content, content, description, data)
 
-    report = measure_agreement(float_content, flatbuffer.serialize(model), description, data)
-    flatbuffer.set_description(model, encode_description(description | {"int8": report}))
-    flatbuffer.remove_unused(model)  # The float file's description.
-    return seal_file(flatbuffer.serialize(model)), _sentence(report)
+
+def agreement_sentence(report: dict[str, Any]) -> str:
+    """Puts a report from `measure_agreement` in words."""
+    findings = []
+    if "agreement" in report:
+        findings.append(f"agrees with the float model's in {report['agreement']:.1%} of decisions")
+    if "mean_error" in report:
+        findings.append(
+            f"differs from the float model's continuous action by {report['mean_error']:.2g} on "
+            f"average and {report['max_error']:.2g} at most"
+        )
+    return (
+        f"On {report['rows']} representative rows, the int8 model's greedy action "
+        f"{', and '.join(findings)}."
+    )
 
 
 def _probe_heads(calls: list[HeadCall]) -> Tensors:
-    """As outputs, these tensors also stop the converter from fusing a layer into a head."""
+    """Each head's features and mask. As outputs, they also keep a layer from fusing into a head."""
     return {
         f"{_PROBE}/{kind}/{head}/{index}": tensor
         for head, call in enumerate(calls)
@@ -61,25 +81,10 @@ def _ops_of_heads_and_masks(model: Any, conversion: Conversion) -> set[int]:
 
     def ops_behind(*prefixes: str) -> set[int]:
         tensors = [x for name, x in outputs.items() if f"{name}/".startswith(prefixes)]
-        return flatbuffer.ancestors(model.subgraphs[0], tensors)
+        return ops.ancestors(model.subgraphs[0], tensors)
 
     found = ops_behind(f"{_PROBE}/mask/")
     for index, head in enumerate(conversion.served.contract.heads):
         own = conversion.outputs_of(head, HeadOutput.__annotations__)
         found |= ops_behind(*(f"{x}/" for x in own)) - ops_behind(f"{_PROBE}/features/{index}/")
     return found
-
-
-def _sentence(report: dict[str, Any]) -> str:
-    findings = []
-    if "agreement" in report:
-        findings.append(f"agrees with the float model's in {report['agreement']:.1%} of decisions")
-    if "mean_error" in report:
-        findings.append(
-            f"differs from the float model's continuous action by {report['mean_error']:.2g} on "
-            f"average and {report['max_error']:.2g} at most"
-        )
-    return (
-        f"On {report['rows']} representative rows, the int8 model's greedy action "
-        f"{', and '.join(findings)}."
-    )

@@ -3,25 +3,27 @@
 A real number is `scale * (integer - zero_point)`. An activation has one scale and zero point.
 Weights have a scale for each output channel and no zero point. A bias is int32.
 
-The converter can do this too, but it picks ops by type or by generated name, and only the graph's
-structure tells a head's product from the network's.
+LiteRT's own tools don't serve here: the converter rounds a head's noise to int8 even if every op of
+the head is on its deny list, and `ai-edge-quantizer` pins an older LiteRT than this package needs.
 """
 
 import copy
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from tf_policy_dists.serving.export import flatbuffer
+from tf_policy_dists.serving.runtime.litert import flatbuffer_utils
 
 # The lowest and the highest value of each float tensor, by its index.
 Ranges = Mapping[int, tuple[float, float]]
 
+# The index of an optional input that an op doesn't have, such as a bias.
+_ABSENT = -1
 # The ops that hold weights, with the axis of those weights that runs over output channels.
 _CHANNEL_AXIS = {"FULLY_CONNECTED": 0, "CONV_2D": 0, "DEPTHWISE_CONV_2D": 3}
 # The ops that stay in int8 after an int8 op, with the scale and zero point that LiteRT demands of
-# their result. None means those of their input.
+# their result. None means that the result keeps its input's scale and zero point.
 _FOLLOWERS = {
     "TANH": (1 / 128, 0),
     "LOGISTIC": (1 / 256, -128),
@@ -29,25 +31,25 @@ _FOLLOWERS = {
     "AVERAGE_POOL_2D": None,
     "RESHAPE": None,
 }
-# The first version of each op that takes int8. It is 2 for the others.
+# The first version of each op that takes int8. For the ops that aren't listed, it is 2.
 _INT8_VERSION = {"FULLY_CONNECTED": 4, "CONV_2D": 3, "DEPTHWISE_CONV_2D": 3, "RESHAPE": 1}
 
 
 def weighted_ops(model: Any, excluded: Collection[int]) -> dict[int, Any]:
-    """The dense and convolution ops with constant float32 weights, by index, but for `excluded`."""
-    graph = model.subgraphs[0]
+    """The dense and convolution ops with constant float32 weights, by index, except `excluded`."""
+    graph, utils = model.subgraphs[0], flatbuffer_utils()
 
     def is_constant(index: int) -> bool:
         tensor = graph.tensors[index]
-        is_float = tensor.type == flatbuffer.schema().TensorType.FLOAT32
+        is_float = tensor.type == utils.TensorType.FLOAT32
         return is_float and model.buffers[tensor.buffer].data is not None
 
     return {
         index: op
         for index, op in enumerate(graph.operators)
         if index not in excluded
-        and flatbuffer.op_type(model, op) in _CHANNEL_AXIS
-        and all(is_constant(x) for x in op.inputs[1:] if x != flatbuffer.ABSENT)
+        and utils.opcode_to_name(model, op.opcodeIndex) in _CHANNEL_AXIS
+        and all(is_constant(x) for x in op.inputs[1:] if x != _ABSENT)
     }
 
 
@@ -55,12 +57,12 @@ def quantize(model: Any, excluded: Collection[int], ranges: Ranges) -> None:
     """Makes `weighted_ops(model, excluded)` int8, with the activations and pools that follow them.
 
     `ranges` covers the input and the output of each weighted op. Every float tensor stays, so any
-    other op reads floats as before. Call `flatbuffer.remove_unused` afterwards.
+    other op reads floats as before. Call `remove_unused` afterwards.
     """
     graph, weighted = model.subgraphs[0], weighted_ops(model, excluded)
     rewriter = _Rewriter(model, ranges)
     for index, op in enumerate(graph.operators):
-        op_type = flatbuffer.op_type(model, op)
+        op_type = flatbuffer_utils().opcode_to_name(model, op.opcodeIndex)
         follows = index not in excluded and len(op.inputs) and op.inputs[0] in rewriter.results
         if index in weighted:
             rewriter.add_weighted(op, op_type)
@@ -71,6 +73,41 @@ def quantize(model: Any, excluded: Collection[int], ranges: Ranges) -> None:
                 op.inputs = [rewriter.results[op.inputs[0]]]
             rewriter.ops.append(op)
     graph.operators = rewriter.ops
+
+
+def ancestors(graph: Any, tensors: Iterable[int]) -> set[int]:
+    """The indices of the ops that `tensors` are computed from."""
+    needed, found = set(tensors), set()
+    for index, op in reversed(list(enumerate(graph.operators))):  # They are in running order.
+        if needed.intersection(op.outputs):
+            found.add(index)
+            needed.update(op.inputs)
+    return found
+
+
+def remove_unused(model: Any) -> None:
+    """Drops the ops, tensors and constants that the outputs of the one signature don't need."""
+    graph, (signature,) = model.subgraphs[0], model.signatureDefs
+    outputs = [entry.tensorIndex for entry in signature.outputs]
+    graph.operators = [graph.operators[index] for index in sorted(ancestors(graph, outputs))]
+    used = {*graph.inputs, *outputs}
+    for op in graph.operators:
+        used.update(op.inputs, op.outputs)
+    kept = sorted(used - {_ABSENT})
+    renumbered = {old: new for new, old in enumerate(kept)} | {_ABSENT: _ABSENT}
+    graph.tensors = [graph.tensors[index] for index in kept]
+    graph.outputs = outputs
+    for holder in (graph, *graph.operators):
+        holder.inputs = [renumbered[index] for index in holder.inputs]
+        holder.outputs = [renumbered[index] for index in holder.outputs]
+    for entry in (*signature.inputs, *signature.outputs):
+        entry.tensorIndex = renumbered[entry.tensorIndex]
+
+    tensors = [tensor for subgraph in model.subgraphs for tensor in subgraph.tensors]
+    used_buffers = {holder.buffer for holder in (*tensors, *model.metadata)}
+    for index, buffer in enumerate(model.buffers):
+        if index not in used_buffers:
+            buffer.data = None
 
 
 class _Rewriter:
@@ -89,7 +126,7 @@ class _Rewriter:
         self.ops: list[Any] = []
 
     def add_weighted(self, op: Any, op_type: str) -> None:
-        source, weights, bias = [*op.inputs, flatbuffer.ABSENT][:3]
+        source, weights, bias = [*op.inputs, _ABSENT][:3]
         source = self._as_int8(source)
         input_scale, _ = self._grid_of(source)
         result = self._add_tensor(op.outputs[0], "INT8", *_grid(*self._ranges[op.outputs[0]]))
@@ -98,9 +135,10 @@ class _Rewriter:
         values, axis = self._values(weights), _CHANNEL_AXIS[op_type]
         others = tuple(other for other in range(values.ndim) if other != axis)
         scales = np.abs(values).max(others) / 127
-        # A channel of tiny weights must not overflow its bias, or the kernel's rescaling.
+        # Tiny weights give a tiny scale, which would overflow the kernel's rescaling of the result
+        # or the int32 bias. So each channel's scale has a floor.
         scales = np.maximum(scales, output_scale / input_scale * 2.0**-24)
-        if bias != flatbuffer.ABSENT:
+        if bias != _ABSENT:
             scales = np.maximum(scales, np.abs(self._values(bias)) / input_scale * 2.0**-30)
         scales = scales.astype(np.float32)
 
@@ -109,7 +147,7 @@ class _Rewriter:
         if key not in self._weights:
             integers = np.rint(values / np.expand_dims(scales, others)).astype(np.int8)
             self._weights[key] = self._add_tensor(weights, "INT8", scales, 0, integers, axis)
-        if bias != flatbuffer.ABSENT:
+        if bias != _ABSENT:
             integers = np.rint(self._values(bias) / (input_scale * scales)).astype("<i4")
             bias = self._add_tensor(bias, "INT32", input_scale * scales, 0, integers)
         self._add_int8_op(op, op_type, [source, self._weights[key], bias], result)
@@ -121,6 +159,7 @@ class _Rewriter:
         self._add_int8_op(op, op_type, [source, *op.inputs[1:]], result)
 
     def _add_int8_op(self, op: Any, op_type: str, inputs: list[int], result: int) -> None:
+        """Adds `op` on int8 tensors, and an op that turns its `result` back into its float one."""
         (float_result,) = op.outputs
         code = self._model.operatorCodes[op.opcodeIndex]
         code.version = max(code.version, _INT8_VERSION.get(op_type, 2))
@@ -130,6 +169,7 @@ class _Rewriter:
         self._add_op("DEQUANTIZE", [result], float_result)
 
     def _as_int8(self, tensor: int) -> int:
+        """The int8 form of a float tensor: an int8 op's result, or else that of a new QUANTIZE."""
         if tensor in self.results:
             return self.results[tensor]
         if tensor not in self._rounded_inputs:
@@ -139,13 +179,13 @@ class _Rewriter:
         return self._rounded_inputs[tensor]
 
     def _add_op(self, op_type: str, inputs: list[int], result: int) -> None:
-        schema, codes = flatbuffer.schema(), self._model.operatorCodes
-        number = getattr(schema.BuiltinOperator, op_type)
+        utils, codes = flatbuffer_utils(), self._model.operatorCodes
+        number = getattr(utils.BuiltinOperator, op_type)
         if all(code.builtinCode != number for code in codes):
-            codes.append(schema.OperatorCodeT())
+            codes.append(utils.OperatorCodeT())
             codes[-1].builtinCode = codes[-1].deprecatedBuiltinCode = number
             codes[-1].version = 2 if op_type == "DEQUANTIZE" else 1
-        op = schema.OperatorT()
+        op = utils.OperatorT()
         op.opcodeIndex = [code.builtinCode for code in codes].index(number)
         op.inputs, op.outputs = inputs, [result]
         self.ops.append(op)
@@ -159,13 +199,15 @@ class _Rewriter:
         constant: np.ndarray | None = None,
         channel_axis: int = 0,
     ) -> int:
-        schema, tensor = flatbuffer.schema(), copy.copy(self._tensors[like])
+        """Adds a quantised tensor in the shape of the tensor `like`, and returns its index."""
+        utils, tensor = flatbuffer_utils(), copy.copy(self._tensors[like])
         tensor.name += f"/{dtype.lower()}".encode()
-        tensor.type = getattr(schema.TensorType, dtype)
+        tensor.type = getattr(utils.TensorType, dtype)
         tensor.buffer = 0  # The empty buffer.
         if constant is not None:
-            tensor.buffer = flatbuffer.add_buffer(self._model, constant.tobytes())
-        tensor.quantization = grid = schema.QuantizationParametersT()
+            tensor.buffer = len(self._model.buffers)
+            self._model.buffers.append(utils.BufferT(np.frombuffer(constant.tobytes(), np.uint8)))
+        tensor.quantization = grid = utils.QuantizationParametersT()
         grid.scale = np.atleast_1d(np.float32(scale)).tolist()
         grid.zeroPoint = [zero_point] * len(grid.scale)
         grid.quantizedDimension = channel_axis
@@ -173,6 +215,7 @@ class _Rewriter:
         return len(self._tensors) - 1
 
     def _grid_of(self, tensor: int) -> tuple[float, int]:
+        """The scale and zero point of an int8 activation."""
         grid = self._tensors[tensor].quantization
         return grid.scale[0], grid.zeroPoint[0]
 

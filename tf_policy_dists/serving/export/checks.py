@@ -1,8 +1,13 @@
-"""Tries a model before it is exported: finds inputs that it acts on, or refuses it as broken."""
+"""The checks that a model passes before any format is written.
+
+Its graph must hold no op that a server can't run, its weights must be numbers, and it must have a
+valid action for some made-up input. That input then serves as the export's example.
+"""
 
 import itertools
 import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import keras
 import numpy as np
@@ -15,17 +20,45 @@ from tf_policy_dists.model.heads import ModelHead
 from tf_policy_dists.model.served import ServedModel
 from tf_policy_dists.specs.names import tensor_name
 
-# Stand-ins for an open size. A stack of convolutions needs a large one, a table of positions a
-# small one, and a cut into patches a multiple of the patch.
+_UNSERVABLE_OPS = {
+    **dict.fromkeys(
+        ("PyFunc", "PyFuncStateless", "EagerPyFunc"),
+        "calls back into Python, which a server can't do. Write that step in TensorFlow ops",
+    ),
+    **dict.fromkeys(
+        ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"),
+        "changes a variable, which all requests would share. Pass state in and out, "
+        "and leave random draws to the heads",
+    ),
+    **dict.fromkeys(
+        ("CudnnRNN", "CudnnRNNV2", "CudnnRNNV3"),
+        "runs only on a GPU. Give that layer use_cudnn=False",
+    ),
+}
+# The sizes to try for an axis that the model leaves open. A stack of convolutions needs a large
+# size, a position embedding a small one, and a cut into patches a multiple of the patch.
 _SIZES = (64, 16, 4, 1, 84, 120, 224, 512)
 _MOST_SIZE_CHOICES = 256
 _MOST_ENTRIES = 2**24
-# The ranges of made-up float observations. A sound model may divide by one, or by the distance
-# between two, or take a logarithm.
+# The ranges from which float observations are made up. Zeros alone won't do: a sound model may
+# divide by an observation or by the distance between two, or take a logarithm.
 _RANGES = ((0, 0), (0, 1), (1, 1), (-1, 0), *[(-1, 1)] * 4, (1e2, 1e3), (1e11, 1e12))
 # Past this, the product of two weights overflows float32.
 _LARGEST_FACTOR = 2.0**64
 _LONGEST_REASON = 500
+
+
+def check_servable(traced: Any) -> None:
+    """Raises if a traced `tf.function` needs Python, or can't serve several requests at once."""
+    for node in all_nodes(traced):
+        if node.op in _UNSERVABLE_OPS:
+            raise ValueError(f"`model` can't be exported: {node.name} {_UNSERVABLE_OPS[node.op]}.")
+
+
+def all_nodes(traced: Any) -> list[Any]:
+    """The `NodeDef`s of a traced `tf.function`, and of the loops and functions that it calls."""
+    graph = traced.get_concrete_function().graph.as_graph_def()
+    return [*graph.node, *(x for function in graph.library.function for x in function.node_def)]
 
 
 def check_weights(model: keras.Model) -> None:
@@ -39,7 +72,7 @@ def check_weights(model: keras.Model) -> None:
             is_broken |= np.abs(values) > _LARGEST_FACTOR
         elif weight.name == "bias":  # A bias of -inf forbids an action.
             is_broken |= np.isposinf(values)
-        # Any other constant may be an open bound.
+        # Other fixed weights may rightly be infinite, such as the bounds of an action.
         elif weight.trainable or weight.name.endswith(("mean", "variance")):
             is_broken |= np.isinf(values)
         if is_broken.any():
@@ -86,7 +119,7 @@ def _candidates(served: ServedModel) -> Iterator[Arrays]:
     fixed |= dict.fromkeys(contract.roles.states, 0)
     fixed |= {name: x.allow_all for name, x in MaskReader(contract.describe()).slots.items()}
     opened = [name for name, spec in specs.items() if None in spec.shape.as_list()[1:]]
-    # Open sizes are usually one time axis, so equal sizes come first.
+    # Inputs with an open axis usually share one time axis, so equal sizes are tried first.
     equal = [(size,) * len(opened) for size in _SIZES]
     mixed = itertools.islice(itertools.product(_SIZES, repeat=len(opened)), _MOST_SIZE_CHOICES)
     choices = dict.fromkeys([*equal, *mixed])
@@ -108,6 +141,7 @@ def _candidates(served: ServedModel) -> Iterator[Arrays]:
 
 
 def _is_sound(head: ModelHead, outputs: Tensors) -> bool:
+    """Whether `head` has a valid action, or lacks one only because the model forbids them all."""
     valid, params = (outputs[tensor_name((head.prefix, key))] for key in ("valid", "params"))
     if np.all(valid):
         return True
