@@ -39,8 +39,7 @@ def test_a_seeded_draw_can_be_rematerialised(make):
     assert_close(gradient, np.hstack([np.ones([3, 1]), sample - 0.5]))
 
 
-def test_rematerialising_is_harmless_without_a_gradient_or_without_noise():
-    assert np.all(keras.remat(head_draw())(tf.constant(PARAMS)) != 0.5)
+def test_rematerialising_is_harmless_without_noise():
     head = tpd.DeterministicHead(2, project=False)
     assert_close(value_and_gradient(keras.remat(lambda x: head(x)["sample"]), PARAMS)[1], 1)
 
@@ -52,18 +51,17 @@ def save_with_keras(model, path):
 def save_with_tensorflow(model, path):
     module = tf.Module()
     module.model, module.serve = model, tf.function(model, [tf.TensorSpec([None, 2])])
+    module.head_state = model.variables
     module.serve(PARAMS)
     tf.saved_model.save(module, path, module.serve)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("save", [save_with_keras, save_with_tensorflow])
-@pytest.mark.parametrize("is_bare", [False, True])
-def test_each_load_of_a_saved_model_draws_its_own_noise(save, is_bare, tmp_path):
+def test_each_load_of_a_saved_model_draws_its_own_noise(save, tmp_path):
     def make_model():
         keras.utils.set_random_seed(0)
-        bare = keras.layers.Lambda(lambda x: {"sample": bare_draw()(x)}, {"sample": (1,)})
-        return keras.Sequential([keras.Input((2,)), bare if is_bare else tpd.GaussianHead(1)])
+        return keras.Sequential([keras.Input((2,)), tpd.GaussianHead(1)])
 
     model = make_model()
     save(model, str(tmp_path))
@@ -74,5 +72,12 @@ def test_each_load_of_a_saved_model_draws_its_own_noise(save, is_bare, tmp_path)
         for serve in (loaded.serve, loaded.signatures["serving_default"]):
             draws += [serve(tf.constant(PARAMS))["sample"].numpy().tobytes() for _ in range(2)]
     assert len(set(draws)) == 8
-    if save is save_with_keras and not is_bare:
+    if save is save_with_keras:
         assert np.array_equal(make_model()(PARAMS)["sample"], live)
+
+
+@pytest.mark.parametrize("save", [save_with_keras, save_with_tensorflow])
+def test_a_bare_draw_that_every_load_would_replay_is_refused(save, tmp_path):
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Lambda(bare_draw(), (1,))])
+    with pytest.raises(AssertionError, match="a draw has no seed: give it one, or use"):
+        save(model, str(tmp_path))

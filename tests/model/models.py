@@ -30,8 +30,11 @@ class MaskedSubclass(keras.Model):
 @keras.saving.register_keras_serializable("tests")
 class CompiledSubclass(MaskedSubclass):
     @tf.function(jit_compile=True)
+    def features(self, observation):
+        return self.hidden(observation)
+
     def call(self, inputs):
-        return self.head(self.hidden(inputs["observation"]), action_mask=inputs["legal"])
+        return self.head(self.features(inputs["observation"]), action_mask=inputs["legal"])
 
 
 def masked_batch(rows):

@@ -1,13 +1,14 @@
 """How the inputs, outputs and heads of differently shaped models are found and named."""
 
+import tempfile
+from pathlib import Path
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import tf_policy_dists as tpd
-from tf_policy_dists.model.policy_model import contract_of
-from tf_policy_dists.model.served import ServedModel
 
 GAUSSIAN_KEYS = {
     "sample",
@@ -21,8 +22,9 @@ GAUSSIAN_KEYS = {
 
 
 def describe(model, **options):
-    served = ServedModel(contract_of(model, **options))
-    return served.describe({"evaluate": served.given_action_specs}, served.output_specs)
+    with tempfile.TemporaryDirectory() as folder:
+        tpd.PolicyModel(model, **options).save(file := Path(folder, "policy.keras"))
+        return tpd.load_policy(file).description
 
 
 def roles(description):
@@ -146,23 +148,24 @@ def test_a_behaviour_cloning_model_is_served_without_its_action_input():
     assert list(describe(model)["inputs"]) == ["observation"]
 
 
+@keras.saving.register_keras_serializable("tests")
 class Subclassed(keras.Model):
-    def __init__(self):
-        super().__init__()
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
         self.head = tpd.MultiCategoricalHead([3])
 
     def call(self, inputs):
         return self.head(inputs["observation"], action_mask=inputs["legal"])
 
 
-def test_a_subclassed_model_needs_weights_and_a_signature():
+def test_a_subclassed_model_needs_weights_and_a_signature(tmp_path):
     model = Subclassed()
     signature = {"observation": keras.Input((2,)), "legal": tf.TensorSpec([None, 3], tf.int8)}
     with pytest.raises(ValueError, match="Call it once first"):
-        describe(model, input_signature=signature)
+        tpd.export_saved_model(model, tmp_path, input_signature=signature)
     model({"observation": tf.zeros((1, 2)), "legal": tf.ones((1, 3))})
     with pytest.raises(ValueError, match="input_signature="):
-        describe(model)
+        tpd.export_saved_model(model, tmp_path)
     with pytest.raises(TypeError, match=r"keras\.Input or tf\.TensorSpec"):
         describe(model, input_signature=(None, 2))
     entry = describe(model, input_signature=signature)["inputs"]["legal"]

@@ -166,6 +166,56 @@ def test_steering_stays_on_its_thread():
     assert steered.result()["sample"].numpy()[:, 0].tolist() == expected.tolist()
 
 
+@pytest.mark.parametrize("is_cached", [False, True])
+@pytest.mark.parametrize("hidden", ["head", "seeded head", "bare draw"])
+def test_a_draw_that_a_graph_of_the_models_own_hides_is_refused(hidden, is_cached):
+    class Hides(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = tpd.GaussianHead(1), tpd.GaussianHead(1, project=False)
+
+        @tf.function(input_signature=[tf.TensorSpec([None, 2])])
+        def draw(self, x):
+            if hidden == "bare draw":
+                return tpd.Gaussian.from_params(x).sample()
+            return self.second(x, seed=1 if hidden == "seeded head" else None)["sample"]
+
+        def call(self, x):
+            return self.first(x) | {"other": self.draw(x)}
+
+    model, x = Hides(), tf.zeros((1, 2))
+    if is_cached:
+        model(x)
+    for _ in range(2):
+        with pytest.raises(ValueError, match="compile the caller"):
+            tpd.PolicyModel(model, input_signature=keras.Input((2,)))
+    # The refused inspection has left no seed of its own in the model's graph.
+    assert (model(x)["other"] == model(x)["other"]) == (hidden == "seeded head")
+
+
+def test_a_graph_that_keras_traced_before_the_weights_existed_is_refused():
+    class Trunk(keras.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.hidden = keras.layers.Dense(2, name="hidden")
+
+        @tf.function
+        def call(self, x):
+            return self.hidden(x)
+
+    def policy(trunk):
+        head = tpd.DeterministicHead(2, project=False)
+        return tpd.PolicyModel(keras.Sequential([keras.Input((1,)), trunk, head]))
+
+    with pytest.raises(ValueError, match="ignores the weights of 'hidden'"):
+        policy(Trunk())
+    built = Trunk()
+    built.hidden.build((None, 1))
+    acting = policy(built)
+    built.hidden.kernel.assign([[0.25, -0.5]])
+    assert acting.act([1.0]).tolist() == [0.25, -0.5]
+
+
 def test_a_policy_model_is_a_layer_of_another_model():
     inner = tpd.PolicyModel(models.two_heads())
     observation = keras.Input((2,))

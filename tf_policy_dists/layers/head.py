@@ -3,7 +3,7 @@
 import abc
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -12,11 +12,10 @@ import tensorflow as tf
 from tf_policy_dists.distributions.arguments import TensorLike, float_tensor, with_width
 from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.random.noise import Seed, as_noise
-from tf_policy_dists.layers import misuse
 from tf_policy_dists.layers.interception import HeadCall, run_intercepted
 from tf_policy_dists.layers.outputs import HeadOutput, head_output
 from tf_policy_dists.layers.projection import project
-from tf_policy_dists.layers.random_state import CallCounter, CountedNoise
+from tf_policy_dists.layers.random_state import CallCounter, CountedNoise, RestartOnLoad
 from tf_policy_dists.layers.training_record import KeepsTrainingRecord
 from tf_policy_dists.layers.variables import AssignsToVariables, Setting
 
@@ -79,7 +78,7 @@ class PolicyHead(AssignsToVariables, KeepsTrainingRecord, abc.ABC):
         validate_args: bool = False,
         **kwargs: Any,
     ) -> None:
-        misuse.check_construction(kwargs)
+        _check_construction(kwargs)
         # Autocasting would round a given action to half precision.
         super().__init__(**{**kwargs, "autocast": False})
         self.supports_masking = True
@@ -93,6 +92,7 @@ class PolicyHead(AssignsToVariables, KeepsTrainingRecord, abc.ABC):
         self.bias_regularizer = keras.regularizers.get(bias_regularizer)
         self.validate_args = validate_args
         self.seed_generator = CallCounter()
+        self._restart_on_load = RestartOnLoad(self.seed_generator)
         self._output_count = 0
 
     @property
@@ -206,7 +206,6 @@ class PolicyHead(AssignsToVariables, KeepsTrainingRecord, abc.ABC):
         seed: Seed = None,
         deterministic: TensorLike = False,
     ) -> HeadOutput:
-        misuse.check_callers(self)
         params = self.compute_params(features)
         with current_params():
             distribution = self.distribution(params, action_mask)
@@ -246,3 +245,18 @@ class PolicyHead(AssignsToVariables, KeepsTrainingRecord, abc.ABC):
             "bias_regularizer": keras.regularizers.serialize(self.bias_regularizer),
             "validate_args": self.validate_args,
         }
+
+
+def _check_construction(layer_arguments: Mapping[str, Any]) -> None:
+    """Raises if a head is being made on another backend, or copied by `Bidirectional`."""
+    if (backend := keras.config.backend()) != "tensorflow":
+        raise RuntimeError(
+            f"tf_policy_dists needs Keras's TensorFlow backend, and Keras is using {backend!r}. "
+            "Set the environment variable KERAS_BACKEND=tensorflow before Keras is imported. "
+            "To act beside another backend, load an exported policy with `load_policy`."
+        )
+    if "go_backwards" in layer_arguments:
+        raise ValueError(
+            "A head is not a recurrent layer, so `Bidirectional` can't wrap it. Put the head after "
+            "the recurrent layer, as in `head(Bidirectional(GRU(64))(x))`."
+        )

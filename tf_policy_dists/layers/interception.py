@@ -2,17 +2,25 @@
 
 Keras has no public way to pass an argument down to a nested layer, so the interceptors travel in a
 context variable. Each thread has its own, and other threads' calls are unaffected.
+
+An interceptor doesn't reach into a nested graph, such as that of a `tf.function`: the graph is
+cached, so the change would stay in it for every later caller.
 """
 
 import contextlib
 import contextvars
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
+
+import tensorflow as tf
 
 from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.random.noise import Seed
 from tf_policy_dists.layers.outputs import HeadOutput
+
+# The name of an op that does nothing. It marks a graph in which a head ran without interceptors.
+UNSTEERED_HEAD = "unsteered_policy_head"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,9 +38,16 @@ class HeadCall:
 
 Interceptor = Callable[[HeadCall], HeadCall]
 
-# Innermost first. Each interceptor comes with the list that collects the heads' outputs for it.
-_active: contextvars.ContextVar[tuple[tuple[Interceptor, list[Any]], ...]] = contextvars.ContextVar(
-    "head_interceptors", default=()
+
+class _Listener(NamedTuple):
+    interceptor: Interceptor
+    graph: tf.Graph  # The default graph when the interceptor was installed.
+    head_outputs: list[Any]
+
+
+# Innermost first.
+_listeners: contextvars.ContextVar[tuple[_Listener, ...]] = contextvars.ContextVar(
+    "head_listeners", default=()
 )
 
 
@@ -43,20 +58,23 @@ def intercept_heads(interceptor: Interceptor) -> Iterator[list[Any]]:
     It may replace `given_action`, `seed` and `deterministic`. Where interceptors are nested, the
     outermost has the last word. Yields a list that collects the heads' output dicts, in call order.
     """
-    outputs: list[Any] = []
-    token = _active.set(((interceptor, outputs), *_active.get()))
+    listener = _Listener(interceptor, tf.compat.v1.get_default_graph(), [])
+    token = _listeners.set((listener, *_listeners.get()))
     try:
-        yield outputs
+        yield listener.head_outputs
     finally:
-        _active.reset(token)
+        _listeners.reset(token)
 
 
 def run_intercepted(call: HeadCall, run: Callable[[HeadCall], HeadOutput]) -> HeadOutput:
     """Returns `run(call)`, after the active interceptors have changed `call`."""
-    active = _active.get()
-    for interceptor, _ in active:
-        call = interceptor(call)
+    graph = tf.compat.v1.get_default_graph()
+    listeners = [listener for listener in _listeners.get() if listener.graph is graph]
+    if not listeners and tf.inside_function():
+        tf.no_op(name=UNSTEERED_HEAD)
+    for listener in listeners:
+        call = listener.interceptor(call)
     output = run(call)
-    for _, outputs in active:
-        outputs.append(output)
+    for listener in listeners:
+        listener.head_outputs.append(output)
     return output

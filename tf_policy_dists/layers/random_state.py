@@ -40,6 +40,29 @@ class CallCounter(keras.random.SeedGenerator):
         return state[0]
 
 
+class RestartOnLoad(tf.saved_model.experimental.TrackableResource):
+    """Gives a head's counter a random start whenever a SavedModel that holds the head is loaded.
+
+    Keras's `model.export` and `tf.saved_model.save` store the counter, so every load would replay
+    the same draws. A SavedModel runs each resource's `_initialize` after it restores variables.
+    """
+
+    def __init__(self, counter: CallCounter) -> None:
+        super().__init__()
+        self._counter = counter
+
+    def _create_resource(self) -> tf.Tensor:
+        # TensorFlow wants a handle, though the state lives in the counter's variable.
+        return tf.raw_ops.VarHandleOp(dtype=tf.int64, shape=[], shared_name="unused")
+
+    def _initialize(self) -> None:
+        # With both of its seeds 0, the op is seeded by the operating system.
+        low, high = tf.constant(0, tf.int64), tf.constant(tf.int64.max, tf.int64)
+        shape = tf.constant([], tf.int32)
+        start = tf.raw_ops.RandomUniformInt(shape=shape, minval=low, maxval=high, seed=0, seed2=0)
+        self._counter.state.assign(counter_state(start))
+
+
 class CountedNoise(Noise):
     """The noise of one call without a seed. It advances `counter` only if something is drawn.
 

@@ -1,5 +1,7 @@
 """The input layer for a part of an observation space."""
 
+import re
+import warnings
 from typing import Any
 
 import keras
@@ -19,13 +21,14 @@ class SpaceInput(keras.layers.InputLayer):
 
     def __init__(self, key: str | None = None, bounds: Bounds | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        # These go on the tensor: that is what a model and an `input_signature` hold.
+        self.key = key
+        # The bounds go on the tensor, since a model and an `input_signature` hold only that.
         self.output.space_bounds = bounds
-        self.output.name = _KeyedName(self.name)
-        self.output.name.key = key
+        if key is not None:
+            _allow_name_to_differ(key, self.name)
 
     def get_config(self) -> dict[str, Any]:
-        config = {"key": self.output.name.key, "bounds": bounds_of(self.output)}
+        config = {"key": self.key, "bounds": bounds_of(self.output)}
         return {**super().get_config(), **config}
 
 
@@ -34,14 +37,11 @@ def bounds_of(model_input: Any) -> Bounds | None:
     return getattr(model_input, "space_bounds", None)
 
 
-class _KeyedName(str):
-    """An input's name, which does not count as different from the input's dict key.
+def _allow_name_to_differ(key: str, name: str) -> None:
+    """Filters Keras's warning that this one input's name is not its dict key.
 
-    Keras warns if `key != tensor.name`, though it matches a dict's inputs by key alone. The key
-    itself won't do as the name: it may hold a "/", or be the name of another layer.
+    Keras matches a dict's inputs by key alone, so nothing is wrong. The key won't do as the name:
+    it may hold a "/", or be the name of another layer.
     """
-
-    key: str | None = None
-
-    def __ne__(self, other: object) -> bool:
-        return other not in (str(self), str(self) if self.key is None else self.key)
+    pair = f"Received key '{re.escape(key)}' .* which has name '{re.escape(name)}'"
+    warnings.filterwarnings("ignore", f"When providing `inputs` as a dict.* {pair}", UserWarning)

@@ -1,6 +1,5 @@
 """What exports, acting and training know about a model: its tensors' names, roles and heads."""
 
-import contextlib
 import contextvars
 import copy
 import functools
@@ -18,10 +17,8 @@ from tf_policy_dists.layers.space_input import bounds_of
 from tf_policy_dists.model import graphs, naming
 from tf_policy_dists.model.graphs import Specs, Tensors
 from tf_policy_dists.model.heads import ModelHeads
-from tf_policy_dists.model.infinities import inputs_that_must_be_finite
-from tf_policy_dists.model.inlining import inlined_functions
 from tf_policy_dists.model.roles import find_roles
-from tf_policy_dists.model.steering import SteeredCall, call_steered
+from tf_policy_dists.model.steering import SteeredCall, call_steered, check_steerable
 from tf_policy_dists.model.sublayers import layers_within
 from tf_policy_dists.specs.description import Description
 from tf_policy_dists.specs.names import leaves, tensor_name
@@ -75,15 +72,14 @@ class Contract:
             for name, spec in zip(names, specs, strict=True)
             if (bounds := bounds_of(spec))
         }
-        # A fresh context and graph keep the trace apart from a call that may be under way.
-        with tf.init_scope():
-            contextvars.Context().run(self._inspect, signature, state)
+        # This may run inside a steered call. A fresh context keeps that steering from the trace.
+        contextvars.Context().run(self._inspect, state)
         self.action_space = self.heads.describe_actions()
 
-    def for_export(self, model: keras.Model) -> "Contract":
-        """This contract without XLA, for its model or a copy that has the same tensors."""
+    def with_model(self, model: keras.Model) -> "Contract":
+        """This contract for a copy of its model, which has the same inputs, outputs and heads."""
         contract = copy.copy(self)
-        contract.model, contract._inlines = model, self._calls_functions
+        contract.model = model
         return contract
 
     def nest(self, inputs: Mapping[str, Any]) -> Any:
@@ -122,10 +118,14 @@ class Contract:
                 row_rank = call.distribution.params.shape.rank - 1
                 return self.heads[index].shaped_like_sample(actions[index], row_rank)
 
-        with inlined_functions() if self._inlines else contextlib.nullcontext():
-            steered = call_steered(self.model, inputs, overrides, given_action_for, training)
+        steered = call_steered(self.model, inputs, overrides, given_action_for, training)
         self._check_head_count(len(steered.head_calls) == len(self.heads))
         return ModelRun(self, steered)
+
+    def name_outputs(self, steered: SteeredCall) -> naming.NamedOutputs:
+        """The outputs of one call of the model, and of its heads, by flat name."""
+        outputs, _, head_outputs = steered
+        return naming.name_outputs(self.model, outputs, self._head_names, head_outputs)
 
     def describe(self) -> Description:
         """The part of an export's description that says how to feed the model and read actions."""
@@ -149,6 +149,8 @@ class Contract:
         }
 
     def _argument(self, inputs: Tensors) -> Any:
+        """The model's nested argument. Control inputs get zeros, since `run` overrides them."""
+
         def fed(name: str, spec: tf.TensorSpec) -> tf.Tensor:
             if name in self.input_specs:
                 return tf.cast(inputs[name], spec.dtype)
@@ -164,17 +166,16 @@ class Contract:
                 f"from its first, which used {[head.label for head in self.heads]}."
             )
 
-    def _inspect(self, signature: Any, state: Mapping[str, str] | None) -> None:
+    def _inspect(self, state: Mapping[str, str] | None) -> None:
         def trace_once(inputs: Tensors) -> None:
             overrides = {"seed": 0, "deterministic": False, "given_action": None}
-            with inlined_functions() as hide_heads:
-                steered = call_steered(self.model, self.nest(inputs), overrides)
-            # Functions without heads stay compiled: Keras needs XLA for some convolutions on a CPU.
-            self._calls_functions, self._inlines = bool(hide_heads), any(hide_heads)
-            named = _name_outputs(self.model, steered)
+            steered = call_steered(self.model, self.nest(inputs), overrides)
+            check_steerable(self.model, steered)
+            self._head_names = [call.head.name for call in steered.head_calls]
+            named = self.name_outputs(steered)
             self.heads = ModelHeads(steered.head_calls, steered.head_outputs, named)
             self.output_specs = {name: _spec_of(name, x) for name, x in named.tensors.items()}
-            self.finite_inputs = inputs_that_must_be_finite(inputs)
+            self.finite_inputs = graphs.inputs_that_must_be_finite(inputs)
             self.control_inputs = _control_inputs(steered.head_calls, inputs, named.tensors)
             self.input_specs = {
                 name: spec
@@ -194,9 +195,10 @@ class Contract:
                 name: _dtype_at_head(name, inputs, steered.head_calls) for name in self.roles.masks
             }
 
-        if not self.model.built:
-            with inlined_functions():
-                self.model(keras.tree.map_structure(_symbolic_tensor, signature))
+        if not self.model.built and tf.executing_eagerly() and _holds_tf_function(self.model):
+            # Built by the trace below, the model would keep initial weights in that function.
+            ones = {name: _row_of_ones(spec) for name, spec in self._declared.items()}
+            call_steered(self.model, self.nest(ones), {"seed": 0})
         graphs.trace(trace_once, self._declared)
 
 
@@ -215,7 +217,7 @@ class ModelRun:
     @functools.cached_property
     def named(self) -> Tensors:
         """Every output, by flat name."""
-        return _name_outputs(self._contract.model, self._steered).tensors
+        return self._contract.name_outputs(self._steered).tensors
 
     @property
     def sample(self) -> Any:
@@ -273,12 +275,21 @@ def _check_stateless(model: keras.Model) -> None:
             )
 
 
-def _name_outputs(model: keras.Model, steered: SteeredCall) -> naming.NamedOutputs:
-    head_names = [call.head.name for call in steered.head_calls]
-    return naming.name_outputs(model, steered.outputs, head_names, steered.head_outputs)
+def _holds_tf_function(model: keras.Model) -> bool:
+    return any(
+        isinstance(member, tf.types.experimental.PolymorphicFunction)
+        for layer in (model, *layers_within(model, keras.Layer))
+        for owner in (layer, *type(layer).__mro__)
+        for member in vars(owner).values()
+    )
+
+
+def _row_of_ones(spec: tf.TensorSpec) -> tf.Tensor:
+    return tf.ones([size or 1 for size in spec.shape], spec.dtype)
 
 
 def _control_inputs(calls: list[HeadCall], inputs: Tensors, outputs: Tensors) -> set[str]:
+    """The inputs that are meant to steer the heads, and that no output depends on otherwise."""
     steering = keras.tree.flatten([(c.given_action, c.seed, c.deterministic) for c in calls])
     passed_to_heads = {name for x in steering if (name := graphs.input_behind(x, inputs))}
     reserved = {name for name in inputs if name.split("/")[0] in CONTROL_NAMES}
@@ -287,7 +298,10 @@ def _control_inputs(calls: list[HeadCall], inputs: Tensors, outputs: Tensors) ->
 
 
 def _dtype_at_head(name: str, inputs: Tensors, calls: list[HeadCall]) -> str:
-    """The dtype of the mask input `name` after the model's casts. In int8, a 1 forces a bit on."""
+    """The dtype of the mask input `name` after the model's casts.
+
+    It decides what a mask for bits means: only in int8 does a 1 force its bit on.
+    """
     received = (mask for call in calls for _, mask in leaves(call.action_mask))
     passed_on = (x for x in received if graphs.origin(x, graphs.LAYOUT_OPS) is inputs[name])
     return next(passed_on, inputs[name]).dtype.name
@@ -296,7 +310,3 @@ def _dtype_at_head(name: str, inputs: Tensors, calls: list[HeadCall]) -> str:
 def _spec_of(name: str, output: Any) -> tf.TensorSpec:
     tensor = tf.convert_to_tensor(output)
     return tf.TensorSpec(tensor.shape, tensor.dtype, name)
-
-
-def _symbolic_tensor(spec: tf.TensorSpec) -> keras.KerasTensor:
-    return keras.KerasTensor(spec.shape.as_list(), spec.dtype.name)

@@ -1,4 +1,4 @@
-"""Traces functions of named tensors, and follows tensors back through the graph."""
+"""Traces functions of named tensors, and follows tensors through the traced graph."""
 
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
@@ -11,6 +11,18 @@ Specs = dict[str, tf.TensorSpec]
 CASTS = ("Cast", "Identity")
 # Ops that change the layout of a tensor and keep its values.
 LAYOUT_OPS = (*CASTS, "Reshape", "Squeeze", "ExpandDims", "StridedSlice")
+_KEEP_INFINITY = {
+    *CASTS,
+    *("Reshape", "Squeeze", "ExpandDims", "Transpose", "StridedSlice", "Slice", "Split", "SplitV"),
+    *("ConcatV2", "Pack", "Unpack", "Pad", "ReverseV2", "SpaceToBatchND"),
+    *("AddV2", "BiasAdd", "Sub", "Mul", "RealDiv", "Neg", "Sum", "Mean", "AvgPool"),
+}
+# How the types of the ops that multiply by weights start.
+_PRODUCTS = (
+    *("MatMul", "BatchMatMul", "Einsum", "Conv", "DepthwiseConv"),
+    "TensorListFromTensor",  # Feeds the loop of a recurrent layer.
+    *("PartitionedCall", "StatefulPartitionedCall"),  # A nested function, which may hold any op.
+)
 
 
 def trace(function: Callable[[Tensors], Any], specs: Specs) -> Any:
@@ -18,6 +30,13 @@ def trace(function: Callable[[Tensors], Any], specs: Specs) -> Any:
     traced = tf.function(function, input_signature=[specs], autograph=False)
     traced.get_concrete_function()
     return traced
+
+
+def nodes(graph: tf.Graph, nested_only: bool = False) -> list[Any]:
+    """The `NodeDef`s of `graph`, and those of the functions and loop bodies that it calls."""
+    definition = graph.as_graph_def()
+    nested = [node for function in definition.library.function for node in function.node_def]
+    return nested if nested_only else [*definition.node, *nested]
 
 
 def origin(value: Any, through: Collection[str] = CASTS) -> Any:
@@ -62,3 +81,27 @@ def wire_dtype(dtype: tf.DType) -> tf.DType:
     if dtype.is_integer:
         return next(wide for wide in (tf.int32, tf.int64, tf.uint64) if dtype.max <= wide.max)
     return dtype
+
+
+def inputs_that_must_be_finite(inputs: Tensors) -> set[str]:
+    """The names of the traced `inputs` in which an infinity would reach a product with weights.
+
+    Such a product adds inf to -inf, and a ReLU may then hide the NaN. Elsewhere an infinity can be
+    meant: a range sensor's reading that the model clips, or a logit of -inf.
+    """
+    return {name for name, tensor in inputs.items() if _reaches_product(tensor)}
+
+
+def _reaches_product(source: tf.Tensor) -> bool:
+    pending = [source]
+    seen: set[tf.Operation] = set()
+    while pending:
+        tensor = pending.pop()
+        for op in set(tensor.consumers()) - seen:
+            if op.type.startswith(_PRODUCTS):
+                return True
+            is_divisor = op.type == "RealDiv" and op.inputs[0] is not tensor
+            if op.type in _KEEP_INFINITY and not is_divisor:
+                seen.add(op)
+                pending += op.outputs
+    return False

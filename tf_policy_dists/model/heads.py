@@ -28,7 +28,7 @@ class ModelHead:
         sample: A `tf.TensorSpec` for each part of the head's action, nested like it.
         row_rank: The number of leading axes: 1 for [B], 2 for [B, T].
         has_density: Whether the head's log-probs can be trained.
-        has_computed_limits: Whether the model works out the head's mask, or gives it row bounds.
+        has_computed_limits: Whether the model computes the head's mask, or gives it row bounds.
         is_action_changed: Whether the model returns other values in place of the head's `sample`.
     """
 

@@ -35,7 +35,7 @@ def save_safely(
         return
 
     def write(staging: Path) -> None:
-        # A write that fails inside HDF5 can crash the process later, so ask for the room first.
+        # A write that fails inside HDF5 can crash the process later, so check the free space first.
         variables = [*model.variables, *getattr(getattr(model, "optimizer", None), "variables", ())]
         sizes = (math.prod(x.shape) * tf.as_dtype(x.dtype).size for x in variables)
         objects = len(variables) + len(layers_within(model, keras.Layer)) + 4

@@ -19,7 +19,7 @@ class LiveRuntime:
 
     def __init__(self, contract: Contract) -> None:
         claim_tensorflow()
-        self._served = served = ServedModel(contract)
+        self._served = served = ServedModel(contract, is_live=True)
         signatures = {
             "serving_default": {},
             "deterministic": {},
@@ -32,7 +32,8 @@ class LiveRuntime:
 
     def run(self, inputs: Arrays, outputs: Sequence[str], signature: str = "seeded") -> Arrays:
         claim_tensorflow()
-        if not self._added_inputs[signature]:  # Reusing `seeded` saves tracing the model again.
+        if signature in ("serving_default", "deterministic"):
+            # The graph of `seeded` can do both jobs, which saves tracing the model again.
             inputs, signature = as_seeded(inputs, signature), "seeded"
         # A graph for each set of outputs lets acting skip the entropy and the value.
         key = (signature, *outputs)

@@ -10,7 +10,7 @@ import keras
 
 from tf_policy_dists.specs.names import TreePath, leaves, tensor_name
 
-# Keras numbers these by the order of creation, so they would change between exports.
+# The names that Keras gives to unnamed inputs. Their numbers would change between exports.
 _AUTOMATIC_NAME = re.compile(r"(keras_tensor|input_layer)(_\d+)?(CLONE)*")
 
 
@@ -31,7 +31,10 @@ def name_inputs(signature: Any) -> Any:
 class NamedOutputs:
     """A model's outputs by name, with every tensor of its heads.
 
-    In call order, each head has a prefix and, if the model lists its heads, a position among them.
+    Attributes:
+        tensors: The outputs by flat name.
+        head_prefixes: For each head, in call order, what the names of its outputs start with.
+        head_positions: For each head, its place among the heads, if the model returns a list.
     """
 
     tensors: dict[str, Any]
@@ -123,7 +126,7 @@ def _tell_apart(
 def _place_of(own: Any, returned: list[tuple[TreePath, Any]]) -> TreePath | None:
     """Returns where the nest `own` sits among the model's outputs, if any of it is there."""
     own_paths = {(id(tensor), path) for path, tensor in leaves(own)}
-    # `params` comes last: with `project=False`, several heads may share that tensor.
+    # Match by `params` only as a last resort: with `project=False`, heads may share that tensor.
     for path, tensor in sorted(returned, key=lambda leaf: leaf[0][-1:] == ("params",)):
         for depth in range(len(path) + 1):
             if (id(tensor), path[depth:]) in own_paths:

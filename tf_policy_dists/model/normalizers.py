@@ -27,7 +27,8 @@ def training_record(model: keras.Model) -> TrainingRecord | None:
 
 def record_training(model: keras.Model, added: Normalizers) -> None:
     """Records that `model` is being trained, behind the normalisers `added` by input name."""
-    # A model that an earlier run returned holds its normalisers, and the model inside needs them.
+    # If `model` holds its normalisers, as an earlier run's result does, keep that run's record:
+    # the user's model inside `model` still needs them.
     keeps_earlier = not added and bool(layers_within(model, RunningNormalizer))
     for head in layers_within(model, KeepsTrainingRecord):
         if head.training_record is None or not keeps_earlier:
@@ -77,6 +78,7 @@ def behind_normalizers(contract: Contract, normalizers: Normalizers) -> keras.Mo
 
 
 def _left_behind(model: keras.Model) -> Normalizers:
+    """The normalisers that the heads were trained behind, unless `model` holds its own."""
     record = training_record(model)
     if record is None or layers_within(model, RunningNormalizer):
         return {}
@@ -92,7 +94,7 @@ def _input_like(spec: Any, bounds: Bounds | None) -> keras.KerasTensor:
 
 
 def _with_output_names(outputs: Any, contract: Contract) -> Any:
-    """An output in a list is named after its layer, and nesting the model would lose that name."""
+    """Restores the names of the state and value outputs in a list, which nesting a model loses."""
     needed = {*contract.roles.states.values(), contract.roles.value}
     layer_names = getattr(contract.model, "output_names", None)
     if not layer_names:

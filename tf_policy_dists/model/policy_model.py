@@ -13,13 +13,14 @@ from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.random.noise import Seed
 from tf_policy_dists.layers.training_record import KeepsTrainingRecord
 from tf_policy_dists.model import signature as signatures
-from tf_policy_dists.model.fitting import CloningModel
+from tf_policy_dists.model.fit.steps import CloningModel
 from tf_policy_dists.model.keras_file import save_safely
 from tf_policy_dists.model.normalizers import behind_normalizers, missing_normalizers
 from tf_policy_dists.model.sublayers import layers_within
 from tf_policy_dists.specs.numbers import python_number
 
-# Importing any head also registers this class with Keras, so what it needs loads on first use.
+# This module is imported along with Keras, to register `PolicyModel`. To keep that import quick,
+# the modules below load on first use.
 if TYPE_CHECKING:
     from tf_policy_dists.acting.policy import Policy
     from tf_policy_dists.model.contract import Contract
@@ -27,7 +28,10 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass
 class _Knowledge:
-    """What is known of the model so far. As attributes, Keras would track these dicts and lists."""
+    """What the wrapper has found out about its model.
+
+    As attributes of the wrapper itself, such dicts and lists would be tracked by Keras.
+    """
 
     signature: Any
     state: dict[str, str] | None
@@ -108,9 +112,10 @@ class PolicyModel(CloningModel):
             self._contract()
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        # Not in `call`: Keras would count the losses that layers add while they are inspected.
+        # Inspect the model before Keras enters `call`. Otherwise Keras would collect the losses
+        # that layers add during the inspection.
         self._contract(inputs)
-        # Keras would make a tensor of a NumPy scalar, and `call` tells the default False apart.
+        # Keras would turn a NumPy scalar into a tensor, and `call` must recognise a plain False.
         kwargs = kwargs | {
             x: python_number(kwargs[x]) for x in ("deterministic", "seed") if x in kwargs
         }
@@ -208,10 +213,14 @@ class PolicyModel(CloningModel):
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
+        build_config = config["model"].get("build_config")
         config = {
             key: keras.saving.deserialize_keras_object(value, custom_objects)
             for key, value in config.items()
         }
+        if isinstance(model := config["model"], keras.Sequential) and not model.built:
+            # Keras would build it only after our constructor, which needs it in its stored shape.
+            model.build_from_config(build_config)
         if config["state"] is not None:
             config["state"] = dict(config["state"])
         if "input_signature" in config:
@@ -238,7 +247,7 @@ class PolicyModel(CloningModel):
         return known.contract
 
     def _inspect(self, inputs: Any, numpy_float: str) -> Contract:
-        """Traces the model. If it declares no inputs, NumPy's float64 is tried as `numpy_float`."""
+        """Traces the model. If it declares no inputs, float64 arrays are fed as `numpy_float`."""
         from tf_policy_dists.model.contract import Contract
 
         model, known = self.model, self._known
@@ -257,6 +266,7 @@ class PolicyModel(CloningModel):
         return self._inspect(inputs, keras.config.floatx())
 
     def _actor(self) -> Policy:
+        """The `Policy` behind `act`. It is made again if `train` has since added a normaliser."""
         known = self._known
         if known.actor is None or any(
             _normalizers_of(head) != then for head, then in known.normalizers.items()

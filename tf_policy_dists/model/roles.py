@@ -1,12 +1,43 @@
 """Decides which of a model's tensors are observations, masks, recurrent state and the value."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
 
 from tf_policy_dists.model.graphs import Specs, wire_dtype
-from tf_policy_dists.specs.roles import Roles
+
+
+@dataclasses.dataclass(frozen=True)
+class Roles:
+    """The roles of a model's tensors, by flat name.
+
+    Attributes:
+        observations: The inputs that hold the observation, in the model's order.
+        masks: For each mask input, the path of its part within the whole action's mask. The path is
+            "" for an input that holds the whole mask.
+        states: For each recurrent input, the output that feeds it at the next step.
+        value: The output that estimates the return, if there is one.
+        positions: For each observation input that the model takes in a list, its index among the
+            observations. A Tuple observation is matched to the inputs by these.
+    """
+
+    observations: list[str]
+    masks: dict[str, str]
+    states: dict[str, str]
+    value: str | None
+    positions: dict[str, int]
+
+    def describe(self, name: str) -> dict[str, Any]:
+        """The role of the input `name`, as an export's description stores it."""
+        if name in self.masks:
+            return {"role": "mask", "part": self.masks[name]}
+        if name in self.states:
+            return {"role": "state", "next": self.states[name]}
+        if name in self.positions:
+            return {"role": "observation", "position": self.positions[name]}
+        return {"role": "observation"}
 
 
 def find_roles(
@@ -45,6 +76,7 @@ def find_roles(
 
 
 def _pair_by_name(inputs: Specs, outputs: Specs) -> dict[str, str]:
+    """Pairs an input `x_in` with an output `x_out`, and an input `x` with an output `next_x`."""
     return {
         name: output
         for name in inputs

@@ -1,5 +1,6 @@
 """A model as every export format serves it: flat names, and dtypes that any client can send."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -10,19 +11,23 @@ import tensorflow as tf
 from tf_policy_dists import __version__
 from tf_policy_dists.distributions.random.noise import Noise
 from tf_policy_dists.model.contract import CONTROL_NAMES, Contract, describe_specs, wire_specs
+from tf_policy_dists.model.export_copy import for_export
 from tf_policy_dists.model.graphs import Specs, Tensors
 from tf_policy_dists.model.heads import ModelHead
-from tf_policy_dists.model.inference import for_inference
-from tf_policy_dists.model.input_checks import check_inputs, only_in_rows
 from tf_policy_dists.specs.description import Description
 from tf_policy_dists.specs.names import leaves, names_like, tensor_name
+
+# The least number that rounds to infinity in float16.
+_FLOAT16_OVERFLOW = 65520.0
 
 
 class ServedModel:
     """Calls a model with one flat dict of tensors, and returns another.
 
     Args:
-        convertible: Whether the graph is for LiteRT or ONNX. See `for_inference`.
+        convertible: Whether the graph is for LiteRT or ONNX.
+        is_live: Whether the graph runs in this process, and must follow the model's weights.
+            Otherwise some layers may be replaced by adjusted copies: see `for_export`.
 
     Attributes:
         input_specs, output_specs: The model's inputs and outputs, as a client sees them.
@@ -32,10 +37,12 @@ class ServedModel:
         TypeError, ValueError: If the model has a tensor that a server can't take or give.
     """
 
-    def __init__(self, contract: Contract, convertible: bool = False) -> None:
+    def __init__(
+        self, contract: Contract, convertible: bool = False, is_live: bool = False
+    ) -> None:
         _check_tensors(contract)
         self.contract, self._convertible = contract, convertible
-        self._inference = for_inference(contract, convertible)
+        self._traced = contract if is_live else for_export(contract, convertible)
         self.input_specs = wire_specs(contract.input_specs)
         self.output_specs = wire_specs(contract.output_specs)
         action_specs: Specs = {}
@@ -59,10 +66,10 @@ class ServedModel:
             # Not cast to the action's own dtype, which could wrap a wrong integer into the space.
             names = heads.join(map(given_action_names, heads))
             given_action = tf.nest.map_structure(inputs.__getitem__, names)
-        named = self._inference.run(inputs, noise, deterministic, given_action).named
+        named = self._traced.run(inputs, noise, deterministic, given_action).named
         if usable_rows is not None:
             for name in (tensor_name((head.prefix, "valid")) for head in heads):
-                named[name] = only_in_rows(named[name], usable_rows)
+                named[name] = _only_in_rows(named[name], usable_rows)
         return {name: tf.cast(named[name], spec.dtype) for name, spec in self.output_specs.items()}
 
     def describe(self, added_inputs: Mapping[str, Specs], outputs: Specs) -> Description:
@@ -117,7 +124,7 @@ def _check_tensors(contract: Contract) -> None:
 
 
 def _check_is_action(output: tf.TensorSpec, sample: tf.TensorSpec) -> None:
-    """Refuses an output that replaces a head's `sample` with what `act` would have to distort."""
+    """Refuses a model whose `sample` output has another size or kind than its head's action."""
     of_head, returned = (
         (x.dtype.is_floating, math.prod(size or 1 for size in x.shape)) for x in (sample, output)
     )
@@ -127,3 +134,48 @@ def _check_is_action(output: tf.TensorSpec, sample: tf.TensorSpec) -> None:
             f"action, {sample.dtype.name} {sample.shape}. Received {output.dtype.name} "
             f"{output.shape}. Return it under another key."
         )
+
+
+def check_inputs(
+    contract: Contract, inputs: Tensors, convertible: bool = False
+) -> tuple[Tensors, tf.Tensor | None]:
+    """Returns inputs that the model can run on, and bool [B]: which rows were usable as sent.
+
+    A row is unusable if its observation or state holds NaN, an index outside its space, or an
+    infinity that the model can't take; or if any input holds a number outside the model's dtype.
+    The heads can't see that: a ReLU or a tanh may turn NaN into a number, a one-hot turns a wrong
+    index into zeros, and a cast wraps around. The flags are None if no input can be wrong.
+    """
+    inputs, usable = dict(inputs), []
+    for name, spec in contract.input_specs.items():
+        sent, dtype = inputs[name], spec.dtype
+        if dtype == tf.float16:
+            size = tf.abs(sent)
+            usable.append(_all_in_row((size < _FLOAT16_OVERFLOW) | tf.equal(size, math.inf)))
+        elif dtype.is_integer and dtype != sent.dtype and name not in contract.bounds:
+            usable.append(_all_in_row((sent >= int(dtype.min)) & (sent <= int(dtype.max))))
+    for name in (*contract.roles.observations, *contract.roles.states):
+        sent = inputs[name]
+        if bounds := contract.bounds.get(name):
+            # An embedding would fail the whole batch over one index that is out of range.
+            low, high = (tf.constant(bounds[side], sent.dtype) for side in ("low", "high"))
+            inputs[name] = tf.minimum(tf.maximum(sent, low), high)
+            usable.append(_all_in_row(tf.equal(inputs[name], sent)))
+        elif sent.dtype.is_floating:
+            sent = tf.cast(sent, tf.float32) if convertible else sent  # LiteRT can't test float64.
+            must_be_finite = name in contract.finite_inputs
+            is_number = tf.math.is_finite(sent) if must_be_finite else tf.equal(sent, sent)
+            usable.append(_all_in_row(is_number))
+    return inputs, functools.reduce(tf.logical_and, usable) if usable else None
+
+
+def _only_in_rows(valid: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+    """Returns `valid` [B, ...], made false wherever `rows` [B] is."""
+    if valid.shape.rank > 1:
+        rows = tf.reshape(rows, [-1] + [1] * (valid.shape.rank - 1))
+    return tf.logical_and(tf.cast(valid, tf.bool), rows)
+
+
+def _all_in_row(flags: tf.Tensor) -> tf.Tensor:
+    inner_axes = list(range(1, flags.shape.rank))
+    return tf.reduce_all(flags, inner_axes) if inner_axes else flags

@@ -48,7 +48,7 @@ def signature_like(inputs: Any, model: keras.Model, numpy_float: str) -> Any:
                 f"Received: {leaf!r}. For a single observation, use `act`."
             )
         is_default = isinstance(leaf, np.ndarray) and leaf.dtype == np.float64
-        # A float32 batch doesn't limit a model that casts every float to float64.
+        # A float64 model takes float64, even if the first batch that it sees is float32.
         is_widened = model.autocast and numpy_float == "float64" and leaf.dtype == "float32"
         return _spec(leaf.shape, numpy_float if is_default or is_widened else leaf.dtype)
 
@@ -79,7 +79,7 @@ def decode_signature(encoded: Any) -> Any:
 
 
 def numpy_float_in(model: keras.Model) -> str:
-    """The dtype in which to give `model` NumPy's float64, which Keras usually casts to its own."""
+    """The dtype for a float64 array: Keras's default float, unless `model` keeps float64."""
     keeps_float64 = not model.autocast or model.compute_dtype == "float64"
     return "float64" if keeps_float64 else keras.config.floatx()
 

@@ -1,12 +1,16 @@
-"""Finds layers at any depth, where `model.layers` stops at a custom layer."""
+"""Finds a model's layers at any depth, and tells Keras's own code from a user's."""
 
+import inspect
 from typing import Any
 
 import keras
 
 
 def layers_within(layer: keras.Layer, kind: type) -> list[Any]:
-    """Returns the layers of class `kind` that `layer` holds, directly or through other layers."""
+    """Returns the layers of class `kind` that `layer` holds, directly or through other layers.
+
+    `model.layers` won't do, since it stops at a custom layer.
+    """
     found, pending = {id(layer): layer}, [layer]
     while pending:
         for attribute in vars(pending.pop()).values():
@@ -15,3 +19,8 @@ def layers_within(layer: keras.Layer, kind: type) -> list[Any]:
                     found[id(value)] = value
                     pending.append(value)
     return [value for value in found.values() if isinstance(value, kind) and value is not layer]
+
+
+def is_of_keras(value: Any) -> bool:
+    """Whether a class, a function or an object's class is defined by Keras itself."""
+    return getattr(inspect.getmodule(value), "__name__", "").startswith("keras.")

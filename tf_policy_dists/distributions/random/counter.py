@@ -1,34 +1,23 @@
 """Counters that give every unseeded call a seed of its own, however the call is made."""
 
-from concurrent.futures import ThreadPoolExecutor
+import uuid
 
 import tensorflow as tf
-
-from tf_policy_dists.distributions.random.callers import is_being_saved
 
 # An odd number, so that no two replicas share a seed.
 _REPLICA_STRIDE = 0x5851F42D4C957F2D
 
 
 def counter_state(start: int | tf.Tensor) -> tf.Tensor:
-    """The initial value of a variable for `next_seed`: the int64 state of a Philox generator."""
+    """The initial value of a counter: the state of a Philox generator, int64 [3]."""
     return tf.stack([tf.convert_to_tensor(start, tf.int64), 0, 0])
 
 
 def next_seed(counter: tf.Variable) -> tf.Tensor:
-    """Advances `counter`, and returns an int64 that no other call or replica gets from it.
-
-    One op reads and advances the counter under the variable's lock, so threads never see the same
-    value. `tf.vectorized_map` also repeats that op for each element, unlike a plain read.
-    """
-    if is_being_saved():
-        return _seed_for_each_load()
+    """Advances `counter`, and returns an int64 that no other call or replica gets from it."""
     if tf.distribute.in_cross_replica_context():
         counter = tf.distribute.get_strategy().experimental_local_results(counter)[0]
-    state = tf.raw_ops.RngReadAndSkip(
-        resource=counter.handle, alg=tf.random.Algorithm.PHILOX.value, delta=1
-    )
-    return _for_this_replica(state[0])
+    return _read_and_advance(counter.handle)
 
 
 def fresh_seed() -> tf.Tensor:
@@ -40,27 +29,43 @@ def fresh_seed() -> tf.Tensor:
     def random_int64() -> tf.Tensor:
         return tf.random.uniform((), 0, tf.int64.max, tf.int64)
 
-    if is_being_saved():
-        return _seed_for_each_load()
     if tf.executing_eagerly() or not tf.compat.v1.executing_eagerly_outside_functions():
         return _for_this_replica(random_int64())
     # XLA's random ops ignore the global seed. So each draw in a traced function gets a counter,
     # and the counter's start follows the global seed.
     with tf.init_scope():
-        start = counter_state(random_int64())
-    # `tf.function` forbids new variables, but only on the thread that is tracing.
-    with ThreadPoolExecutor(1) as pool:
-        counter = pool.submit(tf.Variable, start, trainable=False, name="unseeded_draws").result()
+        counter = _GraphCounter(random_int64())
     tf.compat.v1.add_to_collection("tf_policy_dists", counter)  # The graph keeps it alive.
-    return next_seed(counter)
+    return _read_and_advance(counter.resource_handle)
 
 
-def _seed_for_each_load() -> tf.Tensor:
-    """A seed for a SavedModel, where a stored counter would replay its draws after every load."""
-    # With both of its seeds 0, the op is seeded by the operating system.
-    low, high = tf.constant(0, tf.int64), tf.constant(tf.int64.max, tf.int64)
-    shape = tf.constant([], tf.int32)
-    return tf.raw_ops.RandomUniformInt(shape=shape, minval=low, maxval=high, seed=0, seed2=0)
+class _GraphCounter(tf.saved_model.experimental.TrackableResource):
+    """The counter of one draw in a `tf.function`, where no `tf.Variable` may be made.
+
+    No layer owns this counter, so TensorFlow refuses to save a function that uses it. That is
+    right: every load of the file would replay the same draws.
+    """
+
+    def __init__(self, start: tf.Tensor) -> None:
+        super().__init__()
+        tf.raw_ops.AssignVariableOp(resource=self.resource_handle, value=counter_state(start))
+
+    def _create_resource(self) -> tf.Tensor:
+        # TensorFlow's refusal quotes this name, so the name gives the cause and the remedies.
+        name = f"a draw has no seed: give it one, or use tpd.export_saved_model ({uuid.uuid4()})"
+        return tf.raw_ops.VarHandleOp(dtype=tf.int64, shape=[3], shared_name=name)
+
+    def _destroy_resource(self) -> None:
+        tf.raw_ops.DestroyResourceOp(resource=self.resource_handle)
+
+
+def _read_and_advance(counter_handle: tf.Tensor) -> tf.Tensor:
+    # One op reads and advances the counter under its lock, so threads never see the same value.
+    # `tf.vectorized_map` also repeats this op for each element, unlike a plain read.
+    state = tf.raw_ops.RngReadAndSkip(
+        resource=counter_handle, alg=tf.random.Algorithm.PHILOX.value, delta=1
+    )
+    return _for_this_replica(state[0])
 
 
 def _for_this_replica(seed: tf.Tensor) -> tf.Tensor:

@@ -12,7 +12,6 @@ import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists.distributions.arguments import leading_shape, per_row
-from tf_policy_dists.distributions.random.callers import refuse_if_recomputed
 from tf_policy_dists.distributions.random.counter import fresh_seed
 from tf_policy_dists.specs.numbers import python_number
 
@@ -73,9 +72,23 @@ class UnseededNoise(SeededNoise):
     """Noise from a seed that the caller didn't choose, so a second run can't repeat it."""
 
     def uniform(self, like: tf.Tensor, width: int) -> tf.Tensor:
-        if width:
-            refuse_if_recomputed()
+        if width and _is_gradient_recording_off():
+            raise ValueError(
+                "Rematerialisation runs a draw again for the gradient, and without a seed it "
+                "draws a different action, so the gradient would be wrong. Rematerialise only the "
+                "layers before the head; or, inside the rematerialised function, give the head a "
+                "`seed` or a `given_action`. The same holds inside `tf.init_scope`."
+            )
         return super().uniform(like, width)
+
+
+def _is_gradient_recording_off() -> bool:
+    """Whether even a new tape records nothing, as in the first pass of `keras.remat`."""
+    probe = tf.constant(0.0)
+    with tf.GradientTape() as tape:
+        tape.watch(probe)
+        result = tf.identity(probe)
+    return tape.gradient(result, probe) is None
 
 
 def _as_uint64(seed: Any) -> tf.Tensor:
@@ -93,15 +106,18 @@ def _as_uint64(seed: Any) -> tf.Tensor:
     return tf.bitcast(tf.cast(tensor, tf.int64), tf.uint64)
 
 
-_unseeded_source: contextvars.ContextVar[Noise | None] = contextvars.ContextVar(
+_unseeded_source: contextvars.ContextVar[tuple[Noise, tf.Graph] | None] = contextvars.ContextVar(
     "unseeded_source", default=None
 )
 
 
 @contextlib.contextmanager
 def unseeded_draws_from(noise: Noise) -> Iterator[None]:
-    """Makes distributions take `noise` where their caller gives no seed. Exports need this."""
-    token = _unseeded_source.set(noise)
+    """Makes distributions take `noise` where their caller gives no seed. Exports need this.
+
+    It doesn't reach into a nested graph: a `tf.function` would keep the noise for later calls.
+    """
+    token = _unseeded_source.set((noise, tf.compat.v1.get_default_graph()))
     try:
         yield
     finally:
@@ -110,8 +126,9 @@ def unseeded_draws_from(noise: Noise) -> Iterator[None]:
 
 def as_noise(seed: Seed, sample_shape: Sequence[int] = ()) -> Noise:
     """The source that `seed` stands for. With None, it differs on every call."""
-    if seed is None:
-        seed = _unseeded_source.get()
+    if seed is None and (source := _unseeded_source.get()):
+        noise, graph = source
+        seed = noise if graph is tf.compat.v1.get_default_graph() else None
     if seed is None:
         return UnseededNoise(fresh_seed(), sample_shape)
     if not isinstance(seed, Noise):

@@ -15,8 +15,8 @@ from tf_policy_dists.layers.interception import HeadCall
 from tf_policy_dists.layers.structured.composite import CompositeHead
 from tf_policy_dists.mlagents.scaled_gaussian import ScaledGaussianHead
 from tf_policy_dists.model import graphs
+from tf_policy_dists.model.export_copy import for_export
 from tf_policy_dists.model.graphs import Specs, Tensors
-from tf_policy_dists.model.inference import for_inference
 from tf_policy_dists.model.policy_model import deployed_contract
 from tf_policy_dists.specs.names import leaves
 
@@ -40,7 +40,7 @@ class UnityNetwork:
     """
 
     def __init__(self, model: keras.Model) -> None:
-        self._contract = contract = for_inference(deployed_contract(model), convertible=True)
+        self._contract = contract = for_export(deployed_contract(model), convertible=True)
         self._inputs, roles = contract.input_specs, contract.roles
         if contract.control_inputs:
             raise ValueError(

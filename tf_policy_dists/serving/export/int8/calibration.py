@@ -12,8 +12,7 @@ import tensorflow as tf
 from tf_policy_dists.acting.actions import output_names
 from tf_policy_dists.acting.runtime import Arrays
 from tf_policy_dists.extras import import_extra
-from tf_policy_dists.model.input_checks import check_inputs
-from tf_policy_dists.model.served import ServedModel
+from tf_policy_dists.model.served import ServedModel, check_inputs
 from tf_policy_dists.serving.export.checks import repeated
 from tf_policy_dists.serving.export.int8.ops import Ranges
 from tf_policy_dists.specs.description import Description

@@ -16,12 +16,12 @@ from tf_policy_dists.distributions.off_bounds import off_bounds
 from tf_policy_dists.layers.interception import HeadCall, intercept_heads
 from tf_policy_dists.losses import cloning_loss
 from tf_policy_dists.model.contract import Contract, ModelRun
-from tf_policy_dists.model.dropped_rows import Cause, RowTally
+from tf_policy_dists.model.fit.dropped_rows import Cause, RowTally
 from tf_policy_dists.specs.names import leaves, names_like
 
 
 def scoring_off_bounds() -> contextlib.AbstractContextManager[Any]:
-    """Makes each head score its `given_action` as `off_bounds` moves it."""
+    """Makes each head move a `given_action` slightly inside any bound that it can't reach."""
 
     def move(call: HeadCall) -> HeadCall:
         moved = off_bounds(call.distribution, call.given_action)
@@ -49,7 +49,7 @@ def unusable_rows(run: ModelRun) -> dict[Cause, tf.Tensor]:
 
 
 def by_first_cause(found: Mapping[Cause, Any], among: Any) -> tuple[dict[Cause, Any], Any]:
-    """The rows of `among` under the first cause that each has; and those that have none."""
+    """Puts each row of `among` under its first cause only. Also returns the rest of `among`."""
     dropped = {}
     for cause in Cause:
         dropped[cause], among = among & found[cause], among & ~found[cause]
@@ -112,7 +112,7 @@ class Cloning:
 
     @property
     def metrics(self) -> list[keras.Metric]:
-        """The running means. Accuracy goes once the action is known to have no discrete part."""
+        """The running means, without accuracy if the action turned out to have no discrete part."""
         gone = () if self._has_accuracy else self.accuracies
         return [mean for name, mean in self._means.items() if name not in gone]
 
@@ -201,7 +201,7 @@ class Cloning:
         return terms, keep_where(tf.reduce_any(is_class, -1), listed, 1.0)
 
     def _update(self, name: str, values: tf.Tensor, counts: tf.Tensor, weights: Any = 1.0) -> None:
-        # Selecting, because a weight of 0 would not remove a NaN or an infinity.
+        # `where` removes a NaN or an infinity, which multiplying by a weight of 0 would not.
         values = tf.where(counts, tf.cast(values, tf.float32), 0.0)
         weights = tf.cast(counts, tf.float32) * tf.cast(weights, tf.float32)
         self._means[name].update_state(tf.reshape(values, [-1]), tf.reshape(weights, [-1]))
@@ -214,7 +214,7 @@ def _can_be_squared(values: tf.Tensor) -> tf.Tensor:
 
 
 def _without_bad_numbers(contract: Contract, inputs: Any) -> tuple[Any, list[tf.Tensor]]:
-    """`inputs` with 0 for each number that the model can't take; and bool [B] for each input.
+    """Replaces each number that the model can't take with 0. Also flags its row, for each input.
 
     Leaving a row out of the loss is not enough: its NaN would still reach the gradients, and the
     statistics of a batch normalisation.
@@ -263,7 +263,7 @@ def _weighted_parts(
 
 
 class _SequenceMask(keras.layers.Layer):
-    """False at the padded steps of sequences. Keras hands its mask only to a layer's `call`."""
+    """Gives False at padded steps. It is a layer because only a `call` receives Keras's mask."""
 
     def __init__(self) -> None:
         super().__init__(name="sequence_mask")

@@ -1,4 +1,4 @@
-"""Connects the loss of cloning to Keras's `compile`, `fit` and `evaluate`."""
+"""The `compile`, `fit` and `evaluate` of `PolicyModel`, and the steps that Keras runs for them."""
 
 from __future__ import annotations
 
@@ -13,16 +13,16 @@ import keras
 import tensorflow as tf
 
 from tf_policy_dists.model import signature
-from tf_policy_dists.model.dropped_rows import Cause, RowTally
-from tf_policy_dists.model.float64_arrays import holds_large_floats, with_data_sets
-from tf_policy_dists.model.metrics import is_of_keras, set_direction, split_metrics, without_refused
+from tf_policy_dists.model.fit.dropped_rows import Cause, RowTally
+from tf_policy_dists.model.fit.float64_arrays import holds_large_floats, with_data_sets
+from tf_policy_dists.model.fit.metrics import set_direction, split_metrics, without_refused
 from tf_policy_dists.model.normalizers import record_fitting
-from tf_policy_dists.model.sublayers import layers_within
+from tf_policy_dists.model.sublayers import is_of_keras, layers_within
 from tf_policy_dists.specs.numbers import python_number
 
 if TYPE_CHECKING:
-    from tf_policy_dists.model.cloning import Cloning, ScoredBatch
     from tf_policy_dists.model.contract import Contract
+    from tf_policy_dists.model.fit.cloning import Cloning, ScoredBatch
 
 
 class CloningModel(keras.Model):
@@ -63,7 +63,7 @@ class CloningModel(keras.Model):
             kwargs: As for any Keras model. Further `metrics` and `weighted_metrics` compare the
                 logged action with the greedy one, in the rows that count.
         """
-        from tf_policy_dists.model.cloning import Cloning
+        from tf_policy_dists.model.fit.cloning import Cloning
 
         if not (loss is None or _is_user_function(loss)):
             raise TypeError(
@@ -77,7 +77,7 @@ class CloningModel(keras.Model):
             raise ValueError("A policy has one loss, so leave out `loss_weights`.")
         asked = {key: kwargs.pop(key, None) for key in ("metrics", "weighted_metrics")}
         for_keras, accuracies = split_metrics(**asked)
-        # Keras keeps the metrics of an earlier `compile` unless it is given others.
+        # This stays true, since Keras keeps the metrics of an earlier `compile` if given none.
         self._has_user_metrics |= any(for_keras.values())
         self._cloning = Cloning(float(entropy_bonus), loss, accuracies)
         self._serialize_metrics = lambda: keras.saving.serialize_keras_object(asked)
@@ -90,7 +90,7 @@ class CloningModel(keras.Model):
     def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
         """As for any Keras model, with the logged actions as `y`. See `compile`."""
         if self._cloning is None:
-            return super().fit(*args, **kwargs)  # Asks for `compile`.
+            return super().fit(*args, **kwargs)  # Keras raises: the model isn't compiled.
         arguments = self._arguments(super().fit, args, kwargs)
         self._set_class_weight(arguments.pop("class_weight", None))
         callbacks = arguments.pop("callbacks", None) or []
@@ -138,7 +138,8 @@ class CloningModel(keras.Model):
         assert self._cloning is not None
         self._contract(keras.utils.unpack_x_y_sample_weight(data)[0])  # Builds the model.
         record_fitting(self.model)
-        # An overflow spoils these in the forward pass, before any gradient shows it.
+        # An overflow would spoil batch normalisation's moving statistics in the forward pass,
+        # before any gradient shows it. So keep their values, to restore them below.
         statistics = [
             (variable, tf.convert_to_tensor(variable))
             for layer in layers_within(self.model, keras.layers.BatchNormalization)
@@ -149,7 +150,8 @@ class CloningModel(keras.Model):
             loss, batch = self._loss(data, training=True)
             loss = self.optimizer.scale_loss(loss)
         weights = self.trainable_weights
-        # Zeros for weights that the loss doesn't reach, such as a critic's, would still decay them.
+        # Weights that the loss doesn't reach, such as a critic's, are left out. Given gradients of
+        # zero instead, an optimizer with weight decay would shrink them.
         reached = [
             (gradient, weight)
             for gradient, weight in zip(tape.gradient(loss, weights), weights, strict=True)
@@ -160,7 +162,8 @@ class CloningModel(keras.Model):
 
         is_lost = ~tf.math.is_finite(sum(_squared_norm(gradient) for gradient, _ in reached))
         if isinstance(self.optimizer, keras.optimizers.LossScaleOptimizer):
-            # This optimizer needs to see an overflow that its own scale caused, and skips the step.
+            # When its loss scale causes an overflow, this optimizer must see the infinite gradient:
+            # it then lowers the scale and skips the step.
             is_lost &= tf.reduce_any(batch.dropped[Cause.NO_GRADIENT])
         batch.add_to(self._cloning.training_rows, is_lost)
         for variable, before in statistics:
@@ -223,7 +226,7 @@ class CloningModel(keras.Model):
         return with_data_sets(arguments) if is_wide else arguments
 
     def _set_class_weight(self, class_weight: Mapping[int, float] | None) -> None:
-        """Keras itself would take an action of several branches for a one-hot."""
+        """Gives `class_weight` to our loss. Keras would take several branches for a one-hot."""
         try:
             weights = {int(key): float(x) for key, x in (class_weight or {}).items()}
         except (AttributeError, TypeError, ValueError):
@@ -292,7 +295,7 @@ class _RowCheck(keras.callbacks.Callback):
 def _checked(tally: RowTally | None, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Calls `method`, then refuses or warns of the rows that it dropped."""
     if tally is None:
-        return method(*args, **kwargs)  # Asks for `compile`.
+        return method(*args, **kwargs)  # Keras raises: the model isn't compiled.
     tally.reset_state()
     result = method(*args, **kwargs)
     if notice := tally.report():
@@ -301,7 +304,7 @@ def _checked(tally: RowTally | None, method: Callable[..., Any], *args: Any, **k
 
 
 def _squared_norm(gradient: Any) -> tf.Tensor:
-    """In float32. If it overflows, so would the moments of an optimizer such as Adam."""
+    """The sum of squares in float32. If that overflows, so would the moments of Adam."""
     values = gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
     return tf.reduce_sum(tf.square(tf.cast(values, tf.float32)))
 

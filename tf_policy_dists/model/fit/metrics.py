@@ -1,6 +1,5 @@
 """Makes Keras's metrics, and the callbacks that monitor ours, mean what a Keras user expects."""
 
-import inspect
 import math
 import re
 from collections.abc import Mapping
@@ -9,8 +8,10 @@ from typing import Any
 import keras
 import numpy as np
 
-# Keras's metrics that would take an action's index for a probability. Our accuracy stands in for
-# the first kind, and the second is refused.
+from tf_policy_dists.model.sublayers import is_of_keras
+
+# These metrics of Keras's would take an action's index for a probability. Our own accuracy
+# replaces Keras's accuracies, and the other metrics that need probabilities are refused.
 _ACCURACY = re.compile(r"acc|(sparse_?)?(categorical_?)?accuracy", re.IGNORECASE)
 _NEEDS_PROBABILITIES = re.compile(r".*(crossentropy|categorical).*", re.IGNORECASE)
 
@@ -34,7 +35,10 @@ def set_direction(callback: Any, directions: Mapping[str, str]) -> None:
 
 
 def split_metrics(metrics: Any, weighted_metrics: Any) -> tuple[dict[str, Any], dict[str, bool]]:
-    """The metrics that Keras computes; and the names for our accuracy, with which are weighted."""
+    """Splits the metrics given to `compile` into those that Keras computes, and accuracies.
+
+    We compute the accuracies. They come back as a dict from name to whether it is weighted.
+    """
     for_keras, accuracies = {}, {}
     for key, given in (("metrics", metrics), ("weighted_metrics", weighted_metrics)):
         for metric in filter(_needs_probabilities, keras.tree.flatten(given)):
@@ -61,6 +65,7 @@ def without_refused(metrics: Any) -> Any:
 
 
 def _for_one_part(metric: Any) -> Any:
+    """An accuracy that was asked for one part of a nested action compares its indices."""
     return keras.metrics.Accuracy(_metric_name(metric)) if _is_accuracy(metric) else metric
 
 
@@ -83,7 +88,3 @@ def _is_accuracy(metric: Any) -> bool:
 
 def _needs_probabilities(metric: Any) -> bool:
     return not _is_accuracy(metric) and bool(_NEEDS_PROBABILITIES.fullmatch(_keras_kind(metric)))
-
-
-def is_of_keras(value: Any) -> bool:
-    return getattr(inspect.getmodule(value), "__name__", "").startswith("keras.")

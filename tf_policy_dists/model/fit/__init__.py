@@ -1,0 +1,1 @@
+"""`PolicyModel.fit`: trains a policy on logged actions, through Keras's own loop."""
