@@ -244,8 +244,6 @@ def test_an_unbuilt_subclassed_model_fits_and_resumes_from_its_file(make, tmp_pa
     batch = models.masked_batch(8)
     actions = np.array([0, 1, 2, 1, 0, 2, 2, 0])
     policy = tpd.PolicyModel(make())
-    if make is models.CompiledSubclass:  # Built by `fit`, it would ignore its weights.
-        policy(batch)
     policy.compile(keras.optimizers.Adam(0.1), entropy_bonus=0.3)
     policy.fit(batch, actions, verbose=0)
     policy.save(tmp_path / "policy.keras")

@@ -195,10 +195,11 @@ class Contract:
                 name: _dtype_at_head(name, inputs, steered.head_calls) for name in self.roles.masks
             }
 
-        if not self.model.built and tf.executing_eagerly() and _holds_tf_function(self.model):
+        if not self.model.built and _holds_tf_function(self.model):
             # Built by the trace below, the model would keep initial weights in that function.
-            ones = {name: _row_of_ones(spec) for name, spec in self._declared.items()}
-            call_steered(self.model, self.nest(ones), {"seed": 0})
+            with tf.init_scope():
+                ones = {name: _row_of_ones(spec) for name, spec in self._declared.items()}
+                call_steered(self.model, self.nest(ones), {"seed": 0})
         graphs.trace(trace_once, self._declared)
 
 

@@ -147,10 +147,10 @@ def test_a_model_that_uses_xla_is_exported_without_it(tmp_path):
         def __init__(self):
             super().__init__()
             self.head = tpd.GaussianHead(2)
-            self.choose = tf.function(self.head, jit_compile=True)
+            self.features = tf.function(tf.sin, jit_compile=True)
 
         def call(self, observation):
-            return self.choose(observation)
+            return self.head(self.features(observation))
 
     model = Compiled()
     model.head.build((None, 3))

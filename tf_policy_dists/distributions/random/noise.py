@@ -72,7 +72,8 @@ class UnseededNoise(SeededNoise):
     """Noise from a seed that the caller didn't choose, so a second run can't repeat it."""
 
     def uniform(self, like: tf.Tensor, width: int) -> tf.Tensor:
-        if width and _is_gradient_recording_off():
+        # A draw that `unseeded_draws_from` couldn't reach gets a refusal of its own, in `model/`.
+        if width and _unseeded_source.get() is None and _is_gradient_recording_off():
             raise ValueError(
                 "Rematerialisation runs a draw again for the gradient, and without a seed it "
                 "draws a different action, so the gradient would be wrong. Rematerialise only the "
