@@ -1,6 +1,7 @@
 """Each example learns its task, judged by its export."""
 
 import re
+import runpy
 
 import gymnasium as gym
 import numpy as np
@@ -10,13 +11,28 @@ import tf_policy_dists as tpd
 from tests.checks import ROOT, run_python
 
 
+@pytest.fixture
+def run_example(tmp_path, monkeypatch, capsys):
+    """Runs an example as a script in `tmp_path`, and returns what it printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(name):
+        script = ROOT / "examples" / f"{name}.py"
+        if name == "quickstart":  # One example shows that a new interpreter needs nothing else.
+            return run_python(script)
+        runpy.run_path(str(script), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "task", "enough"),
     [("quickstart", "CartPole-v1", 450), ("pendulum", "Pendulum-v1", -250), ("taxi", "Taxi-v4", 0)],
 )
-def test_example_learns(script, task, enough, tmp_path):
-    printed = run_python(ROOT / "examples" / f"{script}.py", cwd=tmp_path)
+def test_example_learns(script, task, enough, run_example, tmp_path):
+    printed = run_example(script)
     *earlier, last = map(float, re.findall(r"earns a mean return of (\S+)", printed))
     assert last >= enough
     assert all(before < last for before in earlier)  # PPO improves on Taxi's clone.
@@ -32,7 +48,7 @@ def test_example_learns(script, task, enough, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_pixels_example_catches_nine_balls_in_ten(tmp_path):
-    printed = run_python(ROOT / "examples" / "pixels.py", cwd=tmp_path)
+def test_the_pixels_example_catches_nine_balls_in_ten(run_example):
+    printed = run_example("pixels")
     (earned,) = re.findall(r"earns a mean return of (\S+)", printed)
     assert float(earned) >= 0.9
