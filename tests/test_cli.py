@@ -10,11 +10,10 @@ import imageio.v2 as imageio
 import keras
 import numpy as np
 import pytest
-from click.testing import CliRunner
 
 import tf_policy_dists as tpd
+from tests.command_line import invoke
 from tests.training.toy_tasks import logged
-from tf_policy_dists.cli import main
 from tf_policy_dists.training.settings.file import load_settings
 
 ROOT = Path(__file__).parents[1]
@@ -36,10 +35,6 @@ behaviors:
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def invoke(*arguments):
-    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
 
 
 @pytest.mark.slow

@@ -12,13 +12,12 @@ import click
 import numpy as np
 import pytest
 import tensorflow as tf
-from click.testing import CliRunner
 
 import tf_policy_dists as tpd
 from tests.checks import ROOT
+from tests.command_line import invoke, main
 from tests.serving.c_api import Session
 from tests.serving.grpc_server import serving
-from tf_policy_dists.cli import main
 from tf_policy_dists.extras import REQUIREMENTS, install_command
 from tf_policy_dists.training.settings.behavior import TRAINER_TYPES
 from tf_policy_dists.training.settings.file import load_settings
@@ -71,7 +70,7 @@ def commands(page):
 def run_commands(page):
     """Runs a page's `tf-policy-dists` commands in order, and returns what each printed."""
     ours = [words[1:] for words in commands(page) if words[0] == "tf-policy-dists"]
-    results = [CliRunner().invoke(main, words, catch_exceptions=False) for words in ours]
+    results = [invoke(*words) for words in ours]
     assert [result.output for result in results if result.exit_code] == []
     return [result.output for result in results]
 

@@ -9,14 +9,12 @@ import pytest
 
 import tf_policy_dists as tpd
 from tests.checks import assert_close
-from tests.mlagents.toy_env import ScriptedEnv, behavior_spec, decisions, endings
+from tests.mlagents.toy_env import ScriptedEnv, as_trainer_sees, behavior_spec, decisions, endings
 from tests.mlagents.unity_file import open_unity_file
-from tf_policy_dists.mlagents.unity_process.adapter import BaseEnvAdapter
-from tf_policy_dists.training.envs.opening import open_environment
 
 
 def adapted(spec, *steps):
-    return BaseEnvAdapter(ScriptedEnv({"A": spec}, lambda: ({"A": step} for step in steps)))
+    return as_trainer_sees(ScriptedEnv({"A": spec}, lambda: ({"A": step} for step in steps)))
 
 
 UNAVAILABLE = np.array([[True, False, False, False, True], [False, False, True, False, False]])
@@ -83,36 +81,28 @@ def test_teams_and_groups_are_reported():
     scene = ScriptedEnv(
         {name: behavior_spec(continuous=1)}, lambda: (s for s in [{name: (step, None)}])
     )
-    with open_environment(scene) as env:
-        assert list(env.reset(0)[name].deciding.groups) == [2, 0]
-        assert env.behaviors[name].team == 1
+    env = as_trainer_sees(scene)
+    assert list(env.reset(0)[name].deciding.groups) == [2, 0]
+    assert env.behaviors[name].team == 1
 
 
-def test_a_missing_extra_is_announced_before_training(monkeypatch, caplog):
+def test_a_missing_extra_is_announced_before_training(monkeypatch, notices):
     with monkeypatch.context() as patch:
         patch.setattr(importlib.util, "find_spec", lambda name: None)
-        patch.setattr(
-            "tf_policy_dists.mlagents.unity_process.adapter.logger.handlers", [caplog.handler]
-        )
         env = adapted(behavior_spec(continuous=1), (None, None))
     env.reset(0)
-    assert 'pip install "onnx' in caplog.text
+    assert 'pip install "onnx' in notices.text
     assert env.behaviors["A"].write_extras is None
 
 
-def test_a_head_that_unity_lacks_gets_a_notice_and_does_not_fail_the_run(
-    tmp_path, monkeypatch, caplog
-):
-    monkeypatch.setattr(
-        "tf_policy_dists.mlagents.unity_process.adapter.logger.handlers", [caplog.handler]
-    )
+def test_a_head_that_unity_lacks_gets_a_notice_and_does_not_fail_the_run(tmp_path, notices):
     env = adapted(behavior_spec(continuous=1), (None, None))
     env.reset(0)
     env.behaviors["A"].write_extras(
         keras.Sequential([keras.Input((1,)), tpd.BetaHead(1)]), tmp_path
     )
-    assert "has no unity.onnx" in caplog.text
-    assert "BetaHead" in caplog.text
+    assert "has no unity.onnx" in notices.text
+    assert "BetaHead" in notices.text
     assert not list(tmp_path.iterdir())
 
 

@@ -2,13 +2,12 @@ import shutil
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
 from scipy import special, stats
 
 import tf_policy_dists as tpd
 from tests.checks import assert_close, run_python
+from tests.command_line import invoke
 from tests.mlagents.old_checkpoints import FOLDER, expected, loaded, model_inputs, save, variables
-from tf_policy_dists.cli import main
 from tf_policy_dists.mlagents import load_checkpoint
 
 OBSERVATIONS = expected("continuous_ppo")["observations"]
@@ -161,13 +160,13 @@ def test_a_saved_keras_file_opens_in_a_new_process():
 
 def test_the_command_writes_a_saved_model(tmp_path):
     arguments = ["convert-checkpoint", str(FOLDER / "continuous_ppo"), str(tmp_path)]
-    result = CliRunner().invoke(main, arguments)
+    result = invoke(*arguments)
     assert result.stdout.strip() == str(tmp_path / "1")
     action = tpd.load_policy(tmp_path).act(OBSERVATIONS[0], deterministic=True)
     assert_close(action, expected("continuous_ppo")["mu"][0].clip(-3, 3) / 3, 1e-5)
 
 
 def test_the_command_reports_a_wrong_folder_without_a_traceback(tmp_path):
-    result = CliRunner().invoke(main, ["convert-checkpoint", str(tmp_path), str(tmp_path / "out")])
+    result = invoke("convert-checkpoint", str(tmp_path), str(tmp_path / "out"))
     assert result.exit_code == 1
     assert "holds no TensorFlow checkpoint" in result.stderr

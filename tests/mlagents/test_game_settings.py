@@ -10,10 +10,9 @@ import pytest
 
 import tf_policy_dists as tpd
 from tests.mlagents.game import BRAIN, PYTHON
-from tests.mlagents.toy_env import ScriptedEnv, behavior_spec, decisions, endings
+from tests.mlagents.toy_env import ScriptedEnv, as_trainer_sees, behavior_spec, decisions, endings
 from tests.training.toy_tasks import logged, saved
 from tf_policy_dists.mlagents import UnityProcess
-from tf_policy_dists.mlagents.unity_process.adapter import BaseEnvAdapter
 from tf_policy_dists.mlagents.unity_process.parallel import ParallelCopies
 from tf_policy_dists.training.envs.environment import SensorType
 from tf_policy_dists.training.settings.environment import EngineSettings, EnvSettings
@@ -125,14 +124,6 @@ def test_numpy_numbers_are_taken_as_python_numbers():
         UnityProcess("game", sys.executable, timeout=np.array(-1))
 
 
-@pytest.fixture
-def notices(caplog, monkeypatch):
-    logger = "tf_policy_dists.mlagents.unity_process.process.logger"
-    monkeypatch.setattr(f"{logger}.handlers", [caplog.handler])
-    monkeypatch.setattr(f"{logger}.propagate", False)
-    return caplog
-
-
 @pytest.mark.parametrize(
     ("build", "argument", "setting", "used"),
     [
@@ -179,7 +170,7 @@ def echoing(ids_by_step):
 
 def test_copies_keep_their_agents_apart_and_close_together():
     games = [echoing([[0, 1], [], [1]]), echoing([[1], [0, 1], [0]])]
-    env = ParallelCopies(list(map(BaseEnvAdapter, games)))
+    env = ParallelCopies(list(map(as_trainer_sees, games)))
     deciding = env.reset(0)["A"].deciding
     assert (deciding.ids, deciding.observations[:, 0].tolist()) == ([0, 2, 3], [0, 1, 1])
     deciding, ended = env.step({"A": np.array([[0.25], [0.5], [0.75]])})["A"]

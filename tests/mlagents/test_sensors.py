@@ -8,10 +8,9 @@ import pytest
 
 import tf_policy_dists as tpd
 from tests.checks import assert_close
-from tests.mlagents.toy_env import ScriptedEnv, behavior_spec, decisions, endings
+from tests.mlagents.toy_env import ScriptedEnv, as_trainer_sees, behavior_spec, decisions, endings
 from tests.mlagents.unity_file import open_unity_file
 from tests.training.toy_tasks import saved
-from tf_policy_dists.mlagents.unity_process.adapter import BaseEnvAdapter
 from tf_policy_dists.training.envs.environment import SensorType
 
 SHAPES = [(3, 2), (2,), (1,), (2, 4)]
@@ -39,7 +38,7 @@ def scene():
 
 
 def test_the_adapter_reads_the_sensor_types():
-    env = BaseEnvAdapter(scene())
+    env = as_trainer_sees(scene())
     env.reset(0)
     entities = SensorType.VARIABLE_LENGTH
     assert env.behaviors["A"].sensor_types == {

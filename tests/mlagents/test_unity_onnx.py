@@ -1,14 +1,13 @@
 import keras
 import numpy as np
 import pytest
-from click.testing import CliRunner
 from scipy import special, stats
 
 import tf_policy_dists as tpd
 from tests.checks import assert_close, assert_follows, assert_frequencies
+from tests.command_line import invoke
 from tests.mlagents.old_checkpoints import FOLDER, expected, loaded
 from tests.mlagents.unity_file import open_unity_file
-from tf_policy_dists.cli import main
 from tf_policy_dists.mlagents import export_onnx
 
 DRAWS = 4000
@@ -42,9 +41,7 @@ def test_continuous_actions_are_scaled_as_in_training(tmp_path, name, action_of)
 
 def test_the_command_writes_a_discrete_policy_that_obeys_its_masks(tmp_path):
     path, original = tmp_path / "Ball.onnx", expected("discrete_ppo")
-    result = CliRunner().invoke(
-        main, ["convert-checkpoint", str(FOLDER / "discrete_ppo"), str(path)]
-    )
+    result = invoke("convert-checkpoint", str(FOLDER / "discrete_ppo"), str(path))
     assert result.exit_code == 0, result.output
     run = open_unity_file(path, [(6,)], branches=[3, 2, 4])
     inputs = original["observations"], original["action_masks"]

@@ -12,13 +12,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
 
 import tf_policy_dists as tpd
 from tests.checks import ROOT
+from tests.command_line import invoke
 from tests.mlagents.game import BRAIN, PYTHON, is_alive, write_script
 from tests.mlagents.unity_file import open_unity_file
-from tf_policy_dists.cli import main
 from tf_policy_dists.mlagents import UnityProcess
 from tf_policy_dists.mlagents.unity_process import child as unity_child
 from tf_policy_dists.mlagents.unity_process import remote_env
@@ -40,7 +39,7 @@ def test_the_command_trains_a_build_and_writes_its_model(game):
         *("--unity-port", str(game.port), "--unity-no-graphics", "--unity-time-scale", "7"),
         *("--unity-arg", "--discrete", "--unity-arg", "a b; c"),
     ]
-    result = CliRunner().invoke(main, arguments)
+    result = invoke(*arguments)
     assert result.exit_code == 0, result.output
     game.assert_nothing_is_left()
     assert {"-nographics", "a b; c"} <= set(game.record["arguments"])
@@ -158,6 +157,6 @@ def test_bad_options_are_refused_before_anything_starts(options, error, message)
 
 @pytest.mark.parametrize("arguments", [["editor"], ["Ball.x86_64"], ["Ball", "--unity-port", "1"]])
 def test_the_command_asks_for_the_second_python(arguments):
-    result = CliRunner().invoke(main, ["train", *arguments])
+    result = invoke("train", *arguments)
     assert result.exit_code == 2
     assert "needs --unity-python" in result.stderr

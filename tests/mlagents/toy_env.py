@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from tf_policy_dists.training.envs.opening import open_environment
+
 base_env = pytest.importorskip(
     "mlagents_envs.base_env",
     reason="needs: pip install --no-deps --ignore-requires-python mlagents-envs",
@@ -107,3 +109,9 @@ def walk_to_goal(continuous, branches, step_size=0.2):
             ended = endings([0], [[[goal]]], 1.06 * np.mean(positions * goal))
 
     return ScriptedEnv({"Walker": behavior_spec([(1,)], continuous, (2,) * branches)}, script)
+
+
+def as_trainer_sees(scene):
+    """`scene` behind the adapter that `train` gives it."""
+    with open_environment(scene) as environment:  # This leaves an object open.
+        return environment

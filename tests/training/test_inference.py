@@ -4,11 +4,10 @@ import gymnasium
 import keras
 import numpy as np
 import pytest
-from click.testing import CliRunner
 
 import tf_policy_dists as tpd
+from tests.command_line import invoke
 from tests.training.toy_tasks import Guess, config, file_contents, sequential
-from tf_policy_dists.cli import main
 
 pytestmark = pytest.mark.slow
 SETTINGS = config(network={"normalize": True}, max_steps=256, jit_compile=False)
@@ -27,7 +26,7 @@ def test_inference_plays_a_stored_run_and_changes_nothing(train, monkeypatch):
 
     monkeypatch.setitem(gymnasium.registry, "A", gymnasium.envs.registration.EnvSpec("A", Guess))
     flags = ["--initialize-from", "a", "--config", "results/a/configuration.yaml"]
-    result = CliRunner().invoke(main, ["train", "A", *flags, "--inference", "--deterministic"])
+    result = invoke("train", "A", *flags, "--inference", "--deterministic")
     assert result.exit_code == 0, result.output
     assert "step 256: mean return" in result.stderr
     assert file_contents() == before

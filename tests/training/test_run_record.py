@@ -10,9 +10,9 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 import pytest
-from click.testing import CliRunner
 
 import tf_policy_dists as tpd
+from tests.command_line import invoke
 from tests.training.toy_tasks import (
     STORED_RUNS,
     Crowd,
@@ -22,7 +22,6 @@ from tests.training.toy_tasks import (
     saved,
     sequential,
 )
-from tf_policy_dists.cli import main
 
 pytestmark = pytest.mark.slow
 SETTINGS = config(max_steps=8, jit_compile=False)
@@ -141,8 +140,8 @@ def test_a_build_that_loses_or_gains_its_arguments_is_refused(train):
 def test_a_game_that_gains_a_wrapper_is_refused(train):
     Path("s.yaml").write_text(json.dumps(SETTINGS))
     command = ["train", "tests.training.envs.toy_games:Bids", "--no-export", "--run-id", "a"]
-    assert CliRunner().invoke(main, [*command, "--config", "s.yaml"]).exit_code == 0
-    resumed = CliRunner().invoke(main, [*command, "--resume", "--wrapper", "BaseParallelWrapper"])
+    assert invoke(*command, "--config", "s.yaml").exit_code == 0
+    resumed = invoke(*command, "--resume", "--wrapper", "BaseParallelWrapper")
     assert "wrappers was not given in this run, and is now BaseParallelWrapper" in resumed.output
 
 
@@ -155,7 +154,7 @@ def test_an_eval_env_that_is_an_id_is_reused(train):
 
 def test_the_command_line_reuses_arguments_and_asks_for_wrappers(train):
     def run(*flags):
-        return CliRunner().invoke(main, ["train", "Paid-v0", "--no-export", *flags])
+        return invoke("train", "Paid-v0", "--no-export", *flags)
 
     Path("s.yaml").write_text(json.dumps(SETTINGS))
     wrapper = ["--wrapper", "ClipReward(0, 3)"]

@@ -7,11 +7,10 @@ import gymnasium
 import keras
 import numpy as np
 import tensorflow as tf
-from click.testing import CliRunner
 from gymnasium import spaces
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tf_policy_dists.cli import main
+from tests.command_line import invoke
 from tf_policy_dists.training.envs.environment import Agents, Behavior, Environment, Steps
 
 SIGN = spaces.Box(-1.0, 1.0, (1,))
@@ -240,7 +239,7 @@ def saved(run, kind="checkpoints"):
 
 def export_run(run, output, *flags):
     """Runs `tf-policy-dists export`, and returns `output`."""
-    result = CliRunner().invoke(main, ["export", str(run), str(output), *flags])
+    result = invoke("export", str(run), str(output), *flags)
     assert result.exit_code == 0, result.output
     return output
 

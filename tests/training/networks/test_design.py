@@ -12,7 +12,6 @@ from scipy import special
 import tf_policy_dists as tpd
 from tests.training.networks.scenes import CAMERA, Board, camera_scene
 from tests.training.toy_tasks import STORED_RUNS, saved
-from tf_policy_dists.layers.activations import silu
 from tf_policy_dists.training.checkpoints.architecture import layer_differences
 
 pytestmark = pytest.mark.slow
@@ -61,7 +60,7 @@ def test_a_stored_run_keeps_its_networks(train, stored, run_id, make_env, make_r
 
 
 def test_a_stored_network_with_keras_swish_fits_the_one_with_ours():
-    x = keras.Input((2,))
+    x, silu = keras.Input((2,)), keras.saving.get_registered_object("tf_policy_dists>silu")
     old = keras.Model(x, keras.layers.Activation("swish")(keras.ops.swish(x)))
     new = keras.Model(x, keras.layers.Activation(silu)(keras.layers.Activation(silu)(x)))
     config = keras.saving.serialize_keras_object(old)

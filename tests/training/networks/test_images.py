@@ -8,7 +8,6 @@ from gymnasium import spaces
 
 import tf_policy_dists as tpd
 from tests.training.toy_tasks import STORED_RUNS, Guess
-from tf_policy_dists.layers.peak_scaling import PeakScaling
 from tf_policy_dists.training.networks.images import as_channels_last, encode_image, image_layout
 
 
@@ -72,7 +71,8 @@ def test_an_image_too_small_for_its_encoder_gets_a_notice(caplog):
 
 
 def test_a_channel_keeps_the_first_peak_that_any_worker_shows():
-    scaling, x = PeakScaling(255), np.float32([[2, 100, 51], [255, 200, 0]])
+    scaling = keras.saving.get_registered_object("tf_policy_dists>PeakScaling")(255)
+    x = np.float32([[2, 100, 51], [255, 200, 0]])
     np.testing.assert_allclose(scaling(x), x / 255, rtol=1e-6)
     # One bright value in twenty doesn't count, nor does any in a later batch.
     for rows in ([[4, 200, 0]] * 19 + [[255, 0, 0]], [[255, 255, 0]]):

@@ -9,7 +9,6 @@ from scipy import special
 import tf_policy_dists as tpd
 from tests.checks import assert_close
 from tests.training.toy_tasks import SIGN, Guess, config
-from tf_policy_dists.layers.normalization import RunningNormalizer
 from tf_policy_dists.training.networks.attention import attend
 from tf_policy_dists.training.networks.builder import NetworkBuilder
 from tf_policy_dists.training.networks.hypernetwork import goal_conditioned_dense
@@ -166,4 +165,5 @@ def test_padding_is_not_normalised_for_a_model_of_the_user(train):
     model = keras.Model(inputs, tpd.head_for_space(Cards.action_space)(x))
     settings = config(network={**BOTH, "normalize": True}, max_steps=8, jit_compile=False)
     layers = train(Cards, settings, model=model).model.layers
-    assert [x.mean.shape for x in layers if isinstance(x, RunningNormalizer)] == [(1,)]
+    normalizer = keras.saving.get_registered_object("tf_policy_dists>RunningNormalizer")
+    assert [x.mean.shape for x in layers if isinstance(x, normalizer)] == [(1,)]

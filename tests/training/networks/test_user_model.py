@@ -13,12 +13,6 @@ from tf_policy_dists.training.settings.networks import NetworkSettings
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture
-def notices(monkeypatch, caplog):
-    monkeypatch.setattr(user_model.logger, "handlers", [caplog.handler])
-    return caplog
-
-
 def test_a_model_trains_with_the_roles_that_it_exports_with(train):
     sign, legal = keras.Input((1,), name="sign"), keras.Input((3,), name="legal")
     h, c = keras.Input((8,), name="h"), keras.Input((8,), name="c")
