@@ -5,6 +5,7 @@ The public names are those of `__all__`, listed in `__init__.pyi`. They load on 
 """
 
 import importlib
+import pkgutil
 from types import ModuleType
 
 import lazy_loader
@@ -20,7 +21,10 @@ __getattr__ = _needing_full_install("This part of the package")(__getattr__)
 
 
 def _register_heads(_keras: ModuleType) -> None:
-    importlib.import_module(f"{__name__}.spaces.registration").import_every_head()
+    """Imports every module that registers a class with Keras."""
+    layers = importlib.import_module(f"{__name__}.layers")
+    for found in pkgutil.walk_packages(layers.__path__, f"{layers.__name__}."):
+        importlib.import_module(found.name)
     for module in ("mlagents.scaled_gaussian", "model.policy_model"):
         importlib.import_module(f"{__name__}.{module}")
 

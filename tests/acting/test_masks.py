@@ -2,27 +2,28 @@
 
 import numpy as np
 import pytest
+from gymnasium import spaces
 
-from tf_policy_dists.acting.masks import MaskReader
+import tf_policy_dists as tpd
+from tests.acting.echo import echoes, echoing
 
-BRANCHES = {"type": "MultiDiscrete", "nvec": [3, 2]}
-PARTS = {
-    "type": "Dict",
-    "spaces": {
-        "move": BRANCHES,
-        "aim": {"type": "Box", "shape": [2]},
-        "fire": {"type": "Discrete", "n": 2},
-    },
-}
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:When providing `inputs` as a dict"),
+]
+
+BRANCHES = spaces.MultiDiscrete([3, 2])
+PARTS = spaces.Dict(move=BRANCHES, aim=spaces.Box(-1, 1, (2,)), fire=spaces.Discrete(2))
+POLICIES = {}
 
 
 def read(space, widths, mask, rows=1):
-    inputs = {
-        f"legal {part}": {"role": "mask", "part": part, "dtype": "float32", "shape": [None, width]}
-        for part, width in widths.items()
-    }
-    reader = MaskReader({"action_space": space, "inputs": inputs})
-    return [array.tolist() for array in reader.read(mask, {}, np.zeros((rows, 4))).values()]
+    """What a model is fed, if it has a mask input of each width for those parts of `space`."""
+    shapes = {f"action_mask/{part}".rstrip("/"): (width,) for part, width in widths.items()}
+    if (key := repr((space, widths))) not in POLICIES:
+        POLICIES[key] = echoing({"observation": (4,), **shapes}, tpd.head_for_space(space))
+    fed = echoes(POLICIES[key].run(np.zeros((rows, 4)), mask))
+    return [fed[name] for name in shapes]
 
 
 @pytest.mark.parametrize(
@@ -65,42 +66,42 @@ def test_the_only_mask_input_also_takes_a_plain_array(mask):
 
 
 def test_a_grid_of_branches_takes_gymnasiums_nested_tuples():
-    grid = {"type": "MultiDiscrete", "nvec": [[2, 1], [2, 3]]}
+    grid = spaces.MultiDiscrete([[2, 1], [2, 3]])
     mask = (([0, 1], [1]), ([1, 0], [0, 0, 1]))
     assert read(grid, {"": 8}, mask) == [[[0, 1, 1, 1, 0, 0, 0, 1]]]
 
 
 def test_the_rows_of_a_rankings_mask_are_not_taken_for_its_places():
-    slate = {"type": "MultiDiscrete", "nvec": [3, 3]}
+    slate = spaces.MultiDiscrete([3, 3])
     assert read(slate, {"": 3}, [[1, 1, 0], [0, 1, 1]], rows=2) == [[[1, 1, 0], [0, 1, 1]]]
 
 
 def test_gymnasiums_bit_mask_forces_or_frees_each_bit():
-    bits = {"type": "MultiBinary", "n": 3}
+    bits = spaces.MultiBinary(3)
     assert read(bits, {"": 6}, np.int8([0, 1, 2])) == [[[1, 0, 0, 1, 1, 1]]]
-    # An earlier release's export doesn't say how its head reads a float input. Only a 1 differs.
-    assert read(bits, {"": 3}, np.int8([0, 2, 2])) == [[[0, 2, 2]]]
+    # In a float input, a 1 leaves its bit free.
+    assert read(bits, {"": 3}, np.int8([0, 2, 2])) == [[[0, 1, 1]]]
     with pytest.raises(ValueError, match="forbids a bit to be 0"):
         read(bits, {"": 3}, np.int8([0, 1, 2]))
-    assert read(bits, {"": 3}, None) == [[[2, 2, 2]]]
     assert read(bits, {"": 6}, np.array([True, False, True])) == [[[1, 1, 1, 0, 1, 1]]]
 
 
 def test_a_plain_array_masks_the_choice_of_a_one_of():
-    one_of = {"type": "OneOf", "spaces": [PARTS["spaces"]["aim"], BRANCHES]}
+    one_of = spaces.OneOf([PARTS["aim"], BRANCHES])
     widths = {"1": 5, "2": 2}
     assert read(one_of, widths, np.int8([0, 1])) == [[[1] * 5], [[0, 1]]]
     assert read(one_of, widths, (None, ([1, 0, 0], [0, 1]))) == [[[1, 0, 0, 0, 1]], [[1, 1]]]
 
 
 def test_a_tuple_may_mask_only_some_parts():
-    parts = {"type": "Tuple", "spaces": [BRANCHES, PARTS]}
+    parts = spaces.Tuple([BRANCHES, PARTS])
     assert read(parts, {"0": 5}, (np.int8([1, 0, 0, 0, 1]), {"aim": None})) == [[[1, 0, 0, 0, 1]]]
 
 
-def test_what_is_left_out_is_allowed():
-    assert read(BRANCHES, {"": 5}, None, rows=2) == [[[1] * 5] * 2]
-    assert read(PARTS, {"fire": 2, "move": 5}, {"fire": [0, 1]}) == [[[0, 1]], [[1] * 5]]
+def test_a_part_that_is_none_is_allowed():
+    assert read(BRANCHES, {"": 5}, (None, None), rows=2) == [[[1] * 5] * 2]
+    mask = {"fire": [0, 1], "move": None}
+    assert read(PARTS, {"fire": 2, "move": 5}, mask) == [[[0, 1]], [[1] * 5]]
 
 
 @pytest.mark.parametrize(
@@ -122,8 +123,7 @@ def test_a_wrong_mask_is_never_broadcast(space, widths, mask, message):
 
 
 def test_a_tuple_that_skips_its_continuous_parts_is_read_as_a_head_reads_it():
-    aim, fire = PARTS["spaces"]["aim"], PARTS["spaces"]["fire"]
-    space = {"type": "Tuple", "spaces": [aim, fire, fire]}
+    space = spaces.Tuple([PARTS["aim"], PARTS["fire"], PARTS["fire"]])
     for widths in ({"1": 2, "2": 2}, {"0": 2, "1": 2}):  # The model's tuple may skip them too.
         assert read(space, widths, (None, [0, 1])) == [[[1, 1]], [[0, 1]]]
 
@@ -135,7 +135,7 @@ def test_the_tables_of_dependent_branches_fill_a_flat_input():
 
 @pytest.mark.parametrize("mask", [[0, 1, 1, 1, 0, 1], (([0, 1], [1]), ([1, 0], [1]))])
 def test_a_grid_fills_inputs_by_branch_or_by_row(mask):
-    grid = {"type": "MultiDiscrete", "nvec": [[2, 1], [2, 1]]}
+    grid = spaces.MultiDiscrete([[2, 1], [2, 1]])
     for paths in (["0/0", "0/1", "1/0", "1/1"], "0123"):
         widths = dict(zip(paths, [2, 1, 2, 1], strict=True))
         assert read(grid, widths, mask) == [[[0, 1]], [[1]], [[1, 0]], [[1]]]

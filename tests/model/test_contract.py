@@ -1,14 +1,12 @@
 """How the inputs, outputs and heads of differently shaped models are found and named."""
 
-import tempfile
-from pathlib import Path
-
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import tf_policy_dists as tpd
+from tests.acting.echo import loaded
 
 GAUSSIAN_KEYS = {
     "sample",
@@ -22,9 +20,7 @@ GAUSSIAN_KEYS = {
 
 
 def describe(model, **options):
-    with tempfile.TemporaryDirectory() as folder:
-        tpd.PolicyModel(model, **options).save(file := Path(folder, "policy.keras"))
-        return tpd.load_policy(file).description
+    return loaded(tpd.PolicyModel(model, **options)).description
 
 
 def roles(description):

@@ -6,7 +6,6 @@ from gymnasium.vector.utils import batch_space
 
 import tf_policy_dists as tpd
 from tests.checks import assert_close
-from tf_policy_dists.layers.space_input import bounds_of
 
 POSE, ROOM = spaces.Box(-1, 1, (2,)), spaces.Discrete(3, start=2)
 
@@ -78,8 +77,8 @@ def test_the_name_of_a_part_adds_its_keys():
 
 def test_the_bounds_of_indices_survive_saving(tmp_path):
     space = spaces.MultiDiscrete([3, 2], start=[2, -1])
-    model = keras.Sequential([tpd.inputs_for_space(space), keras.layers.Dense(1)])
-    model.save(tmp_path / "model.keras")
-    loaded = keras.saving.load_model(tmp_path / "model.keras")
-    assert bounds_of(loaded.inputs[0]) == {"low": [2, -1], "high": [4, 0]}
-    assert bounds_of(tpd.inputs_for_space(spaces.Box(0, 9, (2,), int))) is None
+    keras.Sequential([tpd.inputs_for_space(space), tpd.GaussianHead(1)]).save(tmp_path / "a.keras")
+    entry = tpd.load_policy(tmp_path / "a.keras").description["inputs"]["observation"]
+    assert entry["bounds"] == {"low": [2, -1], "high": [4, 0]}
+    box = tpd.inputs_for_space(spaces.Box(0, 9, (2,), int))
+    assert tpd.PolicyModel(keras.Sequential([box, tpd.GaussianHead(1)])).act([10, -1]).shape == (1,)

@@ -7,6 +7,7 @@ from gymnasium import spaces
 
 import tf_policy_dists as tpd
 from tests.checks import assert_close
+from tf_policy_dists.acting.masks import MaskReader
 from tf_policy_dists.distributions.masks import TENSORS
 from tf_policy_dists.spaces.description import describe_space
 from tf_policy_dists.specs import masks
@@ -99,3 +100,32 @@ def test_only_the_masks_of_bits_become_pairs():
 )
 def test_the_rows_that_allow_nothing_are_found(space, mask, expected):
     assert mask_layout(describe_space(space)).allows_nothing(mask).tolist() == expected
+
+
+def read_where_no_mask_is_required(space, widths, mask):
+    """As the trainer reads a mask, for inputs described as in the first releases' exports."""
+    inputs = {
+        f"legal {part}": {"role": "mask", "part": part, "dtype": "float32", "shape": [None, width]}
+        for part, width in widths.items()
+    }
+    reader = MaskReader({"action_space": describe_space(space), "inputs": inputs})
+    return [array[0].tolist() for array in reader.read(mask, {}, np.zeros((1, 4))).values()]
+
+
+@pytest.mark.parametrize(
+    ("space", "widths", "mask", "expected"),
+    [
+        (TWO, {"": 2}, None, [[1, 1]]),
+        (spaces.Dict(a=TWO, b=TWO), {"a": 2, "b": 2}, {"a": [0, 1]}, [[0, 1], [1, 1]]),
+        # Such an export doesn't say how its head reads a float input. A 2 is free in any reading.
+        (BITS, {"": 2}, np.int8([0, 2]), [[0, 2]]),
+        (BITS, {"": 2}, None, [[2, 2]]),
+    ],
+)
+def test_what_is_left_out_or_free_is_allowed(space, widths, mask, expected):
+    assert read_where_no_mask_is_required(space, widths, mask) == expected
+
+
+def test_a_bit_is_not_forced_on_through_an_input_of_unknown_meaning():
+    with pytest.raises(ValueError, match="forbids a bit to be 0"):
+        read_where_no_mask_is_required(BITS, {"": 2}, np.int8([1, 2]))

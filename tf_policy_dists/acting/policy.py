@@ -8,10 +8,9 @@ import numpy as np
 
 from tf_policy_dists.acting.actions import action_decoder, output_names
 from tf_policy_dists.acting.arrays import InputSlot, flagged_rows
-from tf_policy_dists.acting.forks import process_generator
 from tf_policy_dists.acting.masks import MaskReader
 from tf_policy_dists.acting.observations import ObservationReader
-from tf_policy_dists.acting.runtime import Arrays, Runtime, fresh_seeds
+from tf_policy_dists.acting.runtime import Arrays, Runtime, fresh_seeds, process_generator
 from tf_policy_dists.acting.scoring import ActionScorer
 
 _DETERMINISTIC = InputSlot("deterministic", {"dtype": "bool", "shape": [None]})

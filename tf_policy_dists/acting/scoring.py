@@ -16,7 +16,7 @@ from tf_policy_dists.specs.nesting import Nesting
 
 # The log-prob that every distribution gives to an action that can't occur.
 IMPOSSIBLE = -1e30
-# A head may rebuild the action that it scores. This allows for that rounding and nothing more.
+# A head returns the action that it scored, perhaps after rounding. A larger change is an error.
 _ECHO_TOLERANCE = 1e-4
 
 
@@ -80,7 +80,8 @@ class ActionScorer:
             spec = self._specs[name]
             shape = (*logged.leading, *spec["shape"][len(logged.leading) :])
             part = logged.parts[output] if output in logged.parts else np.zeros(shape)
-            with np.errstate(over="ignore"):  # An infinity is as impossible as what overflowed.
+            # A value that overflows becomes infinite, which is outside the space as well.
+            with np.errstate(over="ignore"):
                 inputs[name] = part.reshape(shape).astype(spec["dtype"])
         return inputs
 

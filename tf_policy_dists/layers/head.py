@@ -11,10 +11,10 @@ import tensorflow as tf
 
 from tf_policy_dists.distributions.arguments import TensorLike, float_tensor, with_width
 from tf_policy_dists.distributions.base import Distribution
+from tf_policy_dists.distributions.math import large_batches
 from tf_policy_dists.distributions.random.noise import Seed, as_noise
 from tf_policy_dists.layers.interception import HeadCall, run_intercepted
 from tf_policy_dists.layers.outputs import HeadOutput, head_output
-from tf_policy_dists.layers.projection import project
 from tf_policy_dists.layers.random_state import CallCounter, CountedNoise, RestartOnLoad
 from tf_policy_dists.layers.training_record import KeepsTrainingRecord
 from tf_policy_dists.layers.variables import AssignsToVariables, Setting
@@ -170,7 +170,7 @@ class PolicyHead(AssignsToVariables, KeepsTrainingRecord, abc.ABC):
             return tf.cast(features, self.params_dtype)
         kernel = keras.ops.cast(self.kernel, self.params_dtype)
         bias = keras.ops.cast(self.bias, self.params_dtype) if self.use_bias else None
-        return project(features, kernel, bias, self.compute_dtype, self._has_rows_innermost())
+        return _project(features, kernel, bias, self.compute_dtype, self._has_rows_innermost())
 
     def _has_rows_innermost(self) -> bool:
         """Whether the distribution starts by transposing its parameters."""
@@ -260,3 +260,28 @@ def _check_construction(layer_arguments: Mapping[str, Any]) -> None:
             "A head is not a recurrent layer, so `Bidirectional` can't wrap it. Put the head after "
             "the recurrent layer, as in `head(Bidirectional(GRU(64))(x))`."
         )
+
+
+def _project(
+    features: tf.Tensor,
+    kernel: tf.Tensor,
+    bias: tf.Tensor | None,
+    compute_dtype: str,
+    rows_innermost: bool,
+) -> tf.Tensor:
+    """`features` [..., F] times `kernel` [F, P], plus `bias` [P], in the dtype of the weights.
+
+    Args:
+        compute_dtype: The precision of the product alone.
+        rows_innermost: Whether the distribution will transpose the result.
+    """
+    features = tf.cast(features, compute_dtype)
+
+    def plain() -> tf.Tensor:
+        product = tf.cast(keras.ops.matmul(features, tf.cast(kernel, compute_dtype)), kernel.dtype)
+        if bias is None:
+            return product
+        # TensorFlow fuses `bias_add`, but not `+`, into a product of matrices.
+        return tf.nn.bias_add(product, bias) if product.shape.rank == 2 else product + bias
+
+    return large_batches.dense(plain, features, kernel, bias, rows_innermost)

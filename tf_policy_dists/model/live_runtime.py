@@ -5,8 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_policy_dists.acting.forks import claim_tensorflow
-from tf_policy_dists.acting.runtime import Arrays, as_seeded
+from tf_policy_dists.acting.runtime import Arrays, as_seeded, claim_tensorflow
 from tf_policy_dists.distributions.random.noise import SeededNoise, as_noise
 from tf_policy_dists.model import graphs
 from tf_policy_dists.model.contract import Contract

@@ -9,8 +9,7 @@ from types import ModuleType
 
 import numpy as np
 
-from tf_policy_dists.acting.forks import process_generator
-from tf_policy_dists.acting.runtime import Arrays
+from tf_policy_dists.acting.runtime import Arrays, process_generator
 from tf_policy_dists.extras import import_extra
 from tf_policy_dists.specs.checksums import verify_file
 from tf_policy_dists.specs.description import METADATA_KEY, damaged, decode_description

@@ -5,9 +5,8 @@ import zlib
 from collections.abc import Callable
 from pathlib import Path
 
-from tf_policy_dists.acting.forks import claim_tensorflow
 from tf_policy_dists.acting.policy import Policy
-from tf_policy_dists.acting.runtime import Runtime
+from tf_policy_dists.acting.runtime import Runtime, claim_tensorflow
 from tf_policy_dists.extras import needing_full_install
 from tf_policy_dists.serving.runtime.litert import LiteRTRuntime
 from tf_policy_dists.serving.runtime.onnx import OnnxRuntime

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from tf_policy_dists.acting.forks import claim_tensorflow
-from tf_policy_dists.acting.runtime import Arrays, as_seeded
+from tf_policy_dists.acting.runtime import Arrays, as_seeded, claim_tensorflow
 from tf_policy_dists.extras import needing_full_install
 from tf_policy_dists.specs.checksums import verify_folder
 from tf_policy_dists.specs.description import (
