@@ -61,6 +61,7 @@ nav:
       - dependent.md
       - exploration.md
       - tfp.md
+      - own_distribution.md
       - deploy.md
   - The trainer:
       - training.md

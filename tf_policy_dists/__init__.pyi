@@ -2,7 +2,6 @@ from . import losses as losses
 from . import mlagents as mlagents
 from .acting.policy import Policy as Policy
 from .distributions.base import Distribution as Distribution
-from .distributions.base import Draw as Draw
 from .distributions.continuous.beta import Beta as Beta
 from .distributions.continuous.clipped_gaussian import ClippedGaussian as ClippedGaussian
 from .distributions.continuous.deterministic import Deterministic as Deterministic
@@ -17,6 +16,8 @@ from .distributions.discrete.dependent import DependentCategorical as DependentC
 from .distributions.discrete.epsilon_greedy import EpsilonGreedy as EpsilonGreedy
 from .distributions.discrete.gumbel_softmax import GumbelSoftmax as GumbelSoftmax
 from .distributions.discrete.ranking import Ranking as Ranking
+from .distributions.draw import Draw as Draw
+from .distributions.random.noise import Noise as Noise
 from .distributions.structured.composite import Composite as Composite
 from .distributions.structured.parameterized import Parameterized as Parameterized
 from .evaluation import evaluate as evaluate

@@ -220,13 +220,6 @@ def split_params(params: TensorLike, layout: str) -> tuple[tf.Tensor, tf.Tensor]
     return first, second
 
 
-def action_tensor(value: TensorLike, name: str, like: tf.Tensor) -> tf.Tensor:
-    """`value` with the dtype and width of `like` [..., A], against which its rows broadcast."""
-    tensor = float_tensor(value, name, like.dtype)
-    tensor = with_width(tensor, like.shape[-1], name, "one per dimension")
-    return rows_of(tensor, like, name)
-
-
 def check_same_size(size: int, other: int) -> None:
     """Raises unless the two sides of a KL have the same number of dimensions."""
     if size != other:

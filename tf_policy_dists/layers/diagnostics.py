@@ -6,11 +6,6 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_policy_dists.distributions.base import Distribution
-from tf_policy_dists.distributions.continuous.beta import Beta
-from tf_policy_dists.distributions.continuous.clipped_gaussian import ClippedGaussian
-from tf_policy_dists.distributions.continuous.dirichlet import Dirichlet
-from tf_policy_dists.distributions.continuous.gaussian import Gaussian
 from tf_policy_dists.layers.head import PolicyHead, current_params
 
 
@@ -29,6 +24,7 @@ def write_diagnostics(
     | `mu`, `log_sigma` (as clipped) | every Gaussian family |
     | `squash_correction`: what tanh and scaling add to the log-prob | those, but the clipped one |
     | `alpha`, `beta`; `concentration` | Beta; Dirichlet |
+    | the keys of its `diagnostics` | a distribution of your own |
 
     Each part of a composite head has its own log-prob, entropy and the rest under its path, as in
     `policy/arm/0/mu`.
@@ -73,20 +69,9 @@ def _quantities(head: PolicyHead, output: Mapping[str, Any]) -> Iterator[tuple[s
         leaves = head.distribution(output["params"]).leaves()
     raws = keras.tree.flatten_with_path(output["raw_sample"])
     for leaf, (path, raw) in zip(leaves, raws, strict=True):
-        for quantity, values in _of_family(leaf, raw).items():
+        for quantity, values in leaf.diagnostics(raw).items():
             yield _tag(path, quantity), values
 
 
 def _tag(path: tuple[Any, ...], quantity: str) -> str:
     return "/".join([*map(str, path), quantity])
-
-
-def _of_family(leaf: Distribution, raw: Any) -> dict[str, tf.Tensor]:
-    if isinstance(leaf, Gaussian):
-        correction = tf.reduce_sum(leaf._squash_correction(raw), -1)
-        return {"mu": leaf.mu, "log_sigma": leaf.log_sigma, "squash_correction": correction}
-    if isinstance(leaf, ClippedGaussian):
-        return {"mu": leaf.mu, "log_sigma": leaf.log_sigma}
-    if isinstance(leaf, Beta):
-        return {"alpha": leaf.alpha, "beta": leaf.beta}
-    return {"concentration": leaf.concentration} if isinstance(leaf, Dirichlet) else {}

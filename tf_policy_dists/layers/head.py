@@ -128,7 +128,10 @@ class PolicyHead(AssignsToVariables, KeepsTrainingRecord, abc.ABC):
         return [self]
 
     def add_setting(self, name: str, value: float, check: Callable[[Any], None]) -> Setting:
-        """A saved scalar, such as a temperature, to `assign` without retracing."""
+        """For subclasses: a saved scalar, such as a temperature, to `assign` without retracing.
+
+        Store it as an attribute. It isn't trained. `check(value)` raises for a value out of range.
+        """
         with keras.name_scope(self.name):
             return Setting(name, value, self.params_dtype, check)
 
@@ -194,6 +197,7 @@ class PolicyHead(AssignsToVariables, KeepsTrainingRecord, abc.ABC):
         if self.params_size is not None:
             params = with_width(params, self.params_size, "params", "`params_size`")
         distribution = self.make_distribution(params, action_mask)
+        _check_made(distribution, self)
         if self.validate_args:
             distribution.assert_valid()
         return distribution
@@ -285,3 +289,19 @@ def _project(
         return tf.nn.bias_add(product, bias) if product.shape.rank == 2 else product + bias
 
     return large_batches.dense(plain, features, kernel, bias, rows_innermost)
+
+
+def _check_made(distribution: Any, head: PolicyHead) -> None:
+    """Raises unless `make_distribution` returned a `Distribution` with usable `params`."""
+    if not isinstance(distribution, Distribution):
+        raise TypeError(
+            f"`{type(head).__name__}.make_distribution` must return a tf_policy_dists "
+            f"Distribution. Received: {type(distribution).__name__}. For a distribution of "
+            "TensorFlow Probability, use TfpHead."
+        )
+    params = distribution.params
+    if not (tf.is_tensor(params) and params.dtype.is_floating and params.shape.rank):
+        raise TypeError(
+            f"`{type(distribution).__name__}.params` must be a float tensor [..., P]. "
+            f"Received: {params!r}."
+        )

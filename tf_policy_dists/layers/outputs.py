@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from tf_policy_dists.distributions.arguments import TensorLike, per_row
 from tf_policy_dists.distributions.base import Distribution
+from tf_policy_dists.distributions.draw import exact_entropy, greedy_draw, own_outputs, scored_draw
 from tf_policy_dists.distributions.random.noise import Noise
 from tf_policy_dists.specs.numbers import python_number
 
@@ -53,11 +54,11 @@ def head_output(
     """Draws, picks or scores an action, and gathers its tensors."""
     deterministic = python_number(deterministic)
     if given_action is not None:
-        draw = distribution.score(given_action)
+        draw = scored_draw(distribution, given_action)
     elif not isinstance(deterministic, bool):
         draw = distribution.draw_or_greedy(noise, _greedy_rows(deterministic, params))
     elif deterministic:
-        draw = distribution.deterministic_draw()
+        draw = greedy_draw(distribution)
     else:
         draw = distribution.draw(seed=noise)
 
@@ -74,10 +75,10 @@ def head_output(
         "total_log_probs": tf.reduce_sum(draw.log_prob_terms, -1, keepdims=True),
         "params": params,
         "valid": distribution.valid,
-        **distribution.head_outputs(draw),
+        **own_outputs(distribution, draw),
     }
     if distribution.has_exact_entropy:
-        output["entropy"] = distribution.entropy()
+        output["entropy"] = exact_entropy(distribution)
     else:
         output["entropy_estimate"] = distribution.estimate_entropy(noise)
     return cast(HeadOutput, output)

@@ -44,7 +44,8 @@ class AssignsToVariables:
     _optional_setting: str | None = None
 
     def __setattr__(self, name: str, value: Any) -> None:
-        has_variable = name in SETTINGS and _is_variable(vars(self).get(name))
+        present = vars(self).get(name)
+        has_variable = isinstance(present, Setting) or (name in SETTINGS and _is_variable(present))
         lacks_variable = name == self._optional_setting and value is not None
         if (has_variable or lacks_variable) and not _is_variable(value):
             _assign(self, [self], name, value)

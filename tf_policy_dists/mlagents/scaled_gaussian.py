@@ -6,8 +6,9 @@ import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists.distributions.arguments import TensorLike, float_tensor
-from tf_policy_dists.distributions.base import Distribution, Draw
+from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.continuous.gaussian import Gaussian
+from tf_policy_dists.distributions.draw import Draw
 from tf_policy_dists.distributions.math.numerics import IMPOSSIBLE, choose
 from tf_policy_dists.distributions.random.noise import Noise
 from tf_policy_dists.layers.continuous.normal import NormalHead

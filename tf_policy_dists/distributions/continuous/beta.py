@@ -7,16 +7,17 @@ import tensorflow as tf
 
 from tf_policy_dists.distributions.arguments import (
     TensorLike,
-    action_tensor,
     check_same_size,
     parameter_pair,
     split_params,
     static_bounds,
 )
-from tf_policy_dists.distributions.base import Distribution, Draw
+from tf_policy_dists.distributions.base import Distribution
+from tf_policy_dists.distributions.draw import Draw
 from tf_policy_dists.distributions.math import simplex
 from tf_policy_dists.distributions.math.numerics import IMPOSSIBLE, choose, softplus
 from tf_policy_dists.distributions.math.squash import Squash
+from tf_policy_dists.distributions.off_bounds import off_ends
 from tf_policy_dists.distributions.random.gamma import draw_log_gamma
 from tf_policy_dists.distributions.random.noise import Noise
 
@@ -98,7 +99,7 @@ class Beta(Distribution):
         return self.score_raw(raw if pathwise else tf.stop_gradient(raw))
 
     def score_raw(self, raw_sample: TensorLike) -> Draw:
-        raw = action_tensor(raw_sample, "raw_sample", self.alpha)
+        raw = self.as_action(raw_sample, self.size, "raw_sample")
         logit = tf.cast(raw, tf.float64)
         # Measuring from the nearer bound keeps the action precise near that bound, and within it.
         action = tf.where(
@@ -109,7 +110,7 @@ class Beta(Distribution):
         return Draw(tf.cast(action, raw.dtype), raw, self._terms(logit))
 
     def score(self, action: TensorLike) -> Draw:
-        action = action_tensor(action, "action", self.alpha)
+        action = self.as_action(action, self.size)
         raw = 2 * self._bounds.raw(action)  # Since 2 sigmoid(2 y) - 1 = tanh(y).
         outside = ~self._bounds.contains(action) & self._valid
         # An infinite action would spoil the gradient even where `choose` drops its term.
@@ -127,14 +128,22 @@ class Beta(Distribution):
     def entropy(self) -> tf.Tensor:
         return tf.reduce_sum(self._as_output(simplex.entropy(self._pairs) + self._log_range), -1)
 
-    def kl_formula(self, other: Self) -> tf.Tensor:
+    def check_comparable(self, other: Self) -> None:
         check_same_size(self.size, other.size)
         self._bounds.require_same(other._bounds)
+
+    def kl_formula(self, other: Self) -> tf.Tensor:
         terms = self._as_output(simplex.kl(self._pairs, other._pairs))
         return tf.reduce_sum(other._as_output(terms), -1)
 
     def valid_terms(self) -> tf.Tensor:
         return self._valid
+
+    def off_bounds(self, action: TensorLike) -> tf.Tensor:
+        return off_ends(self.as_action(action, self.size), self._bounds.low, self._bounds.high)
+
+    def diagnostics(self, raw_sample: TensorLike) -> dict[str, tf.Tensor]:
+        return {"alpha": self.alpha, "beta": self.beta}
 
     def mean(self) -> tf.Tensor:
         mean = simplex.moments(self._pairs)[0][..., 0] * self._range + self._low

@@ -6,8 +6,9 @@ from typing import Any, Self
 import tensorflow as tf
 
 from tf_policy_dists.distributions.arguments import TensorLike, check_same_size, split_params
-from tf_policy_dists.distributions.base import Distribution, Draw
+from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.continuous.gaussian import Gaussian
+from tf_policy_dists.distributions.draw import Draw
 from tf_policy_dists.distributions.math.censored_normal import CensoredNormal
 from tf_policy_dists.distributions.math.numerics import IMPOSSIBLE, choose, clamp
 from tf_policy_dists.distributions.math.squash import Squash
@@ -105,9 +106,11 @@ class ClippedGaussian(Distribution):
         """-E[log_prob], [...], over both the masses on the bounds and the density between them."""
         return tf.reduce_sum(self._as_output(self._censored(self.mu.dtype).entropy()), -1)
 
-    def kl_formula(self, other: Self) -> tf.Tensor:
+    def check_comparable(self, other: Self) -> None:
         check_same_size(self.size, other.size)
         self._bounds.require_same(other._bounds)
+
+    def kl_formula(self, other: Self) -> tf.Tensor:
         terms = self._censored(tf.float64).kl(other._censored(tf.float64))
         return tf.reduce_sum(self._as_output(terms), -1)
 
@@ -121,6 +124,9 @@ class ClippedGaussian(Distribution):
 
     def valid_terms(self) -> tf.Tensor:
         return self._valid
+
+    def diagnostics(self, raw_sample: TensorLike) -> dict[str, tf.Tensor]:
+        return {"mu": self.mu, "log_sigma": self.log_sigma}
 
     def mean(self) -> tf.Tensor:
         """The exact mean of the clamped action, [..., A]."""

@@ -16,8 +16,9 @@ from tf_policy_dists.distributions.arguments import (
     scalar_like,
     uncast_tensor,
 )
-from tf_policy_dists.distributions.base import Distribution, Draw, register_point_mass
+from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.continuous.gaussian import squash_bounds
+from tf_policy_dists.distributions.draw import Draw, greedy_draw
 from tf_policy_dists.distributions.math.censored_normal import CensoredNormal
 from tf_policy_dists.distributions.math.numerics import (
     IMPOSSIBLE,
@@ -127,20 +128,6 @@ class Deterministic(Distribution):
         if validate_args:
             self.assert_valid()
 
-    @classmethod
-    def _from_distribution(cls, distribution: Distribution) -> Self:
-        """A point mass on the greedy action of `distribution`, whatever its dtype and shape."""
-        draw = distribution.deterministic_draw()
-        self = cls.__new__(cls)
-        self.reparameterize = distribution.reparameterize
-        self._greedy, self._valid = draw.sample, distribution.valid[..., None]
-        self.params = self._flatten(tf.cast(draw.sample, draw.log_prob.dtype))
-        self._valid &= tf.ones_like(self.params, tf.bool)
-        self._zero_terms = choose(
-            tf.math.is_nan(draw.log_prob)[..., None], math.nan, tf.zeros_like(self.params)
-        )
-        return self
-
     @property
     def _action_shape(self) -> tuple[int, ...]:
         return tuple(self._greedy.shape[self._valid.shape.rank - 1 :])
@@ -173,7 +160,7 @@ class Deterministic(Distribution):
         raw = raw if pathwise else tf.stop_gradient(raw)
         return Draw(self._clamp(raw), raw, terms)
 
-    def _as_action(self, value: TensorLike, name: str) -> tf.Tensor:
+    def _as_member(self, value: TensorLike, name: str) -> tf.Tensor:
         dtype = self._greedy.dtype
         action = uncast_tensor(value, dtype)
         check_member_shape(action, self._action_shape, self.params, name)
@@ -189,7 +176,7 @@ class Deterministic(Distribution):
         return self._flatten(tf.abs(action - greedy) <= slack)
 
     def score(self, action: TensorLike) -> Draw:
-        action = self._as_action(action, "action")
+        action = self._as_member(action, "action")
         possible = self._is_near(action, self._noise_limit)
         if self._bounds is not None:
             possible &= self._bounds.contains(action)
@@ -197,17 +184,19 @@ class Deterministic(Distribution):
         return Draw(action, action, terms)
 
     def score_raw(self, raw_sample: TensorLike) -> Draw:
-        raw = self._as_action(raw_sample, "raw_sample")
+        raw = self._as_member(raw_sample, "raw_sample")
         return self.score(self._clamp(raw))._replace(raw_sample=raw)
 
     def entropy(self) -> tf.Tensor:
         """Zeros, [...]. The exploration noise doesn't count."""
         return tf.reduce_sum(self._zero_terms, -1)
 
-    def kl_formula(self, other: Self) -> tf.Tensor:
+    def check_comparable(self, other: Self) -> None:
         if self._bounds is not None and other._bounds is not None:
             self._bounds.require_same(other._bounds)
-        same = self._is_near(self._as_action(other._greedy, "other"))
+
+    def kl_formula(self, other: Self) -> tf.Tensor:
+        same = self._is_near(self._as_member(other._greedy, "other"))
         nan_rows = self.entropy() + other.entropy()
         return tf.reduce_sum(_zero_or(math.inf, same, self.params.dtype), -1) + nan_rows
 
@@ -242,4 +231,15 @@ class Deterministic(Distribution):
         return tfd.Independent(tfd.Deterministic(self._greedy), len(self._action_shape))
 
 
-register_point_mass(Deterministic._from_distribution)
+def point_mass(distribution: Distribution) -> Deterministic:
+    """A `Deterministic` on the greedy action of `distribution`, whatever its dtype and shape."""
+    sample, _, terms = greedy_draw(distribution)
+    size = sample.shape[terms.shape.rank - 1 :].num_elements()
+    flat = tf.reshape(tf.cast(sample, terms.dtype), [*leading_shape(terms), size])
+    point = Deterministic(flat, reparameterize=distribution.reparameterize)
+    # The constructor takes only a vector, and can't know which rows of the source were invalid.
+    point._greedy = sample
+    point._valid = distribution.valid[..., None] & tf.ones_like(flat, tf.bool)
+    has_nan = tf.math.is_nan(tf.reduce_sum(terms, -1, keepdims=True))
+    point._zero_terms = choose(has_nan, math.nan, tf.zeros_like(flat))
+    return point

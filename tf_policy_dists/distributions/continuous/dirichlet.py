@@ -7,17 +7,16 @@ import tensorflow as tf
 
 from tf_policy_dists.distributions.arguments import (
     TensorLike,
-    action_tensor,
     check_same_size,
     parameter_vector,
 )
-from tf_policy_dists.distributions.base import Distribution, Draw
+from tf_policy_dists.distributions.base import Distribution
+from tf_policy_dists.distributions.draw import Draw
 from tf_policy_dists.distributions.math import simplex
 from tf_policy_dists.distributions.math.numerics import IMPOSSIBLE, choose
+from tf_policy_dists.distributions.off_bounds import off_faces
 from tf_policy_dists.distributions.random.gamma import draw_log_gamma
 from tf_policy_dists.distributions.random.noise import Noise
-
-_SUM_TOLERANCE = 1e-4
 
 
 class Dirichlet(Distribution):
@@ -65,14 +64,13 @@ class Dirichlet(Distribution):
         return self.score_raw(raw if pathwise else tf.stop_gradient(raw))
 
     def score_raw(self, raw_sample: TensorLike) -> Draw:
-        raw = action_tensor(raw_sample, "raw_sample", self.params)
+        raw = self.as_action(raw_sample, self.size, "raw_sample")
         log_shares = tf.nn.log_softmax(tf.cast(raw, tf.float64))
         return Draw(tf.cast(tf.exp(log_shares), raw.dtype), raw, self._terms(log_shares))
 
     def score(self, action: TensorLike) -> Draw:
-        action = action_tensor(action, "action", self.params)
-        inside = tf.reduce_all(action >= 0, -1, keepdims=True)
-        inside &= tf.abs(tf.reduce_sum(action, -1, keepdims=True) - 1) <= _SUM_TOLERANCE
+        action = self.as_action(action, self.size)
+        inside = simplex.contains(action)
         tiny = np.finfo(action.dtype.as_numpy_dtype).tiny
         raw = tf.math.log(tf.cast(choose(~(inside & (action > tiny)), tiny, action), tf.float64))
         terms = choose(~inside & self._valid, IMPOSSIBLE, self._terms(tf.nn.log_softmax(raw)))
@@ -87,13 +85,21 @@ class Dirichlet(Distribution):
     def entropy(self) -> tf.Tensor:
         return self._rounded(simplex.entropy(self._concentration)[..., None])[..., 0]
 
-    def kl_formula(self, other: Self) -> tf.Tensor:
+    def check_comparable(self, other: Self) -> None:
         check_same_size(self.size, other.size)
+
+    def kl_formula(self, other: Self) -> tf.Tensor:
         terms = simplex.kl(self._concentration, other._concentration)[..., None]
         return simplex.rounded(terms, self._valid & other._valid, self.params.dtype)[..., 0]
 
     def valid_terms(self) -> tf.Tensor:
         return self._valid
+
+    def off_bounds(self, action: TensorLike) -> tf.Tensor:
+        return off_faces(self.as_action(action, self.size))
+
+    def diagnostics(self, raw_sample: TensorLike) -> dict[str, tf.Tensor]:
+        return {"concentration": self.concentration}
 
     def mean(self) -> tf.Tensor:
         return self._rounded(simplex.moments(self._concentration)[0])

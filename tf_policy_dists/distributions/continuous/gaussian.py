@@ -10,12 +10,12 @@ import tensorflow as tf
 
 from tf_policy_dists.distributions.arguments import (
     TensorLike,
-    action_tensor,
     check_same_size,
     parameter_pair,
     split_params,
 )
-from tf_policy_dists.distributions.base import Distribution, Draw
+from tf_policy_dists.distributions.base import Distribution
+from tf_policy_dists.distributions.draw import Draw
 from tf_policy_dists.distributions.math import large_batches
 from tf_policy_dists.distributions.math.numerics import (
     HALF_LOG_TWO_PI,
@@ -28,6 +28,7 @@ from tf_policy_dists.distributions.math.numerics import (
     normal_quadrature,
 )
 from tf_policy_dists.distributions.math.squash import Squash
+from tf_policy_dists.distributions.off_bounds import off_ends
 from tf_policy_dists.distributions.random.noise import Noise
 
 
@@ -132,12 +133,12 @@ class Gaussian(Distribution):
         return Draw(self._squash.action(raw), raw, self._terms(noise, raw))
 
     def score_raw(self, raw_sample: TensorLike) -> Draw:
-        raw = action_tensor(raw_sample, "raw_sample", self.mu)
+        raw = self.as_action(raw_sample, self.size, "raw_sample")
         terms = self._elementwise(Gaussian._raw_terms, large_batches.stored_transposed(raw))
         return Draw(self._squash.action(raw), raw, terms)
 
     def score(self, action: TensorLike) -> Draw:
-        action = action_tensor(action, "action", self.mu)
+        action = self.as_action(action, self.size)
         return self._elementwise(Gaussian._score, large_batches.stored_transposed(action))
 
     def _score(self, action: tf.Tensor) -> Draw:
@@ -157,11 +158,6 @@ class Gaussian(Distribution):
         terms = self._squash.drop_fixed(terms)
         return keep_where(self._valid, terms, math.nan)
 
-    def _squash_correction(self, raw_sample: TensorLike) -> tf.Tensor:
-        """What squashing and scaling add to each dimension's log-prob, [..., A]."""
-        raw = action_tensor(raw_sample, "raw_sample", self.mu)
-        return self._squash.drop_fixed(-self._squash.log_derivative(raw))
-
     def entropy(self) -> tf.Tensor:
         """The entropy of the action, [...]. The squash's share is within 3e-6 a dimension."""
         return tf.reduce_sum(self._elementwise(Gaussian._entropy_terms), -1)
@@ -170,16 +166,28 @@ class Gaussian(Distribution):
         squash = self._squash.expected_log_derivative(self.mu, self.log_sigma)
         return self._squash.drop_fixed(self.log_sigma + (HALF_LOG_TWO_PI + 0.5) + squash)
 
-    def kl_formula(self, other: Self) -> tf.Tensor:
+    def check_comparable(self, other: Self) -> None:
         check_same_size(self.size, other.size)
-        # A squash that both share cancels out.
         self._squash.require_same(other._squash)
+
+    def kl_formula(self, other: Self) -> tf.Tensor:
+        # Both sides have the same squash, which cancels out.
         shift = (self.mu - other.mu) * tf.exp(-other.log_sigma)
         terms = (tf.square(shift) + exp_remainder(2 * (self.log_sigma - other.log_sigma))) / 2
         return tf.reduce_sum(self._squash.drop_fixed(terms), -1)
 
     def valid_terms(self) -> tf.Tensor:
         return self._valid
+
+    def off_bounds(self, action: TensorLike) -> tf.Tensor:
+        if self._is_plain():
+            return action
+        return off_ends(self.as_action(action, self.size), self._squash.low, self._squash.high)
+
+    def diagnostics(self, raw_sample: TensorLike) -> dict[str, tf.Tensor]:
+        raw = self.as_action(raw_sample, self.size, "raw_sample")
+        correction = tf.reduce_sum(self._squash.drop_fixed(-self._squash.log_derivative(raw)), -1)
+        return {"mu": self.mu, "log_sigma": self.log_sigma, "squash_correction": correction}
 
     def mean(self) -> tf.Tensor:
         """The mean action, [..., A]. If squashed, by quadrature: within 1e-5 to log-sigma 3."""

@@ -12,8 +12,8 @@ from tf_policy_dists.distributions.arguments import (
     positive_int,
     rows_of,
 )
-from tf_policy_dists.distributions.base import Draw
 from tf_policy_dists.distributions.continuous.gaussian import Gaussian
+from tf_policy_dists.distributions.draw import Draw
 from tf_policy_dists.distributions.math.numerics import choose
 from tf_policy_dists.distributions.math.rows import join_parts
 from tf_policy_dists.distributions.random.noise import Noise

@@ -7,7 +7,8 @@ import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists.distributions.arguments import TensorLike, rows_of, uncast_tensor, with_width
-from tf_policy_dists.distributions.base import Distribution, Draw
+from tf_policy_dists.distributions.base import Distribution
+from tf_policy_dists.distributions.draw import Draw
 from tf_policy_dists.distributions.math.numerics import IMPOSSIBLE, choose, clamp
 from tf_policy_dists.distributions.random.noise import Noise
 
@@ -76,12 +77,14 @@ class Uniform(Distribution):
     def entropy(self) -> tf.Tensor:
         return tf.reduce_sum(self._in_every_row(self._log_volume), -1)
 
-    def kl_formula(self, other: Self) -> tf.Tensor:
+    def check_comparable(self, other: Self) -> None:
         if not np.array_equal([self.low, self.high], [other.low, other.high]):
             raise ValueError(
                 f"KL needs the same `low` and `high` in both distributions. Received bounds "
                 f"{self.low} to {self.high}, and {other.low} to {other.high}."
             )
+
+    def kl_formula(self, other: Self) -> tf.Tensor:
         return tf.zeros_like(self.entropy() + other.entropy())
 
     def valid_terms(self) -> tf.Tensor:

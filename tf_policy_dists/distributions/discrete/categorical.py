@@ -17,9 +17,10 @@ from tf_policy_dists.distributions.arguments import (
     scalar_like,
     with_width,
 )
-from tf_policy_dists.distributions.base import Distribution, Draw
+from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.discrete.branches import branch_sizes, softmax_layout
 from tf_policy_dists.distributions.discrete.softmax import BlockSoftmax, search_depth
+from tf_policy_dists.distributions.draw import Draw
 from tf_policy_dists.distributions.masks import flat_mask
 from tf_policy_dists.distributions.math.numerics import IMPOSSIBLE, choose, keep_where
 from tf_policy_dists.distributions.math.rows import as_index
@@ -185,13 +186,15 @@ class MultiCategorical(Distribution):
     def entropy(self) -> tf.Tensor:
         return tf.reduce_sum(self.branch_entropies(), -1)
 
-    def kl_formula(self, other: Self) -> tf.Tensor:
+    def check_comparable(self, other: Self) -> None:
         if self.branches != other.branches:
             raise ValueError(
                 f"KL needs the same `branches` in both distributions. "
                 f"Received: {list(self.branches)} and {list(other.branches)}."
             )
         check_rows_broadcast(other._logits, self._logits, "other")
+
+    def kl_formula(self, other: Self) -> tf.Tensor:
         p, q = self._with_rows_of(other._logits), other._with_rows_of(self._logits)
         if q._layout is not p._layout:
             q = copy.copy(q)

@@ -57,13 +57,15 @@ class Chain(Distribution):
         steps = self._steps("entropy", "`estimate_entropy`")
         return tf.add_n(self._expect(steps, (step.entropy() for step in steps)))
 
-    def kl_formula(self, other: Self) -> tf.Tensor:
+    def check_comparable(self, other: Self) -> None:
         if self._sizes != other._sizes:
             raise ValueError(
                 f"KL needs the same number of choices, of the same sizes, in both distributions. "
                 f"Received sizes {list(self._sizes)} and {list(other._sizes)}."
             )
         check_rows_broadcast(other._logits, self._logits, "other")
+
+    def kl_formula(self, other: Self) -> tf.Tensor:
         rank = other._logits.shape.rank
         steps = self._steps("KL", "`estimate_kl`", rank)
         others = other._steps("KL", "`estimate_kl`", self._logits.shape.rank)

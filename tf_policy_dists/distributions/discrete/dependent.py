@@ -15,11 +15,11 @@ from tf_policy_dists.distributions.arguments import (
     rows_of,
     with_width,
 )
-from tf_policy_dists.distributions.base import Draw
 from tf_policy_dists.distributions.discrete.branches import branch_layout, branch_sizes
 from tf_policy_dists.distributions.discrete.categorical import MultiCategorical
 from tf_policy_dists.distributions.discrete.chain import Chain
 from tf_policy_dists.distributions.discrete.mask_tables import MaskTables, table_parents
+from tf_policy_dists.distributions.draw import Draw
 from tf_policy_dists.distributions.math.numerics import choose, is_finite
 from tf_policy_dists.distributions.random.noise import Noise
 

@@ -7,9 +7,9 @@ import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists.distributions.arguments import TensorLike, float_tensor, scalar_like
-from tf_policy_dists.distributions.base import Draw
 from tf_policy_dists.distributions.discrete.branches import branch_layout
 from tf_policy_dists.distributions.discrete.categorical import MultiCategorical
+from tf_policy_dists.distributions.draw import Draw
 from tf_policy_dists.distributions.masks import flat_mask
 from tf_policy_dists.distributions.math.numerics import choose
 

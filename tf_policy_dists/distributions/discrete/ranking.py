@@ -11,8 +11,8 @@ from tf_policy_dists.distributions.arguments import (
     parameter_vector,
     positive_int,
 )
-from tf_policy_dists.distributions.base import Draw
 from tf_policy_dists.distributions.discrete.chain import Chain
+from tf_policy_dists.distributions.draw import Draw
 from tf_policy_dists.distributions.masks import flat_mask
 from tf_policy_dists.distributions.math.numerics import IMPOSSIBLE, choose, is_finite
 from tf_policy_dists.distributions.math.rows import gather_in_rows, scatter_in_rows

@@ -1,6 +1,6 @@
 """The Dirichlet's maths, which the Beta shares. Shares of a whole lie along the last axis.
 
-Everything here is float64: at a concentration of 1e4, subtracting lgamma terms in float32 would
+Concentrations are float64: at a concentration of 1e4, subtracting lgamma terms in float32 would
 give an error of 1e-2.
 """
 
@@ -9,6 +9,15 @@ import math
 import tensorflow as tf
 
 from tf_policy_dists.distributions.math.numerics import choose, is_finite, non_negative
+
+# How far rounding may take the sum of the shares from 1.
+_SUM_TOLERANCE = 1e-4
+
+
+def contains(shares: tf.Tensor) -> tf.Tensor:
+    """Bool [..., 1]: whether `shares` [..., A], of any dtype, are at least 0 and sum to 1."""
+    inside = tf.reduce_all(shares >= 0, -1, keepdims=True)
+    return inside & (tf.abs(tf.reduce_sum(shares, -1, keepdims=True) - 1) <= _SUM_TOLERANCE)
 
 
 def usable_concentration(concentration: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

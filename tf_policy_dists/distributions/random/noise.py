@@ -25,7 +25,13 @@ _GOLDEN_GAMMA = 0x9E3779B97F4A7C15
 
 
 class Noise(abc.ABC):
-    """Supplies independent noise on each request, shaped by the parameters `like` [..., X]."""
+    """The random numbers that `Distribution.draw_from` turns into an action.
+
+    Each request gives new, independent values: `width` of them for each row of `like` [..., X],
+    which is the distribution's `params` or a tensor with the same rows. For several draws per row,
+    the values have extra axes in front. Row seeds, XLA and every export work through this class, so
+    a family takes no other randomness, and asks for a fixed number of values.
+    """
 
     @abc.abstractmethod
     def uniform(self, like: tf.Tensor, width: int) -> tf.Tensor:

@@ -7,7 +7,15 @@ from typing import Any, Self
 import tensorflow as tf
 
 from tf_policy_dists.distributions.arguments import TensorLike, float_tensor, with_width
-from tf_policy_dists.distributions.base import Distribution, Draw
+from tf_policy_dists.distributions.base import Distribution, comparable, valid_by_term
+from tf_policy_dists.distributions.draw import (
+    Draw,
+    checked_draw,
+    exact_entropy,
+    greedy_draw,
+    own_outputs,
+    scored_draw,
+)
 from tf_policy_dists.distributions.math.rows import join_parts
 from tf_policy_dists.distributions.random.noise import Noise, Seed, as_noise
 from tf_policy_dists.specs.nesting import Nesting
@@ -43,7 +51,7 @@ class Composite(Distribution):
         self.has_exact_entropy = all(part.has_exact_entropy for part in self._parts)
         self.has_pathwise_draw = any(part.has_pathwise_draw for part in self._parts)
         defaults = {part.reparameterize for part in self._parts if part.has_pathwise_draw}
-        # If the parts' defaults differ, None makes `_draw` leave each part to its default.
+        # If the parts' defaults differ, None makes `draw_from` leave each part to its default.
         self.reparameterize = None if len(defaults) > 1 else next(iter(defaults), False)  # type: ignore[assignment]
         if validate_args:
             self.assert_valid()
@@ -91,13 +99,24 @@ class Composite(Distribution):
         return Draw(self._nesting.pack(samples), self._nesting.pack(raw_samples), join_parts(terms))
 
     @functools.cached_property
-    def _term_counts(self) -> list[int]:
-        return [part.valid_terms().shape[-1] for part in self._parts]
+    def _flag_counts(self) -> list[int]:
+        return [valid_by_term(part).shape[-1] for part in self._parts]
+
+    def _term_counts(self, draw: Draw) -> list[int]:
+        """How many of the log-prob terms of `draw` belong to each part."""
+        if sum(self._flag_counts) != draw.log_prob_terms.shape[-1]:
+            names = [type(leaf).__name__ for leaf in self.leaves()]
+            raise ValueError(
+                f"Each part's `valid_terms` must have a flag for each of its log-prob terms. "
+                f"Received {sum(self._flag_counts)} flags and {draw.log_prob_terms.shape[-1]} "
+                f"terms from {names}."
+            )
+        return self._flag_counts
 
     def _split_draw(self, draw: Draw) -> list[Draw]:
         samples = self._nesting.unpack(draw.sample, "sample")
         raw_samples = self._nesting.unpack(draw.raw_sample, "raw_sample")
-        terms = tf.split(draw.log_prob_terms, self._term_counts, -1)
+        terms = tf.split(draw.log_prob_terms, self._term_counts(draw), -1)
         return list(map(Draw, samples, raw_samples, terms))
 
     def draw_from(self, noise: Noise, pathwise: bool | None) -> Draw:
@@ -109,7 +128,7 @@ class Composite(Distribution):
         )
 
     def deterministic_draw(self) -> Draw:
-        return self._join_draws([part.deterministic_draw() for part in self._parts])
+        return self._join_draws([greedy_draw(part) for part in self._parts])
 
     def draw_or_greedy(self, noise: Noise, greedy_rows: tf.Tensor) -> Draw:
         return self._join_draws([part.draw_or_greedy(noise, greedy_rows) for part in self._parts])
@@ -118,11 +137,16 @@ class Composite(Distribution):
         return zip(self._parts, self._nesting.unpack(value, name), strict=True)
 
     def score(self, action: Any) -> Draw:
-        return self._join_draws([part.score(x) for part, x in self._zip_parts(action, "action")])
+        return self._join_draws([scored_draw(*pair) for pair in self._zip_parts(action, "action")])
 
     def score_raw(self, raw_sample: Any) -> Draw:
         pairs = self._zip_parts(raw_sample, "raw_sample")
-        return self._join_draws([part.score_raw(raw) for part, raw in pairs])
+        draws = [checked_draw(part.score_raw(raw), part, "score_raw") for part, raw in pairs]
+        return self._join_draws(draws)
+
+    def off_bounds(self, action: Any) -> Any:
+        pairs = self._zip_parts(action, "action")
+        return self._nesting.pack(part.off_bounds(part_action) for part, part_action in pairs)
 
     def _summands(self) -> list[Distribution]:
         """The distributions whose entropies or KLs `_total` combines."""
@@ -132,24 +156,26 @@ class Composite(Distribution):
         return sum(values[1:], values[0])
 
     def entropy(self) -> tf.Tensor:
-        return self._total([part.entropy() for part in self._summands()])
+        return self._total([exact_entropy(part) for part in self._summands()])
 
     def estimate_entropy(self, seed: Seed = None) -> tf.Tensor:
         """The entropy, [...]: exact for the parts where it can be, and from one draw elsewhere."""
         noise = as_noise(seed)
         return self._total(
             [
-                part.entropy() if part.has_exact_entropy else part.estimate_entropy(noise)
+                exact_entropy(part) if part.has_exact_entropy else part.estimate_entropy(noise)
                 for part in self._summands()
             ]
         )
 
-    def _paired_with(self, other: Self) -> Iterable[tuple[Distribution, Distribution]]:
+    def check_comparable(self, other: Self) -> None:
         if self._nesting != other._nesting or len(self._summands()) != len(other._summands()):
             raise ValueError(
                 f"KL needs the same parts in both distributions. Received "
                 f"{self._describe_parts()}, and {other._describe_parts()}."
             )
+
+    def _paired_with(self, other: Self) -> Iterable[tuple[Distribution, Distribution]]:
         return zip(self._summands(), other._summands(), strict=True)
 
     def _describe_parts(self) -> str:
@@ -159,7 +185,7 @@ class Composite(Distribution):
         return self._total([p.kl(q) for p, q in self._paired_with(other)])
 
     def estimate_kl(self, other: Distribution, seed: Seed = None) -> tf.Tensor:
-        noise, pairs = as_noise(seed), self._paired_with(self._same_family(other))
+        noise, pairs = as_noise(seed), self._paired_with(comparable(self, other))
         return self._total([p.estimate_kl(q, noise) for p, q in pairs])
 
     def part_entropies(self) -> Any:
@@ -169,7 +195,7 @@ class Composite(Distribution):
         )
 
     def valid_terms(self) -> tf.Tensor:
-        return join_parts([part.valid_terms() for part in self._parts])
+        return join_parts([valid_by_term(part) for part in self._parts])
 
     def head_outputs(self, draw: Draw) -> dict[str, Any]:
         """The outputs that every part has, and each part's log-prob and entropy, all nested."""
@@ -182,7 +208,7 @@ class Composite(Distribution):
         by_part = [
             part._part_entries(part_draw)
             if isinstance(part, Composite)
-            else {**part.head_outputs(part_draw), "part_log_probs": part_draw.log_prob}
+            else {**own_outputs(part, part_draw), "part_log_probs": part_draw.log_prob}
             for part, part_draw in zip(self._parts, self._split_draw(draw), strict=True)
         ]
         shared = [key for key in by_part[0] if all(key in entries for entries in by_part)]

@@ -8,8 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists.distributions.arguments import check_member_shape
-from tf_policy_dists.distributions.base import Distribution, Draw
+from tf_policy_dists.distributions.base import Distribution, valid_by_term
 from tf_policy_dists.distributions.discrete.categorical import MultiCategorical
+from tf_policy_dists.distributions.draw import Draw
 from tf_policy_dists.distributions.math.numerics import IMPOSSIBLE, choose, is_finite
 from tf_policy_dists.distributions.math.rows import join_parts
 from tf_policy_dists.distributions.structured.composite import Composite
@@ -63,12 +64,13 @@ class Parameterized(Composite):
 
     def _choice_log_probs(self) -> list[tf.Tensor]:
         log_probs = self.choice.log_probs()  # type: ignore[attr-defined]
-        return tf.unstack(choose(~self.choice.valid_terms(), IMPOSSIBLE, log_probs), axis=-1)
+        return tf.unstack(choose(~valid_by_term(self.choice), IMPOSSIBLE, log_probs), axis=-1)
 
     def _join_draws(self, draws: Sequence[Draw]) -> Draw:
         index, actions = draws
-        owners = np.repeat(np.arange(len(self.alternatives)), self._all_alternatives._term_counts)
-        unused = tf.not_equal(index.sample[..., None], owners) | ~self.choice.valid_terms()
+        counts = self._all_alternatives._term_counts(actions)
+        owners = np.repeat(np.arange(len(self.alternatives)), counts)
+        unused = tf.not_equal(index.sample[..., None], owners) | ~valid_by_term(self.choice)
         terms = actions.log_prob_terms
         # NaN parameters show in the log-prob, whichever alternative the row chose.
         has_nan_params = ~self.valid_terms()[..., 1:] & tf.not_equal(terms, terms)
@@ -142,14 +144,14 @@ class Parameterized(Composite):
 
     def valid_terms(self) -> tf.Tensor:
         pairs = zip(self.alternatives, self._choice_log_probs(), strict=True)
-        terms = [part.valid_terms() | (log_p[..., None] <= IMPOSSIBLE) for part, log_p in pairs]
-        return join_parts([self.choice.valid_terms(), *terms])
+        terms = [valid_by_term(part) | (log_p[..., None] <= IMPOSSIBLE) for part, log_p in pairs]
+        return join_parts([valid_by_term(self.choice), *terms])
 
     def to_deterministic(self) -> "Parameterized":
         """A distribution that always picks the greedy index, with `Deterministic` alternatives."""
         is_best = tf.equal(self.choice.deterministic_sample(), np.arange(len(self.alternatives)))
         logits = tf.zeros_like(is_best, self.params.dtype)
-        choice = MultiCategorical(logits, action_mask=is_best & self.choice.valid_terms())
+        choice = MultiCategorical(logits, action_mask=is_best & valid_by_term(self.choice))
         return Parameterized(choice, self._all_alternatives.to_deterministic().parts)
 
     def mean(self) -> Any:
@@ -185,4 +187,9 @@ def check_alternatives(alternatives: Any, choice: Any = None) -> None:
         raise ValueError(
             f"`choice` must be discrete with the branches [{len(alternatives)}], an action for "
             f"each alternative. Received {type(choice).__name__} with the branches {branches}."
+        )
+    if isinstance(choice, Distribution) and not hasattr(choice, "log_probs"):
+        raise TypeError(
+            "`choice` must have a method `log_probs()`, which gives the log-prob of every action "
+            f"as MultiCategorical does. Received {type(choice).__name__}."
         )

@@ -12,7 +12,8 @@ from tf_policy_dists.distributions.arguments import (
     leading_shape,
     uncast_tensor,
 )
-from tf_policy_dists.distributions.base import Distribution, Draw
+from tf_policy_dists.distributions.base import Distribution, comparable, valid_by_term
+from tf_policy_dists.distributions.draw import Draw, exact_entropy, greedy_draw, scored_draw
 from tf_policy_dists.distributions.math.numerics import clamp
 from tf_policy_dists.distributions.random.noise import Noise, Seed
 from tf_policy_dists.specs.action_spaces import ArraySpace
@@ -121,7 +122,7 @@ class Reshaped(Distribution):
         return self._with_member(self.flat.draw(seed=noise, reparameterize=pathwise))
 
     def deterministic_draw(self) -> Draw:
-        return self._with_member(self.flat.deterministic_draw())
+        return self._with_member(greedy_draw(self.flat))
 
     def draw_or_greedy(self, noise: Noise, greedy_rows: tf.Tensor) -> Draw:
         # Select before casting: LiteRT and ONNX have no select op for some of a space's dtypes.
@@ -132,10 +133,21 @@ class Reshaped(Distribution):
 
     def score(self, action: TensorLike) -> Draw:
         action = self._as_member(action)
-        flat = self._format.flatten(action)
+        draw = scored_draw(self.flat, self._as_flat(action))
+        return draw._replace(sample=tf.cast(action, self._format.dtype))
+
+    def off_bounds(self, action: TensorLike) -> tf.Tensor:
+        if not self._format.dtype.is_floating:
+            return action
+        flat = self._as_flat(self._as_member(action))
+        return self._format.unflatten(self.flat.off_bounds(flat))
+
+    def _as_flat(self, member: tf.Tensor) -> tf.Tensor:
+        """The action of `flat` that `member` stands for."""
+        flat = self._format.flatten(member)
         if self._format.dtype.is_floating:
             flat = self._format.back_on_bounds(flat, self.params.dtype)
-        return self.flat.score(flat)._replace(sample=tf.cast(action, self._format.dtype))
+        return flat
 
     def conditional(self, action: TensorLike) -> Distribution:
         """`DependentCategorical.conditional` for a member `action`. The result is zero-based."""
@@ -163,7 +175,7 @@ class Reshaped(Distribution):
             )
 
     def entropy(self) -> tf.Tensor:
-        return self.flat.entropy()
+        return exact_entropy(self.flat)
 
     def estimate_entropy(self, seed: Seed = None) -> tf.Tensor:
         return self.flat.estimate_entropy(seed)
@@ -172,19 +184,17 @@ class Reshaped(Distribution):
         return self.flat.kl(other.flat)
 
     def estimate_kl(self, other: Distribution, seed: Seed = None) -> tf.Tensor:
-        return self.flat.estimate_kl(self._same_family(other).flat, seed)
+        return self.flat.estimate_kl(comparable(self, other).flat, seed)
 
-    def _same_family(self, other: Any) -> Self:
-        other = super()._same_family(other)
+    def check_comparable(self, other: Self) -> None:
         if self._format.space != other._format.space:
             raise ValueError(
                 f"KL needs the same action space in both distributions. Received "
                 f"{self._format.space}, and {other._format.space}."
             )
-        return other
 
     def valid_terms(self) -> tf.Tensor:
-        return self.flat.valid_terms()
+        return valid_by_term(self.flat)
 
     def head_outputs(self, draw: Draw) -> dict[str, Any]:
         return self.flat.head_outputs(draw._replace(sample=self._format.flatten(draw.sample)))

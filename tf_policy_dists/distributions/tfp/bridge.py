@@ -13,12 +13,14 @@ from tf_policy_dists.distributions.arguments import (
     rows_of,
     uncast_tensor,
 )
-from tf_policy_dists.distributions.base import Distribution, Draw
+from tf_policy_dists.distributions.base import Distribution
+from tf_policy_dists.distributions.draw import Draw
 from tf_policy_dists.distributions.math.numerics import IMPOSSIBLE, choose, is_finite
+from tf_policy_dists.distributions.off_bounds import off_ends, off_faces
 from tf_policy_dists.distributions.random.noise import Noise
 from tf_policy_dists.distributions.tfp import recipe as tfp_recipe
 from tf_policy_dists.distributions.tfp.sampling import MedianNoise, RowSampler, draw_by_inversion
-from tf_policy_dists.distributions.tfp.support import in_image
+from tf_policy_dists.distributions.tfp.support import in_image, open_bounds
 
 # The log-prob where a density is infinite, as at 0 for a Gamma(0.01), to which draws can round.
 # It is that of all the probability lying within float32's smallest number.
@@ -263,8 +265,7 @@ class TfpDistribution(Distribution):
             )
         return self._or_nan((self._raw_dist if self._family.has_raw_mass else self._dist).entropy())
 
-    def _same_family(self, other: Any) -> Self:
-        other = super()._same_family(other)
+    def check_comparable(self, other: Self) -> None:
         ours, theirs = self._family, other._family
         if (ours.name, ours.shape) != (theirs.name, theirs.shape):
             raise TypeError(
@@ -273,7 +274,6 @@ class TfpDistribution(Distribution):
             )
         if ours.fixed_bijector != theirs.fixed_bijector:
             raise ValueError("KL needs the same bijector, and so bounds, in both distributions.")
-        return other
 
     def kl_formula(self, other: Self) -> tf.Tensor:
         try:  # A bijector that both share cancels out.
@@ -286,6 +286,13 @@ class TfpDistribution(Distribution):
 
     def valid_terms(self) -> tf.Tensor:
         return self._valid
+
+    def off_bounds(self, action: TensorLike) -> tf.Tensor:
+        if not self._dist.dtype.is_floating:
+            return action
+        action, _ = self._as_value(action, "action", self._dist, self._family.shape)
+        bounds = open_bounds(self._dist, action.dtype)
+        return off_faces(action) if bounds is None else off_ends(action, *bounds)
 
     def mean(self) -> tf.Tensor:
         return self._dist.mean()

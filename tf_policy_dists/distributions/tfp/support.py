@@ -1,25 +1,32 @@
-"""Gives TensorFlow Probability's families probability 0 outside their support.
+"""The supports of TensorFlow Probability's families: what lies in them, and where they end.
 
-TFP evaluates a family's formula at any value, so an exponential has a density at -5. The check
-belongs to each family and not to the whole action, because the components of a mixture can have
-different supports.
+TFP evaluates a family's formula at any value, so an exponential has a density at -5.
+`within_support` corrects that for each family and not for the whole action, because the components
+of a mixture can have different supports. `open_bounds` finds the ends that cloning must avoid.
 """
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tf_policy_dists.distributions.math import simplex
 from tf_policy_dists.distributions.math.numerics import choose, is_finite
 
-# How far rounding may take a sum from 1, or a bijector's inverse from the true value.
-_SUM_SLACK, _INVERSE_SLACK = 1e-4, 1e-3
+# How far rounding may take a matrix's entry, or a bijector's inverse, from its true value.
+_MATRIX_SLACK, _INVERSE_SLACK = 1e-4, 1e-3
 
-_SIMPLEX = {"Dirichlet", "FlatDirichlet", "RelaxedOneHotCategorical", "ExpRelaxedOneHotCategorical"}
+_SIMPLEX = {"Dirichlet", "FlatDirichlet", "RelaxedOneHotCategorical"}
+_LOG_SIMPLEX = {"ExpRelaxedOneHotCategorical"}
 _SPHERE = {"PowerSpherical", "SphericalUniform", "VonMisesFisher"}
 _MATRIX = {"CholeskyLKJ", "LKJ", "WishartTriL"}
+# These families have a finite density on their bounds, so cloning needn't move an action off them.
+_CLOSED_FAMILIES = {
+    *("Uniform", "TruncatedNormal", "TruncatedCauchy", "VonMises", "Pareto", "GeneralizedPareto"),
+    *("Exponential", "HalfNormal", "HalfCauchy", "HalfStudentT", "ContinuousBernoulli"),
+}
 
 # The lowest and the highest entry of each family of integers.
 _INTEGER_RANGES: dict[str, Callable[[Any], tuple[Any, Any]]] = {
@@ -38,10 +45,23 @@ _INTEGER_RANGES: dict[str, Callable[[Any], tuple[Any, Any]]] = {
     for name in names.split()
 }
 
+# The lowest and the highest value of each entry; or None for shares that sum to 1.
+Bounds = tuple[Any, Any] | None
 
-# For values [..., *event]: bool [...], true in the support; the values, with rounding error
-# removed; and a stand-in for the others, at which the family's formula has a finite gradient.
-_Checked = tuple[tf.Tensor, tf.Tensor, Any]
+
+class _Checked(NamedTuple):
+    """The result of checking values [..., *event] against a family's support.
+
+    Attributes:
+        inside: Bool [...], true for a value in the support.
+        value: The values, with rounding error removed.
+        stand_in: A point at which the family's formula has a finite gradient. It is scored in
+            place of each value outside the support.
+    """
+
+    inside: tf.Tensor
+    value: tf.Tensor
+    stand_in: Any
 
 
 def within_support(family: type, arguments: dict[str, Any], is_transformed: bool) -> Any:
@@ -56,11 +76,11 @@ def within_support(family: type, arguments: dict[str, Any], is_transformed: bool
         check = _in_image
     elif name in _INTEGER_RANGES:
         check = functools.partial(_in_integers, slack=_INVERSE_SLACK * is_transformed)
-    elif name in _SIMPLEX | _SPHERE:
+    elif name in _SIMPLEX | _LOG_SIMPLEX | _SPHERE:
         check = _on_surface
     elif name in _MATRIX:
         check = _in_matrices
-    elif "distribution" not in arguments and _has_interval(plain):
+    elif "distribution" not in arguments and _onto_interval(plain) is not None:
         check = _in_interval
     else:
         return plain  # It takes any real numbers, or leaves the scoring to the families inside it.
@@ -105,20 +125,23 @@ def _all_of_event(flags: tf.Tensor, rank: int) -> tf.Tensor:
     return tf.reduce_all(flags, list(range(-rank, 0)))
 
 
-def _has_interval(dist: Any) -> bool:
-    """Whether TFP maps the real line onto the support of `dist` with more than the identity."""
+def _onto_interval(dist: Any) -> Any:
+    """TFP's bijector from the real line onto the support of a scalar `dist`; None if unbounded."""
     import tensorflow_probability as tfp
 
     if dist.event_shape.rank != 0 or isinstance(dist, tfp.distributions.Deterministic):
-        return False
-    onto = dist.experimental_default_event_space_bijector()
-    return onto is not None and not isinstance(onto, tfp.bijectors.Identity)
+        return None
+    try:
+        onto = dist.experimental_default_event_space_bijector()
+    except NotImplementedError:
+        return None
+    return None if isinstance(onto, tfp.bijectors.Identity) else onto
 
 
 def _in_interval(dist: Any, value: tf.Tensor) -> _Checked:
-    onto = dist.experimental_default_event_space_bijector()
+    onto = _onto_interval(dist)
     inside = is_finite(value) & ~tf.math.is_nan(onto.inverse(value))
-    return inside, value, onto.forward(tf.zeros((), value.dtype))
+    return _Checked(inside, value, onto.forward(tf.zeros((), value.dtype)))
 
 
 def _in_integers(dist: Any, value: tf.Tensor, slack: float) -> _Checked:
@@ -133,7 +156,7 @@ def _in_integers(dist: Any, value: tf.Tensor, slack: float) -> _Checked:
     if name == "PlackettLuce":
         items = tf.range(whole.shape[-1], dtype=tf.float64)
         inside &= tf.reduce_all(tf.reduce_any(tf.equal(whole[..., None], items), -2), -1)
-    return inside, tf.cast(whole, value.dtype), int(name == "Zipf")
+    return _Checked(inside, tf.cast(whole, value.dtype), int(name == "Zipf"))
 
 
 def _on_surface(dist: Any, value: tf.Tensor) -> _Checked:
@@ -141,12 +164,11 @@ def _on_surface(dist: Any, value: tf.Tensor) -> _Checked:
     name, share = type(dist).__name__, 1 / value.shape[-1]
     if name in _SPHERE:
         shares, centre = tf.square(value), math.sqrt(share)
-    elif name == "ExpRelaxedOneHotCategorical":
+    elif name in _LOG_SIMPLEX:
         shares, centre = tf.exp(value), math.log(share)
     else:
         shares, centre = value, share
-    sums_to_one = tf.abs(tf.reduce_sum(shares, -1) - 1) <= _SUM_SLACK
-    return sums_to_one & tf.reduce_all(shares >= 0, -1), value, centre
+    return _Checked(simplex.contains(shares)[..., 0], value, centre)
 
 
 def _in_matrices(dist: Any, value: tf.Tensor) -> _Checked:
@@ -159,18 +181,20 @@ def _in_matrices(dist: Any, value: tf.Tensor) -> _Checked:
         inside &= tf.reduce_all(tf.linalg.diag_part(matrix) > 0, -1)
         matrix = tf.matmul(matrix, matrix, transpose_b=True)
     else:
-        inside &= _all_of_event(_is_near(tf.linalg.matrix_transpose(matrix), matrix, _SUM_SLACK), 2)
+        inside &= _all_of_event(
+            _is_near(tf.linalg.matrix_transpose(matrix), matrix, _MATRIX_SLACK), 2
+        )
         inside &= tf.linalg.eigvalsh(matrix)[..., 0] > 0
     if name != "WishartTriL":
-        inside &= tf.reduce_all(tf.abs(tf.linalg.diag_part(matrix) - 1) <= _SUM_SLACK, -1)
-    return inside, value, identity
+        inside &= tf.reduce_all(tf.abs(tf.linalg.diag_part(matrix) - 1) <= _MATRIX_SLACK, -1)
+    return _Checked(inside, value, identity)
 
 
 def _in_image(dist: Any, value: tf.Tensor) -> _Checked:
     inside = _all_of_event(in_image(dist.bijector, value), dist.event_shape.rank)
     # Also in the domain of a logarithm, and of the inverse of a sigmoid.
     halves = tf.fill(dist.distribution.event_shape, tf.cast(0.5, dist.distribution.dtype))
-    return inside, value, dist.bijector.forward(halves)
+    return _Checked(inside, value, dist.bijector.forward(halves))
 
 
 def in_image(bijector: Any, value: tf.Tensor) -> tf.Tensor:
@@ -186,3 +210,76 @@ def in_image(bijector: Any, value: tf.Tensor) -> tf.Tensor:
 
 def _is_near(value: tf.Tensor, target: tf.Tensor, slack: float) -> tf.Tensor:
     return is_finite(target) & (tf.abs(value - target) <= slack * tf.maximum(tf.abs(target), 1))
+
+
+def open_bounds(dist: Any, dtype: tf.DType, all_open: bool = False) -> Bounds:
+    """The bounds of `dist` on which its density is 0 or infinite. They broadcast against a draw.
+
+    A side with no such bound is infinite. With `all_open`, every bound counts.
+    """
+    from tensorflow_probability import distributions as tfd
+
+    event = dist.event_shape
+    infinite = tf.fill(event, tf.constant(math.inf, dtype))
+    if isinstance(dist, tfd.Independent | tfd.Sample):
+        bounds = open_bounds(dist.distribution, dtype, all_open)
+        if bounds and isinstance(dist, tfd.Sample):
+            inner_rank = dist.distribution.event_shape.rank
+            new_axes = (..., *[None] * (event.rank - inner_rank), *[slice(None)] * inner_rank)
+            bounds = bounds[0][new_axes], bounds[1][new_axes]
+    elif isinstance(dist, tfd.MixtureSameFamily):
+        bounds = open_bounds(dist.components_distribution, dtype, all_open)
+        if bounds:
+            low, high = (end + tf.zeros([1, *event], dtype) for end in bounds)
+            bounds = tf.reduce_min(low, -1 - event.rank), tf.reduce_max(high, -1 - event.rank)
+    elif isinstance(dist, tfd.Mixture):
+        # A bound where one component's density is finite may be where another's is infinite.
+        all_open |= any(type(x).__name__ not in _CLOSED_FAMILIES for x in dist.components)
+        parts = [open_bounds(component, dtype, all_open) for component in dist.components]
+        if not all(parts):
+            return None
+        lows, highs = zip(*filter(None, parts), strict=True)
+        bounds = functools.reduce(tf.minimum, lows), functools.reduce(tf.maximum, highs)
+    elif isinstance(dist, tfd.Blockwise):
+        ends = zip(*(_flat_bounds(part, dtype) for part in dist.distributions), strict=True)
+        low, high = (tf.concat(parts, -1) for parts in ends)
+        bounds = low, high
+    elif type(dist) is tfd.TransformedDistribution:
+        inner = open_bounds(dist.distribution, dtype, all_open)
+        bounds = _image(dist.bijector, *inner) if inner else (-infinite, infinite)
+    else:
+        bounds = -infinite, infinite
+        if type(dist).__name__ in _SIMPLEX:
+            return None
+        is_open = all_open or type(dist).__name__ not in _CLOSED_FAMILIES
+        if is_open and (onto := _onto_interval(dist)) is not None:
+            bounds = _image(onto, *bounds)
+    return bounds and (bounds[0] + tf.zeros(event, dtype), bounds[1] + tf.zeros(event, dtype))
+
+
+def _flat_bounds(dist: Any, dtype: tf.DType) -> list[tf.Tensor]:
+    """The open bounds of one part of a `Blockwise`, each [..., its size]."""
+    rows, event = dist.batch_shape_tensor(), dist.event_shape_tensor()
+    zeros = tf.zeros(tf.concat([rows, event], 0), dtype)
+    bounds = open_bounds(dist, dtype) or (-math.inf, math.inf)
+    return [tf.reshape(end + zeros, tf.concat([rows, [-1]], 0)) for end in bounds]
+
+
+def _image(bijector: Any, low: tf.Tensor, high: tf.Tensor) -> Bounds:
+    """The bounds that `bijector` maps `low` and `high` to."""
+    from tensorflow_probability import bijectors as tfb
+
+    if isinstance(bijector, tfb.SoftmaxCentered | tfb.IteratedSigmoidCentered):
+        return None
+    if isinstance(bijector, tfb.Chain):
+        bounds: Bounds = low, high
+        for step in reversed(bijector.bijectors):
+            bounds = bounds and _image(step, *bounds)
+        return bounds
+    one, other = bijector.forward(low), bijector.forward(high)
+    # A matrix product of infinities is NaN, and leaves the entry unbounded.
+    is_unbounded = tf.math.is_nan(one) | tf.math.is_nan(other)
+    return (
+        choose(is_unbounded, -math.inf, tf.minimum(one, other)),
+        choose(is_unbounded, math.inf, tf.maximum(one, other)),
+    )

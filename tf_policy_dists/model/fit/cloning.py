@@ -12,7 +12,6 @@ import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists.distributions.math.numerics import IMPOSSIBLE, keep_where
-from tf_policy_dists.distributions.off_bounds import off_bounds
 from tf_policy_dists.layers.interception import HeadCall, intercept_heads
 from tf_policy_dists.losses import cloning_loss
 from tf_policy_dists.model.contract import Contract, ModelRun
@@ -24,7 +23,7 @@ def scoring_off_bounds() -> contextlib.AbstractContextManager[Any]:
     """Makes each head move a `given_action` slightly inside any bound that it can't reach."""
 
     def move(call: HeadCall) -> HeadCall:
-        moved = off_bounds(call.distribution, call.given_action)
+        moved = call.distribution.off_bounds(call.given_action)
         return dataclasses.replace(call, given_action=moved)
 
     return intercept_heads(move)
