@@ -50,7 +50,7 @@ def float_tensor(value: TensorLike, name: str, dtype: tf.DType | None = None) ->
 
 
 def uncast_tensor(value: TensorLike, dtype: tf.DType) -> tf.Tensor:
-    """An array in its own dtype, since a cast could round it; Python's numbers in `dtype`."""
+    """`value` as a tensor. An array keeps its dtype, unrounded; Python's numbers get `dtype`."""
     return tf.convert_to_tensor(value, dtype_hint=None if hasattr(value, "dtype") else dtype)
 
 
@@ -93,7 +93,8 @@ def rows_of(tensor: tf.Tensor, like: tf.Tensor, name: str, member_rank: int = 1)
     """
     count, rows = tensor.shape.rank - member_rank, like.shape[:-1]
     own = tensor.shape.as_list()[:count]
-    # Fixed sizes that match the last axes, as with a row for each agent, can't be an open batch's.
+    # If the batch size is unknown, fixed sizes that match the last axes, such as one row for each
+    # agent, can't be meant as the batch axis. They are accepted with no check at run time.
     fits_last_axes = None not in own and own == rows.as_list()[-count:]
     if 0 < count < rows.rank and not (fits_last_axes and rows[0] is None):
         message = (
@@ -107,7 +108,7 @@ def rows_of(tensor: tf.Tensor, like: tf.Tensor, name: str, member_rank: int = 1)
             is_one = tf.equal(own, 1)
             is_clear = tf.reduce_all(is_one) | tf.reduce_any(~is_one & tf.not_equal(own, first))
             with tf.control_dependencies([tf.debugging.Assert(is_clear, [message])]):
-                # XLA drops assertions, but it can't reshape to more entries than there are.
+                # XLA drops assertions. To fail there too, unclear rows ask for an impossible shape.
                 shape = tf.shape(tensor) + tf.cast(~is_clear, tf.int32)
                 checked = tf.reshape(tensor, shape, name="give_it_every_leading_axis")
             tensor = tf.ensure_shape(checked, tensor.shape)
@@ -128,7 +129,7 @@ def check_member_shape(
         raise ValueError(
             f"`{name}` must end in the shape of one action, {member}. Received shape {shape}."
         )
-    # Broadcasting a column against the rows would score every action in every row.
+    # Scalar actions given as a column, [B, 1], would broadcast against the rows [B] to [B, B].
     if not member and rows[-1:] not in ([], [1]) and shape.as_list() == [*rows, 1]:
         raise ValueError(
             f"`{name}` must hold one scalar for each row, in shape {tuple(rows)}. Received "
@@ -210,7 +211,7 @@ def parameter_pair(
 
 
 def split_params(params: TensorLike, layout: str) -> tuple[tf.Tensor, tf.Tensor]:
-    """The halves of `params` [..., 2A], which `layout` names."""
+    """The two halves of `params` [..., 2A]. `layout` says what they hold, for the error."""
     params = float_tensor(params, "params")
     if params.shape[-1] is None or params.shape[-1] % 2:
         raise ValueError(

@@ -94,7 +94,7 @@ def entropy_coefficient_loss(
     entropy, target = as_constant(entropy, dtype), as_constant(target_entropy, dtype)
     if target.shape not in ([], log_coefficient.shape):
         entropy, target = same_shape(entropy=entropy, target_entropy=target)
-    # Checked before the subtraction, which could broadcast the entropy to the right width.
+    # Check the entropy's width now: subtracting the target could broadcast a wrong one and hide it.
     entropy = _with_parts(entropy, log_coefficient, "log_coefficient")
     return _weighted_sum(log_coefficient, entropy - target, "log_coefficient")
 

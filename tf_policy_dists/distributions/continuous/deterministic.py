@@ -31,7 +31,8 @@ from tf_policy_dists.distributions.math.squash import Squash
 from tf_policy_dists.distributions.random.noise import Noise
 from tf_policy_dists.specs.numbers import python_number
 
-# The same weights give slightly different floats in eager mode, under XLA and in an export.
+# How far a scored action may lie from the greedy one. The same weights give slightly different
+# floats in eager mode, under XLA and in an export.
 _TOLERANCE = 1e-4
 
 
@@ -56,6 +57,7 @@ def check_noise(noise_sigma: TensorLike, noise_clip: TensorLike = None) -> None:
 
 
 def _zero_or(value: float, is_zero: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """0 where `is_zero` holds, and `value` elsewhere."""
     return tf.where(is_zero, tf.zeros((), dtype), tf.constant(value, dtype))
 
 
@@ -142,7 +144,7 @@ class Deterministic(Distribution):
 
     def draw_from(self, noise: Noise, pathwise: bool) -> Draw:
         if self._noise_sigma is None:
-            # An empty request for noise gives the leading shape, with any axes for several draws.
+            # No noise is needed, but a request of width 0 reveals any axes for several draws.
             rows = leading_shape(noise.uniform(self.params, 0))
             if len(rows) < self.params.shape.rank:
                 return self._from_raw(self._greedy, self._zero_terms, pathwise)

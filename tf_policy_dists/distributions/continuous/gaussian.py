@@ -99,7 +99,10 @@ class Gaussian(Distribution):
         return valid if self._squash.is_static else valid & self._squash.ordered
 
     def _elementwise(self, method: Callable[..., Any], *tensors: tf.Tensor) -> Any:
-        """`method(self, *tensors)`, in the faster layout. It must treat each entry separately."""
+        """`method(self, *tensors)`, run on transposed tensors if the batch is large.
+
+        `method` must therefore be elementwise: it can't assume which axis holds the dimensions.
+        """
         if not (self._squash.is_static and large_batches.transposes_vectors(self.mu, *tensors)):
             return method(self, *tensors)
 
@@ -123,8 +126,9 @@ class Gaussian(Distribution):
     def _transform(self, noise: tf.Tensor, pathwise: bool) -> Draw:
         sigma = tf.exp(self.log_sigma)
         if not pathwise:
-            # (raw - mu) / sigma with raw held fixed, arranged so that a tiny offset isn't lost.
-            # Past the limit, a float32 log-sigma of ±85, only the value is right, not its gradient.
+            # Give `noise` the gradient of (raw - mu) / sigma with raw held fixed, and keep its
+            # value: computing raw - mu would round it away when sigma is tiny. `limit` prevents
+            # overflow. Beyond it (a float32 log-sigma of ±85) the gradient is no longer exact.
             limit = float(np.finfo(sigma.dtype.as_numpy_dtype).max) / 32
             unit = clamp(sigma, 1 / limit, limit)
             noise = (tf.stop_gradient(self.mu) - self.mu + tf.stop_gradient(unit * noise)) / unit

@@ -64,8 +64,8 @@ class Block:
     def first_except(self, excluded: tf.Tensor) -> tf.Tensor:
         """The index of each branch's first action that isn't `excluded`, or 0 if all are.
 
-        Callers must not negate a comparison instead: graph rewrites turn not(a < b) into a >= b,
-        which differs at NaN.
+        It takes the excluded actions so that callers needn't negate a comparison: graph rewrites
+        turn not(a < b) into a >= b, which differs at NaN.
         """
         countdown = self.max(tf.where(excluded, 0, self.width - self.actions))
         return tf.where(countdown > 0, self.width - countdown, 0)
@@ -88,7 +88,7 @@ class Arrangement:
     """Which column of a tensor [..., X] each cell of some blocks holds.
 
     Args:
-        blocks: The transposed blocks come last.
+        blocks: The blocks, with the transposed ones last.
         columns: For each block, [k, w] or [k, 1]. Together they cover all X columns.
     """
 
@@ -96,7 +96,8 @@ class Arrangement:
         pairs = list(zip(blocks, columns, strict=True))
         self._plain = [each for block, each in pairs if not block.is_transposed]
         self._transposed = [each.T for block, each in pairs if block.is_transposed]
-        # The transposed blocks form one group, and so share one op. Each other block is a group.
+        # Columns move in groups. The transposed blocks form one group, so that a single transpose
+        # serves them all. Every other block is a group by itself.
         groups = [each.ravel() for each in self._plain]
         if self._transposed:
             groups.append(np.concatenate([each.ravel() for each in self._transposed]))
@@ -107,7 +108,8 @@ class Arrangement:
             _, cells, places = np.unique(group, return_index=True, return_inverse=True)
             self._cell_of_column.append(cells)
             self._column_of_cell.append(places)
-        # A run is a stretch of columns of one group.
+        # A run is a stretch of neighbouring columns that belong to the same group. Runs are moved
+        # by splitting and concatenating, and only the order within a group needs a gather.
         starts = np.flatnonzero(np.diff(owner, prepend=-1))
         self._run_sizes = np.diff(starts, append=len(owner))
         self._runs = [np.flatnonzero(owner[starts] == index) for index in range(len(groups))]
@@ -171,6 +173,6 @@ def _split(tensor: tf.Tensor, sizes: Sequence[int] | np.ndarray, axis: int) -> l
 def _reorder(matrix: tf.Tensor, order: np.ndarray, axis: int) -> tf.Tensor:
     if np.array_equal(order, np.arange(matrix.shape[axis])):
         return matrix
-    if axis == 0:  # A gather on the first axis has a sparse gradient.
+    if axis == 0:  # A gather on axis 0 has a slow, sparse gradient, so put an axis in front.
         return tf.reshape(tf.gather(tf.expand_dims(matrix, 0), order, axis=1), [len(order), -1])
     return tf.gather(matrix, order, axis=axis)

@@ -58,8 +58,8 @@ class Branches:
     ) -> list[tf.Tensor]:
         """Like `split`, with -inf as the padding, and +inf replaced by the largest float.
 
-        `masked_logits` is `logits` with -inf where not `allowed`. The caller must make the
-        gradient 0 at -inf.
+        `masked_logits` is `logits` with -inf where not `allowed`. For a large batch the gradient
+        isn't masked here, so the caller's gradient must be 0 wherever a logit is -inf.
         """
         return large_batches.split_logits(
             self._split_logits, self.join, masked_logits, logits, allowed
@@ -123,5 +123,5 @@ branch_layout = functools.lru_cache(maxsize=256)(Branches)
 
 
 def softmax_layout(sizes: tuple[int, ...], logits: tf.Tensor) -> Branches:
-    """The faster layout for `logits`. For one branch, only a large batch repays a transpose."""
+    """The layout for `logits`: transposed, unless there is one branch and the batch is small."""
     return branch_layout(sizes, len(sizes) > 1 or large_batches.has_many_rows(logits))

@@ -252,9 +252,11 @@ class MultiCategorical(Distribution):
 
 
 def _has_more_rows(tensor: tf.Tensor, than: tf.Tensor) -> bool:
+    """Whether broadcasting against the rows of `tensor` may enlarge those of `than`."""
     if tensor.shape.rank > than.shape.rank:
         return True
-    # An unknown size may turn out to be 1. With a single leading axis, the blocks broadcast anyway.
+    # An unknown size of `than` may turn out to be 1, and then need broadcasting. With a single
+    # leading axis that can be ignored, because the blocks' own ops broadcast along it.
     stretchable = (1, None) if than.shape.rank > 2 else (1,)
     pairs = zip(reversed(tensor.shape[:-1]), reversed(than.shape[:-1]), strict=False)
     return any(other in stretchable and size != 1 for size, other in pairs)

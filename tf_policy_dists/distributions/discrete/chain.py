@@ -37,7 +37,7 @@ class Chain(Distribution):
     def __init__(self, sizes: Sequence[int], logits: tf.Tensor) -> None:
         self._sizes = tuple(sizes)
         self._logits = logits
-        # `all` stops at the first large count: the full product for a long ranking is slow.
+        # Stop multiplying the sizes once they pass the limit: a long ranking's product is huge.
         counts = itertools.accumulate(sizes, operator.mul)
         self.has_exact_entropy = len(sizes) == 1 or all(n <= MAX_ENUMERATED for n in counts)
 
@@ -46,7 +46,7 @@ class Chain(Distribution):
         """Step j's logits [..., size], -inf where masked, after the actions `earlier` [..., j]."""
 
     def _as_indices(self, action: TensorLike, meaning: str) -> tuple[tf.Tensor, tf.Tensor]:
-        """`action` broadcast to every row: as int64, and as int32 with -1 where it doesn't fit."""
+        """`action` broadcast to every row: as int64, and as int32 with -1 for what is no index."""
         action = with_width(tf.convert_to_tensor(action), len(self._sizes), "action", meaning)
         action = rows_of(action, self._logits, "action")
         sample = tf.cast(action, tf.int64) + tf.zeros([*leading_shape(self._logits), 1], tf.int64)

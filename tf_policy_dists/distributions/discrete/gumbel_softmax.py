@@ -67,7 +67,8 @@ class GumbelSoftmax(MultiCategorical):
         check_temperature(temperature)
         logits = float_tensor(logits, "logits")
         self.temperature = scalar_like(temperature, logits)
-        # The action's own temperature is 1. This one is out of range whenever the relaxation's is.
+        # The categorical action has a temperature of 1. If the relaxation's temperature is out of
+        # range, the base class gets 0 instead, which makes every row invalid.
         is_usable = (self.temperature > 0) & (self.temperature < math.inf)
         one_or_zero = tf.cast(is_usable, logits.dtype)
         super().__init__(logits, branches, action_mask, one_or_zero, validate_args)

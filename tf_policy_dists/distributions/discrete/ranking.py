@@ -164,7 +164,8 @@ def _narrow_gaps(logits: tf.Tensor, top_k: int) -> tf.Tensor:
 
 def _unlisted_denominator(logits: tf.Tensor, is_listed: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """For items not in the slate: the largest logit, and sum(exp(logit - largest)), [..., 1]."""
-    # +inf counts as the largest float. Counting the infinities needs less memory than clipping.
+    # A logit of +inf stands for the largest float. Counting such logits needs less memory than a
+    # clipped copy of them all.
     is_infinite = tf.equal(logits, math.inf) & ~is_listed
     infinities = tf.reduce_sum(tf.cast(is_infinite, logits.dtype), -1, keepdims=True)
     unlisted = choose(is_listed | is_infinite, -math.inf, logits)

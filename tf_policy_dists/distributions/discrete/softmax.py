@@ -36,7 +36,8 @@ class BlockSoftmax:
         self._impossible = self._shifted <= IMPOSSIBLE
         self._weights = tf.exp(self._shifted)
         total = block.sum(self._weights)
-        # This is `total > 0`. A graph would rewrite its negation as `total <= 0`, and so miss NaN.
+        # This means `total > 0`, since a total is 0 or at least 1. Written that way, a caller's
+        # `~valid` would be rewritten in a graph as `total <= 0`, which is false at NaN.
         self.valid = tf.equal(tf.maximum(total, 0.5), total)
         self._empty = tf.equal(total, 0)
         # The peak's weight is 1, so this changes only the total of an empty branch.
@@ -91,7 +92,7 @@ class BlockSoftmax:
         flat = [reshape_rows(uniform, [1]) for uniform in uniforms[:depth]]
         action = _search(reshape_rows(weights, [block.width]), flat)
         action = reshape_rows(action, self._total.shape[1:])
-        # Padding has no weight, unless it copied a NaN from the branch's last action.
+        # A padding cell can be drawn if it copied a NaN from its branch's last action. Map it back.
         return tf.minimum(action, block.actions_in_range[:, -1:]) if block.padding.any() else action
 
     def draw_stateful(self, noise: StatefulNoise) -> tf.Tensor:

@@ -12,7 +12,10 @@ from tf_policy_dists.distributions.math.numerics import HALF_LOG_TWO_PI, clamp, 
 
 @functools.cache
 def _tail_polynomial(dtype: tf.DType) -> list[np.floating]:
-    """Fits log(Phi(-x) / t) + x^2 / 2, which is smooth in t = 3 / (3 + x), over 2 t - 1."""
+    """The coefficients of a polynomial in 2 t - 1 that approximates log(Phi(-x) / t) + x^2 / 2.
+
+    Here t = 3 / (3 + x) maps x >= 0 onto (0, 1], where that function is smooth.
+    """
 
     def exact(position: float) -> float:
         t = (position + 1) / 2

@@ -1,9 +1,9 @@
 """Faster memory layouts and gradients for a large batch whose size is known when it is traced.
 
 This is the only module that looks at the batch size. It holds no formula: each function takes the
-plain computation, and gives the same values. A small, open or eager batch just runs that
-computation, which has fewer ops. The layouts are tuned for XLA on a CPU, which vectorises only the
-innermost loop, and never fuses across a concatenation of long rows.
+plain computation, and gives the same values. A batch that is small, of unknown size or eager just
+runs that computation, which has fewer ops. The layouts are tuned for XLA on a CPU, which vectorises
+only the innermost loop, and never fuses across a concatenation of long rows.
 """
 
 from collections.abc import Callable, Sequence
@@ -45,7 +45,8 @@ def dense(
     is_tall = _is_large(features) and features.shape[:-1].num_elements() >= width
     if bias is None or not (is_tall and (rows_innermost or size <= NARROW)):
         return plain()
-    # Transposing the bias too stops XLA from folding the transpose back into the product.
+    # XLA would fold a transpose of the kernel alone back into the product. Joining the bias to the
+    # kernel first prevents that.
     kernel, bias = tf.split(tf.transpose(tf.concat([kernel, bias[None]], 0)), [width, 1], 1)
     kernel, rows = tf.cast(kernel, features.dtype), tf.reshape(features, [-1, width])
     if rows_innermost:
@@ -62,7 +63,13 @@ def split_logits(
     logits: tf.Tensor,
     allowed: tf.Tensor | None,
 ) -> list[tf.Tensor]:
-    """`split(masked_logits, None)`, which equals `split(logits, allowed)`. `join` undoes it."""
+    """Cuts the logits into blocks, with -inf where an action is masked.
+
+    Args:
+        split: Cuts logits into blocks, and applies a mask unless that is None.
+        join: The inverse of `split`, used for the gradient.
+        masked_logits: `logits`, with -inf where `allowed` is false.
+    """
     if not _is_large(masked_logits):
         return split(masked_logits, None)
     # Masking after the split lets the transpose of the logits cancel the one in `dense`.
@@ -108,9 +115,9 @@ def transposes_vectors(first: tf.Tensor, *others: tf.Tensor) -> bool:
 
 
 def on_transposes(function: Callable[..., Any], *tensors: tf.Tensor) -> Any:
-    """Calls `function` with each of `tensors` [..., A] as [A, rows], and turns its results back.
+    """Calls `function` with each of `tensors` [..., A] as [A, rows], and transposes results back.
 
-    From one such call to the next, and from `dense`, the compiler drops the transposes.
+    The compiler cancels the transposes between two such calls, or between `dense` and a call.
     """
     rows = tensors[0].shape[:-1]
     results = function(*(tf.transpose(tf.reshape(x, [-1, x.shape[-1]])) for x in tensors))
@@ -135,7 +142,10 @@ def elementwise(
     first: tf.Tensor,
     second: tf.Tensor,
 ) -> tf.Tensor:
-    """The value from a costly `formula`, which also returns its derivative in each argument."""
+    """The value of `formula(first, second)`, which returns a value and its two derivatives.
+
+    A large batch uses those derivatives as its gradient, in place of automatic differentiation.
+    """
     is_transposed = tf.is_symbolic_tensor(first) and (first.shape[-1] or 0) >= _MANY_ROWS
     has_one_shape = first.shape.is_fully_defined() and first.shape == second.shape
     if not (has_one_shape and (is_transposed or _is_large(first))):

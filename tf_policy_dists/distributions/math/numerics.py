@@ -36,7 +36,8 @@ def is_finite(x: tf.Tensor) -> tf.Tensor:
 
 
 def _magnitude(x: tf.Tensor) -> tf.Tensor:
-    # Unlike `tf.abs`, this has a gradient of 1 at 0, which keeps its callers' derivatives right.
+    # |x|, with a gradient of 1 at 0. With the 0 that `tf.abs` has there, the derivative of
+    # `softplus` at 0 would be 1 instead of 1/2.
     return tf.maximum(x, -x)
 
 
@@ -102,7 +103,7 @@ def with_gradient(
         value, kept = forward(*inputs)
         if tf.executing_eagerly():
             return value, lambda *upstream: gradient(*kept, *upstream)
-        held = [weakref.ref(tensor) for tensor in kept]  # Their graph keeps them alive.
+        held = [weakref.ref(tensor) for tensor in kept]  # The graph owns these tensors.
         return value, lambda *upstream: gradient(*(each() for each in held), *upstream)
 
     return function(*inputs)

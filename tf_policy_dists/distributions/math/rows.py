@@ -20,7 +20,7 @@ def join_parts(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
 
 
 def as_index(sample: tf.Tensor, given: tf.Tensor) -> tf.Tensor:
-    """The int64 `sample` as int32, with -1 where that isn't the value that was `given`."""
+    """`sample`, the int64 cast of `given`, as int32. A fraction or an overflow becomes -1."""
     index = tf.cast(sample, tf.int32)
     return tf.where(tf.equal(tf.cast(index, given.dtype), given), index, -1)
 

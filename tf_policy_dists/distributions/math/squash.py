@@ -72,14 +72,15 @@ class Squash:
         has_low, has_high = self.low > -math.inf, self.high < math.inf
         self._two_sided, self._one_sided = has_low & has_high, has_low ^ has_high
 
-        # With placeholder bounds, the formulas that a dimension doesn't use have finite gradients.
+        # Every formula runs on every dimension before `tf.where` picks one. Infinite bounds become
+        # 0 here, so that the unused formulas don't make the gradient NaN.
         low, high = where(has_low, self.low, zero), where(has_high, self.high, zero)
         self._finite_low, self._finite_high = low, high
         self._centre = low / 2 + high / 2
         self._half_range = where(self._two_sided & ~self.fixed, high / 2 - low / 2, one)
         self._edge = where(has_low, low, high)
         self._inward = where(has_low, one, -one)
-        self._clamp = np.finfo(dtype).epsneg
+        self._smallest_gap = np.finfo(dtype).epsneg
 
     def transposed(self) -> "Squash":
         """This map for raw values [A, rows]. The bounds must be static."""
@@ -132,11 +133,12 @@ class Squash:
     def raw(self, action: tf.Tensor) -> tf.Tensor:
         """The inverse of `action`, finite on and past the bounds.
 
-        There the gap to the bound counts as 2^-24 (float64: 2^-53) of half the range, or of 1.
+        Such an action counts as lying 2^-24 (float64: 2^-53) of half the range inside the bound.
+        With only one bound, half the range is taken as 1.
         """
 
         def gap(distance: tf.Tensor) -> tf.Tensor:
-            return tf.where(distance > 0, distance, self._clamp * self._half_range)
+            return tf.where(distance > 0, distance, self._smallest_gap * self._half_range)
 
         def two_sided() -> tf.Tensor:
             above, below = gap(action - self._finite_low), gap(-action + self._finite_high)

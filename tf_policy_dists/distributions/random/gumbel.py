@@ -18,7 +18,8 @@ def gumbel_noise(noise: Noise, like: tf.Tensor) -> tf.Tensor:
     """Finite standard Gumbel values, one for each entry of `like` [..., N]."""
     width, limits = like.shape[-1], np.finfo(like.dtype.as_numpy_dtype)
     # Float32 uniforms lie on a grid of 2^23 points, so an item rarer than 2^-23 could never be
-    # drawn, and among 100,000 items that bias adds up. A few shared uniforms fill in the grid.
+    # drawn, and among 100,000 items that bias adds up. `fine` moves each uniform within its grid
+    # cell. Items can share these offsets, so at most `_FINE_WIDTH` are drawn.
     fine = (noise.uniform(like, min(width, _FINE_WIDTH)) - 0.5) * limits.eps
     if width > _FINE_WIDTH:
         fine = tf.gather(fine, np.arange(width) % _FINE_WIDTH, axis=fine.shape.rank - 1)
@@ -38,8 +39,9 @@ def gumbel_top_k(noise: Noise, logits: tf.Tensor, top_k: int) -> tf.Tensor:
     if size <= _MOST_SORTED_DIRECTLY or size < 4 * top_k * width:
         return tf.math.top_k(logits + gumbel_noise(noise, logits), top_k).indices
 
-    # Noise costs far more than sums do. A chunk's maximum is a Gumbel around its log-sum-exp, and
-    # the best k items lie in the k chunks with the best maxima. Only their items need noise.
+    # Noise costs far more than sums do, so cut the items into chunks and draw each chunk's maximum
+    # first: it is a Gumbel around the chunk's log-sum-exp. The best k items lie in the k chunks
+    # with the best maxima, and only the items of those chunks need noise.
     count, rows = math.ceil(size / width), leading_shape(logits)
     if padding := count * width - size:
         filler = tf.fill([*rows, padding], tf.constant(IMPOSSIBLE, logits.dtype))
@@ -49,7 +51,7 @@ def gumbel_top_k(noise: Noise, logits: tf.Tensor, top_k: int) -> tf.Tensor:
     maxima = tops + tf.math.log(tf.reduce_sum(tf.exp(chunks - tops[..., None]), -1))
     maxima += gumbel_noise(noise, maxima)
     best = tf.math.top_k(maxima, top_k).indices
-    best = -tf.math.top_k(-best, top_k).values  # In ascending order, for the sake of ties.
+    best = -tf.math.top_k(-best, top_k).values  # Sorted, so that ties go to the lowest index.
 
     items = best[..., None] * width + np.arange(width, dtype=np.int32)
     items = tf.reshape(items, [*leading_shape(best), top_k * width])
@@ -63,7 +65,8 @@ def gumbel_top_k(noise: Noise, logits: tf.Tensor, top_k: int) -> tf.Tensor:
 def _with_maximum(keys: tf.Tensor, maximum: tf.Tensor) -> tf.Tensor:
     """Turns Gumbel `keys` [..., w] into a draw given their `maximum` (Kool et al., 2019).
 
-    exp(-key) is exponential, and so memoryless: its excess over the smallest stays as drawn.
+    Each exp(-key) is exponential, and so memoryless. Its excess over the smallest one therefore
+    stays as it was drawn, and is added to exp(-maximum).
     """
     log_delay = tf.math.log(1 - tf.exp(keys - tf.reduce_max(keys, -1, keepdims=True))) - keys
     return maximum - softplus(maximum + log_delay)

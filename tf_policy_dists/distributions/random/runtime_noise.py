@@ -46,10 +46,12 @@ def _shape(like: tf.Tensor, width: int) -> tf.Tensor:
 class BlockNoise(Noise):
     """Cuts every draw from successive columns of one block of uniforms, [B, width] in [0, 1].
 
-    One block, because tf2onnx merges equal random ops, and ONNX Runtime gives unequal ones
-    neighbouring seeds of a linear generator. It also lets a caller supply all noise as one input.
+    Separate random ops would give correlated noise: tf2onnx merges equal ops, and ONNX Runtime
+    gives unequal ones neighbouring seeds of a linear generator. A single block also lets a caller
+    supply all the noise as one input.
 
-    Without a block, it only counts: `columns_used` is then the width that a block needs.
+    With no block, every value is 0.5. Tracing a model that way leaves in `columns_used` the width
+    that its block needs.
     """
 
     def __init__(self, block: tf.Tensor | None = None) -> None:

@@ -149,7 +149,7 @@ class Composite(Distribution):
         return self._nesting.pack(part.off_bounds(part_action) for part, part_action in pairs)
 
     def _summands(self) -> list[Distribution]:
-        """The distributions whose entropies or KLs `_total` combines."""
+        """The distributions whose entropies or KLs `_total` adds. `Parameterized` weighs them."""
         return self._parts
 
     def _total(self, values: Sequence[tf.Tensor]) -> tf.Tensor:

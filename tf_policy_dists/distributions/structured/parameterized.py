@@ -18,7 +18,8 @@ from tf_policy_dists.distributions.structured.reshaped import Reshaped
 from tf_policy_dists.specs.action_spaces import ArraySpace
 from tf_policy_dists.specs.nesting import Nesting
 
-# Divided by a tiny sigma, a value past this can overflow float32.
+# An unchosen alternative's action counts as 0 from this size on, because dividing it by a tiny
+# sigma could overflow float32.
 _HUGE = 1e20
 
 

@@ -42,7 +42,7 @@ class _MemberFormat:
         return tf.reshape(flat, [*leading_shape(flat), *self.shape])
 
     def _rounded_bounds(self, dtype: tf.DType) -> tuple[np.ndarray, np.ndarray]:
-        """The bounds in `dtype`, twice as [2, size]: rounded to nearest, and rounded inward."""
+        """Two [2, size] arrays of low and high in `dtype`: rounded to nearest, and inward."""
         numpy_dtype = dtype.as_numpy_dtype
         largest = min(np.finfo(numpy_dtype).max, np.finfo(self.dtype.as_numpy_dtype).max)
         bounds = np.clip([self.low, self.high], -largest, largest)
@@ -58,9 +58,9 @@ class _MemberFormat:
         return clamp(flat, low, high)
 
     def back_on_bounds(self, flat: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
-        """Casts to `dtype`, and returns to its bound each action that `member` rounded inward.
+        """Casts to `dtype`, and moves each action that `member` rounded inward back onto its bound.
 
-        A clipped Gaussian gives the bound a probability mass, but the next float only a density.
+        A clipped Gaussian has a probability mass on the bound, but only a density next to it.
         """
         flat = tf.cast(flat, dtype)
         nearest, inward = self._rounded_bounds(dtype)

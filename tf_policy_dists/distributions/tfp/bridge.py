@@ -22,8 +22,9 @@ from tf_policy_dists.distributions.tfp import recipe as tfp_recipe
 from tf_policy_dists.distributions.tfp.sampling import MedianNoise, RowSampler, draw_by_inversion
 from tf_policy_dists.distributions.tfp.support import in_image, open_bounds
 
-# The log-prob where a density is infinite, as at 0 for a Gamma(0.01), to which draws can round.
-# It is that of all the probability lying within float32's smallest number.
+# The log-prob given where a density is infinite, such as at 0 for a Gamma(0.01), whose draws can
+# round to 0. It is about -log(float32's smallest number): the density if all the probability lay
+# within that distance.
 _HIGHEST_LOG_PROB = 87.0
 
 
@@ -47,6 +48,7 @@ class TfpFamily:
                 raise ValueError(f"`template` can't be used: {error}") from error
 
     def _inspect(self) -> None:
+        """Builds example members of the family, to learn its shapes and what TFP implements."""
         import tensorflow_probability as tfp
 
         if not self.params_size:
@@ -78,7 +80,8 @@ class TfpFamily:
             *(example.distribution if has_raw else example).event_shape,
         ]
 
-        # Use more rows than any variable has entries, so that broadcasting by accident fails.
+        # Try a batch with more rows than any variable has entries, so that the rows can't
+        # broadcast against a variable's own axis by accident.
         params = tf.zeros([self.params_size + 1, self.params_size])
         try:
             dist, raw_dist, _ = self.distributions(params)
@@ -196,7 +199,7 @@ class TfpDistribution(Distribution):
         return mode
 
     def _possible_mean(self) -> tf.Tensor:
-        """The mean; if it is no action, as with counts, the rounded mean or else a fixed draw."""
+        """The first of these that lies in the support: the mean, the rounded mean, a fixed draw."""
         family, params = self._family, self._usable_params
         checked = family.distributions(params, checks_support=True)[1]
         mean = self._raw_dist.mean()

@@ -99,7 +99,7 @@ def _default_constraint(owner: Any, name: str) -> Any:
 def _start(variable: Any, constraint: Any, name: str) -> Any:
     value = tf.convert_to_tensor(variable)
     if value.dtype.is_floating:
-        # Default constraints hold float32 constants.
+        # TFP's default constraints hold float32 constants, so a float64 value needs a cast.
         start = constraint.inverse(tf.cast(value, constraint.dtype or value.dtype)).numpy()
         if np.isfinite(start).all():
             return start.tolist()

@@ -83,7 +83,7 @@ def within_support(family: type, arguments: dict[str, Any], is_transformed: bool
     elif "distribution" not in arguments and _onto_interval(plain) is not None:
         check = _in_interval
     else:
-        return plain  # It takes any real numbers, or leaves the scoring to the families inside it.
+        return plain  # The family is unbounded, or wraps families that check their own support.
     dist = _with_own_log_prob(family)(**arguments)
     dist.plain, dist.check = plain, check
     return dist
@@ -91,7 +91,10 @@ def within_support(family: type, arguments: dict[str, Any], is_transformed: bool
 
 @functools.cache
 def _with_own_log_prob(family: Any) -> type:
-    """A subclass, so that TFP's mixtures and other wrappers take it as they take `family`."""
+    """A subclass of `family` whose `log_prob` checks the support first.
+
+    TFP's mixtures and other wrappers accept only its own classes, so this can't be a wrapper.
+    """
     import tensorflow_probability as tfp
 
     def log_prob(self: Any, value: Any, name: str = "log_prob") -> tf.Tensor:
@@ -192,7 +195,7 @@ def _in_matrices(dist: Any, value: tf.Tensor) -> _Checked:
 
 def _in_image(dist: Any, value: tf.Tensor) -> _Checked:
     inside = _all_of_event(in_image(dist.bijector, value), dist.event_shape.rank)
-    # Also in the domain of a logarithm, and of the inverse of a sigmoid.
+    # The stand-in is the image of 0.5, a value that a logarithm and a logit can both take.
     halves = tf.fill(dist.distribution.event_shape, tf.cast(0.5, dist.distribution.dtype))
     return _Checked(inside, value, dist.bijector.forward(halves))
 
@@ -204,7 +207,7 @@ def in_image(bijector: Any, value: tf.Tensor) -> tf.Tensor:
     *others, inverse = tf.nest.flatten(bijector.inverse(value))  # `AbsoluteValue` gives two.
     if bijector.is_constant_jacobian and not others and inverse.shape.rank == value.shape.rank:
         return is_finite(value)  # A shift or a scale gives any value, but may round it coarsely.
-    # Without the copy, the bijector would remember `value` and compute nothing.
+    # A bijector caches its inverse, and would just return `value`. The copy makes it compute.
     return _is_near(bijector.forward(tf.identity(inverse)), value, _INVERSE_SLACK)
 
 

@@ -63,7 +63,9 @@ class NormalHead(PolicyHead):
             log_sigma = tf.zeros_like(params) + keras.ops.cast(self.log_sigma, self.params_dtype)
             params = tf.concat([params, log_sigma], -1)
         if self.log_sigma_clip == "smooth":
-            return params  # `_mu_and_log_sigma` clips them, and a smooth clip can't be done twice.
+            # `_mu_and_log_sigma` clips later. Unlike a hard clip, a second smooth one would move
+            # the value again.
+            return params
         low = np.repeat([-math.inf, self.log_sigma_min], self.size).astype(self.params_dtype)
         high = np.repeat([math.inf, self.log_sigma_max], self.size).astype(self.params_dtype)
 
@@ -83,14 +85,18 @@ class NormalHead(PolicyHead):
         return self._along_params(split, params)
 
     def _along_params(self, function: Callable[[tf.Tensor, int], Any], params: tf.Tensor) -> Any:
-        """`function(params, axis of the 2A entries)`, in the layout that the distribution uses."""
+        """Calls `function(params, axis)`, where `axis` holds the 2A entries.
+
+        If the distribution will transpose a large batch, `function` gets it transposed too.
+        """
         if self._has_rows_innermost() and large_batches.transposes_vectors(params):
             return large_batches.on_transposes(lambda params: function(params, 0), params)
         return function(params, -1)
 
     def _clip_log_sigma(self, log_sigma: tf.Tensor) -> tf.Tensor:
         """Limits `log_sigma` to this head's range, with a hard or a smooth clip."""
-        check_clip(self.log_sigma_min, self.log_sigma_max, self.log_sigma_clip)  # If reassigned.
+        # The limits are plain attributes, which may have been reassigned since the constructor.
+        check_clip(self.log_sigma_min, self.log_sigma_max, self.log_sigma_clip)
         clip = smooth_clip if self.log_sigma_clip == "smooth" else tf.clip_by_value
         return clip(log_sigma, self.log_sigma_min, self.log_sigma_max)
 

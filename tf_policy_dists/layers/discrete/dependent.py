@@ -157,5 +157,5 @@ class DependentCategoricalHead(BranchedHead):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        # A model that was stored without this key keeps the width of `params` that it had.
+        # Files from before `weights_in_params` existed had no weights in `params`, and keep that.
         return super().from_config({"weights_in_params": False, **config})

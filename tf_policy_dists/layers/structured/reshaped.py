@@ -26,7 +26,7 @@ class ReshapedHead(DelegatingHead):
     def __init__(self, head: PolicyHead, space: dict[str, Any], **kwargs: Any) -> None:
         super().__init__([head], **kwargs)
         self._members = ArraySpace(space)
-        # As text, because Keras would wrap a dict and each of its lists in a tracker.
+        # Stored as JSON text, because Keras would replace a dict and its lists by tracked copies.
         self._space = json.dumps(space)
 
     @property
