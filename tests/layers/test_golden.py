@@ -7,10 +7,9 @@ import tensorflow as tf
 import tf_policy_dists as tpd
 from tests import golden
 from tests.checks import assert_close
-from tf_policy_dists.distributions.random.noise import Noise
 
 
-class RecordedNoise(Noise):
+class RecordedNoise(tpd.Noise):
     def __init__(self, values):
         self.values = values
 

@@ -12,7 +12,6 @@ from tests.checks import (
     exact_value_and_gradient,
     value_and_gradient,
 )
-from tf_policy_dists.distributions.math.censored_normal import log_normal_cdf
 
 LOW, HIGH = -1.0, 2.0
 # mu and log-sigma: ordinary, on a bound, wide, narrow, and far into each tail.
@@ -55,7 +54,10 @@ def assert_matches(function, exact, points):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 2e-6), (np.float64, 5e-14)])
-def test_log_normal_cdf(dtype, tolerance):
+def test_the_mass_on_a_bound_is_the_log_of_the_normal_cdf(dtype, tolerance):
+    def log_normal_cdf(z):
+        return tpd.ClippedGaussian(-z[:, None], 0.0, low=0.0, high=np.inf).log_prob([0.0])
+
     z = np.concatenate([np.linspace(-9, 9, 361), -np.logspace(1, 9, 30)]).astype(dtype)
     value, slope = value_and_gradient(log_normal_cdf, z)
     z = np.float64(z)

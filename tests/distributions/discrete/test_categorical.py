@@ -16,13 +16,12 @@ from tests.checks import (
     value_and_gradient,
 )
 from tf_policy_dists.distributions.discrete.branches import branch_layout
-from tf_policy_dists.distributions.random.noise import Noise
 
 IMPOSSIBLE = np.float32(-1e30)
 INF = math.inf
 
 
-class ConstantNoise(Noise):
+class ConstantNoise(tpd.Noise):
     def __init__(self, value):
         self.value = value
 

@@ -13,12 +13,12 @@ from tests.checks import (
     value_and_gradient,
 )
 from tf_policy_dists.distributions.random.gumbel import gumbel_noise
-from tf_policy_dists.distributions.random.noise import Noise, SeededNoise
+from tf_policy_dists.distributions.random.noise import SeededNoise
 
 LOGITS, PAYOFFS = [0.3, -1.0, 1.2], [1.0, 5.0, -2.0]
 
 
-class Scripted(Noise):
+class Scripted(tpd.Noise):
     def __init__(self, *values):
         self.values = list(values)
 

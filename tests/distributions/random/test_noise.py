@@ -6,41 +6,72 @@ from scipy import stats
 
 import tf_policy_dists as tpd
 from tests.checks import assert_close, assert_follows
-from tf_policy_dists.distributions.random.noise import (
-    SeededNoise,
-    splitmix64,
-    unit_interval,
-    unseeded_draws_from,
-)
+
+GOLDEN_GAMMA, MULTIPLIERS = 0x9E3779B97F4A7C15, (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
+
+
+class NoiseProbe(tpd.Distribution):
+    """Its draw is whatever `use(noise, params)` returns."""
+
+    def __init__(self, params, use):
+        self.params, self.use = params, use
+
+    def draw_from(self, noise, pathwise):
+        return self.score(self.use(noise, self.params))
+
+    def deterministic_draw(self):
+        return self.score(self.params)
+
+    def score(self, action):
+        return tpd.Draw(action, action, tf.zeros_like(action))
+
+
+def splitmix64(state, position):
+    """The generator's output number `position`, in Python's integers."""
+    bits = (state + position * GOLDEN_GAMMA) % 2**64
+    for shift, multiplier in zip((30, 27), MULTIPLIERS, strict=True):
+        bits = (bits ^ bits >> shift) * multiplier % 2**64
+    return bits ^ bits >> 31
+
+
+def state_before(bits):
+    """The state whose first output is `bits`."""
+    for shift, multiplier in zip((31, 27, 30), (*MULTIPLIERS[::-1], 1), strict=True):
+        bits = (bits ^ bits >> shift ^ bits >> 2 * shift) * pow(multiplier, -1, 2**64) % 2**64
+    return (bits - GOLDEN_GAMMA) % 2**64
 
 
 def standard_normal(*rows):
     return tpd.Gaussian(tf.zeros([*rows, 2]), 0.0)
 
 
-def test_splitmix64_gives_its_published_answers(compiled):
-    state, positions = tf.constant(1234567, tf.uint64), tf.constant([1, 2, 3, 4, 5], tf.uint64)
-    assert compiled(splitmix64)(state, positions).numpy().tolist() == [
-        6457827717110365317,
-        3203168211198807973,
-        9817491932198370423,
-        4593380528125082431,
-        16408922859458223821,
-    ]
+@pytest.mark.parametrize(("dtype", "kept"), [(tf.float32, 23), (tf.float64, 52)])
+def test_uniforms_are_the_top_bits_of_splitmix64(compiled, dtype, kept):
+    published = [6457827717110365317, 3203168211198807973, 9817491932198370423]
+    published += [4593380528125082431, 16408922859458223821]
+    assert [splitmix64(1234567, position) for position in range(1, 6)] == published
+    # A stream starts at the hash of its seed.
+    seed = tf.constant(state_before(1234567), tf.uint64)
+    probe = NoiseProbe(tf.zeros([1], dtype), lambda noise, like: noise.uniform(like, 5))
+    values = compiled(lambda seed: probe.sample(seed=seed))(seed).numpy().tolist()
+    assert values == [((bits >> 64 - kept) + 0.5) / 2**kept for bits in published]
 
 
 @pytest.mark.parametrize("dtype", [tf.float32, tf.float64])
 def test_extreme_bits_give_finite_symmetric_normals(compiled, dtype):
-    def extremes(bits):
-        return tf.math.ndtri(unit_interval(bits, dtype))
+    def extremes(seeds):
+        return tpd.Gaussian(tf.zeros([2, 1], dtype), 0.0).sample(seed=seeds)[:, 0]
 
+    seeds = tf.constant([state_before(state_before(bits)) for bits in (0, 2**64 - 1)], tf.uint64)
     edge = stats.norm.ppf(2.0**-24 if dtype == tf.float32 else 2.0**-53)
-    assert_close(compiled(extremes)(tf.constant([0, 2**64 - 1], tf.uint64)), [edge, -edge])
+    assert_close(compiled(extremes)(seeds), [edge, -edge])
 
 
 def test_consecutive_seeds_and_requests_are_independent():
-    noise, like = SeededNoise(np.arange(50_000)), tf.zeros([50_000, 1])
-    values = np.concatenate([noise.uniform(like, 2), noise.uniform(like, 1)], 1)
+    def two_requests(noise, like):
+        return tf.concat([noise.uniform(like, 2), noise.uniform(like, 1)], 1)
+
+    values = NoiseProbe(tf.zeros([50_000, 1]), two_requests).sample(seed=np.arange(50_000)).numpy()
     assert_follows(values, stats.uniform.cdf)
     correlations = np.corrcoef(np.concatenate([values[:-1], values[1:]], 1).T)
     assert np.abs(correlations - np.eye(6)).max() < 4.5 / np.sqrt(50_000)
@@ -65,14 +96,22 @@ def test_seeds_may_be_a_column_or_int32():
 
 
 def test_a_noise_source_serves_several_draws_per_row():
-    values = standard_normal(500).sample((4, 2), seed=SeededNoise(3))
+    probe = NoiseProbe(
+        tf.zeros([4, 1]), lambda noise, _: standard_normal(500).sample((4, 2), noise)
+    )
+    values = probe.sample(seed=3)
     assert values.shape == (4, 2, 500, 2)
     assert_follows(values, stats.norm.cdf)
 
 
-def test_unseeded_draws_can_be_redirected():
-    with unseeded_draws_from(SeededNoise(3)):
-        assert np.array_equal(standard_normal(4).sample(), standard_normal(4).sample(seed=3))
+def test_a_models_seed_reaches_a_distribution_that_is_given_none():
+    class DrawsForItself(keras.layers.Layer):
+        def call(self, x):
+            return tpd.Gaussian(x, 0.0).sample()
+
+    layers = [keras.Input((2,)), DrawsForItself(), tpd.DeterministicHead(2, project=False)]
+    model, x = tpd.PolicyModel(keras.Sequential(layers)), tf.zeros([4, 2])
+    assert np.array_equal(model(x, seed=3)["sample"], standard_normal(4).sample(seed=3))
 
 
 @pytest.mark.slow
