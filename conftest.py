@@ -26,6 +26,7 @@ os.environ.setdefault(
     "--xla_cpu_parallel_codegen_split_count=1",
 )
 
+pytest_plugins = ["tests.stack_room"]
 # A program for another Python, which the search for docstring examples must not import.
 collect_ignore = ["tests/mlagents/player.py"]
 
@@ -63,8 +64,6 @@ def pytest_sessionstart(session):
     tf.config.set_logical_device_configuration(
         tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
     )
-    # The filter wraps every op in a further call, and each traced op records all the calls.
-    tf.debugging.disable_traceback_filtering()
 
 
 @pytest.fixture(autouse=True, scope="module")
