@@ -2,8 +2,9 @@
 
 Each SavedModel has an open batch size, and runs through the C++ loader and `Session::Run`, without
 XLA. A request fetches `sample` and `total_log_probs`. TFP's policy is saved by
-`tf.saved_model.save`. A small export of ours also stores its weights as constants, so TFP's is
-timed a second time with that rewrite applied to it, to show how much of the lead is the heads'.
+`tf.saved_model.save`. A small export of ours also stores its weights as constants, and computes
+only the outputs that are fetched. So TFP's is timed a second time in that form, to show how much of
+the lead is the heads'.
 
 Run it on an idle machine: python -m benchmarks.served
 """
@@ -87,10 +88,12 @@ def start_servers(workload, folder):
     def serve(name, function, on_constants=False):
         module = tf.Module()
         module.weights = [weight.value for weight in network.weights]
-        signature = tf.function(function, autograph=False).get_concrete_function(specs)
+        values = [(weight, weight.numpy()) for weight in network.weights]
+        with keras.StatelessScope(values) if on_constants else contextlib.nullcontext():
+            signature = tf.function(function, autograph=False).get_concrete_function(specs)
         tf.saved_model.save(module, str(folder / name), signature)
         if on_constants:
-            optimize_for_sessions(folder / name, {"serving_default": signature})
+            optimize_for_sessions(folder / name)
         return Session(folder / name)
 
     def tfp_policy(inputs):

@@ -28,6 +28,28 @@ def logits_model(branches):
     return keras.Model([observation, mask], head(observation, action_mask=mask))
 
 
+def two_branches():
+    """The model that `FORMAT_1` holds."""
+    return logits_model([3, 2])
+
+
+def lookup_model():
+    """Odd input keys, a lookup table whose one-hot ends the logits, and a state passed through."""
+    keys = ("arm/x", "arm0", "Left hand", "速度")
+    inputs = {key: keras.Input((1,)) for key in keys} | {"_tile": keras.Input((), dtype="int64")}
+    tile = keras.layers.IntegerLookup(vocabulary=[70, 80], output_mode="one_hot")(inputs["_tile"])
+    features = keras.layers.Concatenate()([*(inputs[key] for key in keys), tile])
+    head = tpd.CompositeHead({"left arm": tpd.MultiCategoricalHead([7], project=False)})
+    state = keras.Input((1,), name="state")
+    outputs = head(features) | {"next_state": keras.layers.Identity()(state)}
+    return keras.Model(inputs | {"state": state}, outputs)
+
+
+def plain_head(size=1):
+    """The head that is quickest to export, for a test of the layers before it."""
+    return tpd.DeterministicHead(size, project=False)
+
+
 def agent_model():
     """A dict with an image, a normaliser, memory, a mask, two heads and a value."""
     image = keras.Input((6, 6, 3), dtype="uint8", name="image")

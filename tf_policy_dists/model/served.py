@@ -30,6 +30,7 @@ class ServedModel:
             Otherwise some layers may be replaced by adjusted copies: see `for_export`.
 
     Attributes:
+        traced_model: The Keras model that a call runs: the contract's, or its adjusted copy.
         input_specs, output_specs: The model's inputs and outputs, as a client sees them.
         given_action_specs: The further inputs that hold an action to score.
 
@@ -43,6 +44,7 @@ class ServedModel:
         _check_tensors(contract)
         self.contract, self._convertible = contract, convertible
         self._traced = contract if is_live else for_export(contract, convertible)
+        self.traced_model = self._traced.model
         self.input_specs = wire_specs(contract.input_specs)
         self.output_specs = wire_specs(contract.output_specs)
         action_specs: Specs = {}

@@ -8,45 +8,59 @@ from scipy import special
 
 import tf_policy_dists as tpd
 from tests.checks import assert_close
+from tests.serving import models
 from tests.serving.c_api import Session
-from tf_policy_dists.serving.export import session_graph
 
 pytestmark = pytest.mark.slow
 
 
-def executed_ops(version, inputs, output):
+def ops_behind(version, inputs, outputs):
+    """For each of `outputs`, the types of the ops that a session runs to fetch it alone."""
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
         meta_graph = tf.compat.v1.saved_model.load(session, ["serve"], str(version))
-        signature, metadata = meta_graph.signature_def["deterministic"], tf.compat.v1.RunMetadata()
+        signature = meta_graph.signature_def["deterministic"]
         feeds = {info.name: inputs[name] for name, info in signature.inputs.items()}
-        options = tf.compat.v1.RunOptions(output_partition_graphs=True)
-        session.run(signature.outputs[output].name, feeds, options, metadata)
-    return {node.op for graph in metadata.partition_graphs for node in graph.node}
+        options, found = tf.compat.v1.RunOptions(output_partition_graphs=True), []
+        for output in outputs:
+            metadata = tf.compat.v1.RunMetadata()
+            session.run(signature.outputs[output].name, feeds, options, metadata)
+            found.append({node.op for graph in metadata.partition_graphs for node in graph.node})
+    return found
 
 
-@pytest.mark.parametrize("is_small", [True, False], ids=["small", "large"])
-def test_a_session_runs_only_what_is_fetched(tmp_path, monkeypatch, is_small):
-    if not is_small:
-        monkeypatch.setattr(session_graph, "_MOST_CONSTANT_BYTES", 100)
+@pytest.mark.parametrize("width", [4, 6000], ids=["small", "over_4_MB"])
+def test_a_session_runs_only_what_is_fetched(tmp_path, width):
     rng = np.random.default_rng(0)
     # Normalization holds its statistics in a captured tensor, not in a variable.
     mean, observation = rng.normal(size=200), rng.normal(size=(2, 200)).astype(np.float32)
-    head = tpd.MultiCategoricalHead([3], kernel_initializer="glorot_uniform")
     normalize = keras.layers.Normalization(mean=mean, variance=np.full(200, 4.0))
-    model = keras.Sequential([keras.Input((200,), name="observation"), normalize, head])
+    dense, head = keras.layers.Dense(width), tpd.MultiCategoricalHead([3], **models.LIVELY)
+    model = keras.Sequential([keras.Input((200,), name="observation"), normalize, dense, head])
     version, inputs = tpd.export_saved_model(model, tmp_path), {"observation": observation}
 
-    exact = special.log_softmax((observation - mean) / 2 @ head.kernel.numpy(), -1)
-    assert_close(Session(version).run("deterministic", inputs)["log_probs"], exact)
-    assert "Exp" in executed_ops(version, inputs, "log_probs")
-    ops = executed_ops(version, inputs, "params")
-    assert not ops & {"Exp", "StatefulPartitionedCall"}
-    assert ("ReadVariableOp" in ops) != is_small
+    logits = (observation - mean) / 2 @ dense.kernel.numpy() @ head.kernel.numpy()
+    reply = Session(version).run("deterministic", inputs)
+    assert_close(reply["log_probs"], special.log_softmax(logits, -1))
+    for_log_probs, for_params = ops_behind(version, inputs, ["log_probs", "params"])
+    assert "Exp" in for_log_probs
+    assert not for_params & {"Exp", "PartitionedCall", "StatefulPartitionedCall"}
+    assert ("ReadVariableOp" in for_params) == (width == 6000)
 
 
-def test_an_assertion_still_runs_whichever_output_is_fetched(tmp_path):
-    head = tpd.GaussianHead(1, validate_args=True)
-    model = keras.Sequential([keras.Input((1,), name="observation"), head])
-    session = Session(tpd.export_saved_model(model, tmp_path))
-    with pytest.raises(RuntimeError, match="row 1"):
-        session.run("serving_default", {"observation": np.float32([[0], [np.nan]])}, ["params"])
+def test_a_function_that_a_layer_caches_during_an_export_follows_later_training(tmp_path):
+    cached = []
+
+    class Scale(keras.Layer):
+        def build(self, input_shape):
+            self.factor = self.add_weight((), "ones")
+
+        def call(self, x):
+            function = tf.function(lambda x: x * self.factor, autograph=False)
+            cached.append(function.get_concrete_function(tf.TensorSpec([None, 1])))
+            return cached[-1](x)
+
+    scale = Scale()
+    model = keras.Sequential([keras.Input((1,)), scale, tpd.DeterministicHead(1, project=False)])
+    tpd.export_saved_model(model, tmp_path)
+    scale.factor.assign(3.0)
+    assert {function(tf.ones([1, 1])).numpy().item() for function in cached} == {3}

@@ -50,15 +50,11 @@ _LONGEST_REASON = 500
 
 def check_servable(traced: Any) -> None:
     """Raises if a traced `tf.function` needs Python, or can't serve several requests at once."""
-    for node in all_nodes(traced):
+    graph = traced.get_concrete_function().graph.as_graph_def()
+    nested = (node for function in graph.library.function for node in function.node_def)
+    for node in (*graph.node, *nested):
         if node.op in _UNSERVABLE_OPS:
             raise ValueError(f"`model` can't be exported: {node.name} {_UNSERVABLE_OPS[node.op]}.")
-
-
-def all_nodes(traced: Any) -> list[Any]:
-    """The `NodeDef`s of a traced `tf.function`, and of the loops and functions that it calls."""
-    graph = traced.get_concrete_function().graph.as_graph_def()
-    return [*graph.node, *(x for function in graph.library.function for x in function.node_def)]
 
 
 def check_weights(model: keras.Model) -> None:

@@ -14,7 +14,7 @@ from tf_policy_dists.extras import import_extra
 from tf_policy_dists.notices import without_needless_notices
 from tf_policy_dists.serving.export.conversion import Conversion, FileFormat
 from tf_policy_dists.serving.export.int8.network import agreement_sentence, convert_to_int8
-from tf_policy_dists.serving.runtime.litert import LiteRTRuntime, flatbuffer_utils
+from tf_policy_dists.serving.runtime.litert import LiteRTRuntime, flatbuffer_utils, pack_model
 from tf_policy_dists.specs.checksums import seal_file
 from tf_policy_dists.specs.description import METADATA_KEY, encode_description
 from tf_policy_dists.storage import PathLike, write_atomically
@@ -73,6 +73,8 @@ def _convert(traced: Any, description: str) -> bytes:
     owner = tf.Module()
     owner.captured_variables = list(function.variables)
     converter = tf.lite.TFLiteConverter.from_concrete_functions([function], owner)
+    # The description names the libraries, and adding this metadata would repack the whole file.
+    converter.exclude_conversion_metadata = True
     try:
         content = converter.convert()
     except Exception as error:  # The converter's error class is private, and its text is long.
@@ -98,7 +100,7 @@ def _with_description(content: bytes, description: str) -> bytes:
     else:
         model.metadata = [*(model.metadata or []), schema.MetadataT(name, len(model.buffers))]
         model.buffers.append(buffer)
-    return bytes(utils.convert_object_to_bytearray(model))
+    return pack_model(model)
 
 
 _LITERT = FileFormat("LiteRT", ".tflite", _convert, LiteRTRuntime)

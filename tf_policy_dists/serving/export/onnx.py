@@ -65,15 +65,29 @@ def convert_to_onnx(traced: Any, opset: int) -> Any:
     outputs = {
         tensor.name: name for tensor, name in zip(function.outputs, output_names, strict=True)
     }
-    model, _ = tf2onnx.convert.from_graph_def(
-        tf2onnx.tf_loader.from_function(function, list(inputs), list(outputs)),
-        name="policy",
-        input_names=list(inputs),
-        output_names=list(outputs),
-        tensors_to_rename=inputs | outputs,
-        opset=opset,
-        custom_rewriter=REWRITERS,
-    )
+    graph_def = tf2onnx.tf_loader.from_function(function, list(inputs), list(outputs))
+    with tf.Graph().as_default() as frozen:
+        tf.import_graph_def(graph_def, name="")
+
+    def optimized(catch_errors: bool) -> Any:
+        graph = tf2onnx.tfonnx.process_tf_graph(
+            frozen,
+            continue_on_error=True,
+            opset=opset,
+            custom_rewriter=REWRITERS,
+            input_names=list(inputs),
+            output_names=list(outputs),
+            tensors_to_rename=inputs | outputs,
+        )
+        return tf2onnx.optimizer.optimize_graph(graph, catch_errors)
+
+    # To skip an optimiser that fails, tf2onnx copies the graph before every pass. That takes as
+    # long as the rest of the conversion, so it is done only once an optimiser has failed.
+    try:
+        graph = optimized(catch_errors=False)
+    except Exception:
+        graph = optimized(catch_errors=True)
+    model = graph.make_model("converted from policy")
     for node in model.graph.node:
         if node.op_type.startswith(_RANDOM_OPS):
             # tf2onnx writes "no seed" as the seed 0, which every process would replay.

@@ -1,5 +1,6 @@
 """Exports a policy as a versioned SavedModel for TF Serving."""
 
+import math
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -27,6 +28,8 @@ from tf_policy_dists.specs.description import DESCRIPTION_FILE, encode_descripti
 from tf_policy_dists.specs.names import tensor_name
 from tf_policy_dists.storage import PathLike, check_writable, local_path, publish_version
 
+# Larger weights stay variables. As constants they are slow to load, and gain a request little.
+_MOST_CONSTANT_BYTES = 4 * 2**20
 # The requests that TF Serving replays before it sends traffic to a new version.
 _WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
 # What TF Serving reads under --enable_per_model_batching_parameters.
@@ -77,16 +80,10 @@ def export_saved_model(
     base = versions_folder(path)
     served = ServedModel(deployed_contract(model, input_signature, state))
     signatures = _signatures(served)
-    archive = keras.export.ExportArchive()
-    archive.track(served.contract.model)
-    traced = {}
-    for name, (function, added_inputs) in signatures.items():
-        specs = served.input_specs | added_inputs
-        traced[name] = _trace_servable(function, specs)
-        archive.add_endpoint(name, _caller_of(traced[name]), [specs])
-    functions = {name: function.get_concrete_function() for name, function in traced.items()}
-    example = find_example(served, functions["deterministic"])
-    requests = _warmup_requests(served, example, functions["deterministic"])
+    greedy = _trace_servable(served, *signatures["deterministic"])
+    example = find_example(served, greedy)
+    requests = _warmup_requests(served, example, greedy)
+    archive = _archive(served, greedy)
     description = served.describe(
         {name: added_inputs for name, (_, added_inputs) in signatures.items()}, served.output_specs
     )
@@ -96,15 +93,17 @@ def export_saved_model(
 
     def write(folder: Path) -> None:
         try:
-            # TensorFlow would never free an export whose gradient functions it had loaded.
+            # Custom gradients are left out: once TensorFlow has loaded them, it never frees the
+            # export.
             options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
             archive.write_out(str(folder), options=options, verbose=False)
-            optimize_for_sessions(folder, functions)
+            optimize_for_sessions(folder)
             description.update(describe_folder(folder))
             (folder / DESCRIPTION_FILE).parent.mkdir()
             (folder / DESCRIPTION_FILE).write_text(encode_description(description), "utf-8")
             _write_warmup(folder, requests)
-            # A server can't join requests of different sizes, and its padding changes their values.
+            # An open size gets no batching: a server can't join requests of different sizes, and
+            # its padding would change their values.
             if all(spec.shape[1:].is_fully_defined() for spec in served.input_specs.values()):
                 (folder / "batching_params.pbtxt").write_text(_BATCHING, "utf-8")
         except tf.errors.OpError as error:
@@ -118,8 +117,7 @@ def check_exportable(model: keras.Model) -> None:
     """Raises what `export_saved_model` would raise for `model`, without writing anything."""
     served = ServedModel(contract_of(model))
     # The other signatures run a subset of the seeded signature's ops.
-    function, added_inputs = _signatures(served)["seeded"]
-    _trace_servable(function, served.input_specs | added_inputs)
+    _trace_servable(served, *_signatures(served)["seeded"])
     naming.check_distinct([*served.input_specs, *served.given_action_specs], "inputs")
 
 
@@ -163,18 +161,61 @@ def _signatures(served: ServedModel) -> dict[str, tuple[Callable[[Tensors], Tens
     }
 
 
-def _trace_servable(function: Callable[[Tensors], Tensors], specs: Specs) -> Any:
+def _trace_servable(
+    served: ServedModel, function: Callable[[Tensors], Tensors], added_inputs: Specs
+) -> Any:
+    """Returns the concrete function of a signature, once it is known that a server can run it."""
+    specs = served.input_specs | added_inputs
     naming.check_distinct(list(specs), "inputs")
     with tracing_for_session():
         traced = graphs.trace(function, specs)
     check_servable(traced)
-    return traced
+    return traced.get_concrete_function()
 
 
-def _caller_of(traced: Any) -> Callable[[Tensors], Tensors]:
-    """Saving traces each endpoint again. This wrapper makes it reuse the checked graph."""
-    graph_function = traced.get_concrete_function()
-    return lambda inputs: graph_function(inputs)
+def _archive(served: ServedModel, greedy: Any) -> keras.export.ExportArchive:
+    """Traces every signature for saving. `greedy` is `deterministic`, traced on the variables."""
+    model, signatures = served.traced_model, _signatures(served)
+    if _can_use_constants(model, greedy):
+        # Reading variables is a tenth of a small request. This scope puts their values in the
+        # graph instead. It also hides assignments, but tracing `greedy` has refused those.
+        with keras.StatelessScope([(weight, weight.numpy()) for weight in model.weights]):
+            functions = {name: _trace_servable(served, *x) for name, x in signatures.items()}
+    else:
+        functions = {
+            name: greedy if name == "deterministic" else _trace_servable(served, *signature)
+            for name, signature in signatures.items()
+        }
+    archive = keras.export.ExportArchive()
+    for name, function in functions.items():
+        specs = served.input_specs | signatures[name][1]
+        archive.add_endpoint(name, _caller_of(function), [specs])
+    if any(map(_uses_tables, functions.values())):
+        archive.track(model)  # It finds the tables, but traces the model once more to do so.
+    else:
+        archive.add_variable_collection("variables", [weight.value for weight in model.weights])
+    return archive
+
+
+def _can_use_constants(model: keras.Model, function: Any) -> bool:
+    """Whether to store the weights of `model` as constants, given its graph on variables."""
+    # A `tf.function` inside the model caches its graph. If that graph held constants, the model
+    # would go on using today's weights after more training. Loops gain nothing from constants.
+    if function.graph.as_graph_def().library.function:
+        return False
+    sizes = (math.prod(weight.shape) * tf.as_dtype(weight.dtype).size for weight in model.weights)
+    return sum(sizes) <= _MOST_CONSTANT_BYTES
+
+
+def _uses_tables(function: Any) -> bool:
+    """Whether a concrete function uses a resource that is no variable, such as a lookup table."""
+    resources = [tensor for tensor in function.captured_inputs if tensor.dtype == tf.resource]
+    return len(resources) > len(function.variables)
+
+
+def _caller_of(function: Any) -> Callable[[Tensors], Tensors]:
+    """Saving traces each endpoint again. This endpoint reuses the graph that was checked."""
+    return lambda inputs: function(inputs)
 
 
 def _warmup_requests(

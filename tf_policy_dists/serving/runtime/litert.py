@@ -1,11 +1,13 @@
 """Runs a .tflite file in the LiteRT interpreter."""
 
+import copy
 import os
 import struct
 import threading
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +24,28 @@ _FIRST_PROCESS = os.getpid()
 def flatbuffer_utils() -> ModuleType:
     """LiteRT's module for reading and writing the FlatBuffer that a .tflite file is."""
     return import_extra("ai_edge_litert.tools.flatbuffer_utils", "litert")
+
+
+def pack_model(model: Any) -> bytes:
+    """Returns the content of a .tflite file for an unpacked model, a `ModelT`."""
+    aligned = copy.copy(model)
+    aligned.buffers = [_AlignedBuffer(buffer) for buffer in model.buffers]
+    return bytes(flatbuffer_utils().convert_object_to_bytearray(aligned))
+
+
+class _AlignedBuffer:
+    """Packs a constant on a 16-byte boundary, as the format asks and LiteRT's own packer doesn't.
+
+    The interpreter prints a warning for a constant that isn't aligned, and copies it.
+    """
+
+    def __init__(self, buffer: Any) -> None:
+        self._buffer = buffer
+
+    def Pack(self, builder: Any) -> int:
+        if self._buffer.data is not None:
+            builder.Prep(16, len(self._buffer.data))
+        return self._buffer.Pack(builder)
 
 
 class LiteRTRuntime:
@@ -116,4 +140,4 @@ def _replace_random_ops(content: bytes) -> tuple[bytes, dict[int, tuple[int, ...
                 graph.operators.remove(op)
                 graph.inputs = [*graph.inputs, index]
                 row_shapes[index] = tuple(sizes[1:])
-    return bytes(utils.convert_object_to_bytearray(model)), row_shapes
+    return pack_model(model), row_shapes

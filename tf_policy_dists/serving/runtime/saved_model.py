@@ -25,6 +25,7 @@ class SavedModelRuntime:
             from tf_policy_dists.serving.runtime.session import SignatureSession
 
         claim_tensorflow()
+        # The signatures that TensorFlow has refused to run. `seeded` does their job instead.
         self._refused: set[str] = set()
         signatures = {
             name: description["inputs"] | description["signatures"][name]

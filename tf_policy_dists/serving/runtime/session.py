@@ -1,6 +1,9 @@
-"""Calls the signatures of a SavedModel through a `Session`, as a model server does.
+"""Calls the signatures of a SavedModel through a `Session`, with little overhead.
 
-Calling a loaded signature eagerly costs several times more than evaluating a small policy.
+This file holds a trick, kept for its speed: on a CPU the graph isn't fed, but fetches its inputs
+through `tf.numpy_function`. `Session.run` spends more time in Python on its feeds than a small
+graph takes, and `make_callable` skips that work only for a call with no feeds. With feeds, `act`
+takes about 1.7 times as long, and with a concrete function 3 times (`python -m benchmarks.acting`).
 """
 
 import threading
@@ -21,9 +24,8 @@ Specs = Mapping[str, Mapping[str, Any]]
 class SignatureSession:
     """One load of a version folder. Threads may call `run` at the same time.
 
-    On a CPU, the graph runs op by op on the caller's thread, and fetches its inputs through a
-    callback: `Session.run` spends more time in Python on its feeds than a small graph takes.
-    A graph that may span a GPU needs TensorFlow's usual executor, and is fed in the usual way.
+    On a CPU, the graph runs op by op on the caller's thread, so its callback finds that caller's
+    inputs. A graph that may span a GPU needs TensorFlow's usual executor, and so is fed.
     """
 
     def __init__(self, folder: Path, signatures: Mapping[str, Specs]) -> None:
@@ -85,6 +87,7 @@ def _inputs_from(request: threading.local, specs: Specs) -> dict[str, tf.Tensor]
 
 
 def _cpu_config(graph: tf.Graph) -> Any:
+    """The options of a session that runs `graph` on the caller's thread."""
     config = tf.compat.v1.ConfigProto(
         inter_op_parallelism_threads=-1,  # The caller's thread.
         intra_op_parallelism_threads=tf.config.threading.get_intra_op_parallelism_threads(),
@@ -94,7 +97,8 @@ def _cpu_config(graph: tf.Graph) -> Any:
     config.experimental.executor_type = "SINGLE_THREADED_EXECUTOR"
     functions = graph.as_graph_def().library.function
     if not any("Conv" in node.op for function in functions for node in function.node_def):
-        # Fusing pays for convolutions, but oneDNN's fused dense layer is slow to set up each call.
+        # Remapping fuses ops, which pays for convolutions. But oneDNN's fused dense layer is slow
+        # to set up on each call.
         rewrites = config.graph_options.rewrite_options
         rewrites.remapping = rewrites.OFF
     return config

@@ -15,7 +15,7 @@ from tf_policy_dists.serving.export.int8.calibration import (
     measure_ranges,
     read_representative_data,
 )
-from tf_policy_dists.serving.runtime.litert import flatbuffer_utils
+from tf_policy_dists.serving.runtime.litert import flatbuffer_utils, pack_model
 
 # The converter keeps no trace of where a head begins. So each head's features and mask are made
 # outputs of the float file, under names with this prefix, and are dropped from the int8 file.
@@ -30,9 +30,9 @@ def convert_to_int8(
     The content still holds the float file's description and checksum.
     """
     data = read_representative_data(representative_data, conversion.served, conversion.example)
-    description, utils = conversion.description, flatbuffer_utils()
+    description = conversion.description
     float_content = conversion.convert(_probe_heads)
-    model = utils.convert_bytearray_to_object(float_content)
+    model = flatbuffer_utils().convert_bytearray_to_object(float_content)
     float_ops = _ops_of_heads_and_masks(model, conversion)
     weighted = ops.weighted_ops(model, float_ops).values()
     if not weighted:
@@ -45,7 +45,7 @@ def convert_to_int8(
     (signature,) = model.signatureDefs
     signature.outputs = [x for x in signature.outputs if x.name.decode() in description["outputs"]]
     ops.remove_unused(model)
-    content = bytes(utils.convert_object_to_bytearray(model))
+    content = pack_model(model)
     return content, measure_agreement(float_content, content, description, data)
 
 
