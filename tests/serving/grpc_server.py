@@ -8,7 +8,6 @@ import tensorflow as tf
 from tensorflow_serving.apis import predict_pb2, prediction_service_pb2_grpc
 
 from tests.serving.c_api import Session
-from tf_policy_dists.storage import version_folders
 
 
 class Exports(prediction_service_pb2_grpc.PredictionServiceServicer):
@@ -16,7 +15,8 @@ class Exports(prediction_service_pb2_grpc.PredictionServiceServicer):
         self._folder = folder
 
     def Predict(self, request, context):
-        session = Session(version_folders(self._folder / request.model_spec.name)[-1])
+        versions = (self._folder / request.model_spec.name).glob("[0-9]*")
+        session = Session(max(versions, key=lambda version: int(version.name)))
         inputs = {name: tf.make_ndarray(proto) for name, proto in request.inputs.items()}
         outputs = session.run(request.model_spec.signature_name, inputs)
         return predict_pb2.PredictResponse(

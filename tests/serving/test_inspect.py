@@ -9,18 +9,17 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from click.testing import CliRunner
 from gymnasium import spaces
 
 import tf_policy_dists as tpd
 from tests.checks import run_python
+from tests.command_line import invoke
 from tests.serving import models
 from tests.serving.c_api import Session
-from tf_policy_dists.cli import main
 
 
 def report_on(path):
-    result = CliRunner().invoke(main, ["inspect", str(path)], catch_exceptions=False)
+    result = invoke("inspect", path)
     assert result.exit_code == 0, result.output
     return result.output
 

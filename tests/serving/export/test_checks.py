@@ -8,9 +8,9 @@ from keras import layers
 
 import tf_policy_dists as tpd
 from tests.checks import assert_close
+from tests.command_line import invoke
 from tests.serving import models
 from tests.serving.c_api import Session
-from tf_policy_dists.serving.inspection import describe_export
 
 
 def two_layers():
@@ -81,7 +81,7 @@ def test_open_sizes_export_whatever_limits_the_model_puts_on_them(tmp_path):
     steps, image = keras.Input((None, 3), name="steps"), keras.Input((None, None, 1), name="image")
     patches = layers.Reshape((-1, 49))(image)
     features = [layers.GlobalAveragePooling1D()(x) for x in (Positions()(steps), patches)]
-    head = tpd.GaussianHead(1, **models.LIVELY)
+    head = tpd.DeterministicHead(1, **models.LIVELY)
     model = keras.Model({"steps": steps, "image": image}, head(layers.Concatenate()(features)))
     version = tpd.export_saved_model(model, tmp_path)
     batch = {"steps": np.ones((1, 50, 3), "float32"), "image": np.ones((1, 7, 7, 1), "float32")}
@@ -90,7 +90,7 @@ def test_open_sizes_export_whatever_limits_the_model_puts_on_them(tmp_path):
     inputs = tpd.load_policy(version).description["inputs"]
     length = inputs["steps"]["example_shape"][1]
     assert length <= 50
-    assert describe_export(version).count("[0.0, 0.0, 0.0]") == length
+    assert invoke("inspect", version).output.count("[0.0, 0.0, 0.0]") == length
 
 
 @pytest.mark.slow
@@ -102,12 +102,13 @@ def test_an_export_made_beside_a_gpu_runs_without_one(tmp_path, monkeypatch):
 
     x = keras.Input((None, 2), name="x")
     features = layers.Bidirectional(layers.LSTM(2, return_sequences=True))(Pinned()(x))
-    model = keras.Model(x, tpd.GaussianHead(1, **models.LIVELY)(layers.GRU(2)(features)))
+    model = keras.Model(x, tpd.DeterministicHead(1, **models.LIVELY)(layers.GRU(2)(features)))
     batch = np.ones((1, 3, 2), np.float32)
     expected = model(batch)["params"]
     devices = [*tf.config.list_logical_devices(), tf.config.LogicalDevice("/device:GPU:0", "GPU")]
     with monkeypatch.context() as patch:
         patch.setattr(tf.config, "list_logical_devices", lambda *_: devices)
+        patch.setattr(tf.config, "get_visible_devices", lambda *_: devices[-1:])
         graph = tf.function(model).get_concrete_function(tf.TensorSpec([None, None, 2])).graph
         assert "CudnnRNNV3" in str(graph.as_graph_def())
         version = tpd.export_saved_model(model, tmp_path)
@@ -115,3 +116,14 @@ def test_an_export_made_beside_a_gpu_runs_without_one(tmp_path, monkeypatch):
     assert b"CudnnRNN" not in content
     assert b"device:GPU" not in content
     assert_close(Session(version).run("deterministic", {"x": batch})["params"], expected)
+
+
+@pytest.mark.slow
+def test_an_onnx_optimiser_that_fails_is_skipped(tmp_path, monkeypatch):
+    def fail(*arguments):
+        raise RuntimeError("This optimiser is broken.")
+
+    monkeypatch.setattr("tf2onnx.optimizer.TransposeOptimizer.optimize", fail)
+    model = keras.Sequential([keras.Input((1,)), models.plain_head()])
+    policy = tpd.load_policy(tpd.export_onnx(model, tmp_path / "policy.onnx"))
+    assert_close(policy.run([0.5])["params"], [0.5])

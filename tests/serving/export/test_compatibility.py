@@ -4,13 +4,12 @@ import json
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
 
 import tf_policy_dists as tpd
 from tests.checks import assert_close
+from tests.command_line import invoke
 from tests.serving import models
 from tests.serving.signatures import signatures_of
-from tf_policy_dists.cli import main
 
 pytestmark = pytest.mark.slow
 
@@ -26,8 +25,8 @@ WITH_DTYPES = models.FORMAT_1.with_name("format_1_dtypes")
 
 
 @pytest.mark.parametrize("suffix", STORED)
-def test_one_head_keeps_its_signatures(suffix, tmp_path):
-    path = models.EXPORTERS[suffix](models.logits_model([3, 2]), tmp_path / f"policy{suffix}")
+def test_one_head_keeps_its_signatures(suffix, exports):
+    path = exports(models.two_branches).path(suffix)
     assert signatures_of(path) == signatures_of(models.FORMAT_1 / STORED[suffix])
 
 
@@ -59,5 +58,5 @@ def test_a_stored_export_keeps_its_dtypes_and_its_example_shape():
         policy.act([7, 256], [True, False])
     with pytest.raises(ValueError, match="forbids a bit to be 0"):
         policy.act([7, 255], np.int8([1, 2]))
-    printed = CliRunner().invoke(main, ["inspect", str(WITH_DTYPES)]).output
+    printed = invoke("inspect", WITH_DTYPES).output
     assert f'"codes":[{",".join("0" * 16)}]' in "".join(printed.split())

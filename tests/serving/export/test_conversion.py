@@ -1,6 +1,7 @@
 """LiteRT and ONNX files, each run in its real runtime."""
 
 import functools
+import itertools
 
 import keras
 import numpy as np
@@ -12,36 +13,22 @@ from scipy import special, stats
 
 import tf_policy_dists as tpd
 from tests.serving import models
-from tf_policy_dists.serving.export.conversion import Conversion, FileFormat
-from tf_policy_dists.serving.runtime.litert import LiteRTRuntime
-from tf_policy_dists.serving.runtime.onnx import OnnxRuntime
 
 pytestmark = pytest.mark.parametrize("suffix", [".tflite", ".onnx"])
 
 DRAWS = 20_000
 
 
-def three_head_model():
-    """Two equal Gaussians and a categorical, whose observation is their parameters."""
+def three_heads():
+    """Two equal Gaussians and a categorical, whose parameters are the observation's logarithm."""
     observation, mask = keras.Input((7,), name="observation"), keras.Input((5,), name="action_mask")
+    params = keras.ops.log(observation)
     outputs = {
-        "left": tpd.GaussianHead(1, project=False)(observation[:, :2]),
-        "right": tpd.GaussianHead(1, project=False)(observation[:, :2]),
-        "move": tpd.MultiCategoricalHead([3, 2], project=False)(
-            observation[:, 2:], action_mask=mask
-        ),
+        "left": tpd.GaussianHead(1, project=False)(params[:, :2]),
+        "right": tpd.GaussianHead(1, project=False)(params[:, :2]),
+        "move": tpd.MultiCategoricalHead([3, 2], project=False)(params[:, 2:], action_mask=mask),
     }
     return keras.Model([observation, mask], outputs)
-
-
-@pytest.fixture(scope="module")
-def three_head_export(tmp_path_factory):
-    @functools.cache
-    def export(suffix, noise_input):
-        path = tmp_path_factory.mktemp("heads") / f"heads{suffix}"
-        return models.EXPORTERS[suffix](three_head_model(), path, noise_input=noise_input)
-
-    return export
 
 
 def op_names(path):
@@ -71,11 +58,9 @@ def test_greedy_outputs_equal_the_live_models_at_any_batch_size(suffix, agent, a
 
 @pytest.mark.slow
 @pytest.mark.parametrize("noise_input", [False, True])
-def test_samples_follow_their_distributions_and_are_independent(
-    suffix, three_head_export, noise_input
-):
-    policy = tpd.load_policy(three_head_export(suffix, noise_input))
-    row = [1.0, np.log(2), 30.0, 2.0, 0.0, 0.0, 1.0]
+def test_samples_follow_their_distributions_and_are_independent(suffix, exports, noise_input):
+    policy = exports(three_heads).load(suffix, noise_input=noise_input)
+    row = np.exp([1.0, np.log(2), 30.0, 2.0, 0.0, 0.0, 1.0])
     outputs = policy.run(np.tile(row, (DRAWS, 1)), [0, 1, 1, 1, 1])
     left, right, move = (outputs[f"{head}/sample"] for head in ("left", "right", "move"))
     assert stats.kstest(left[:, 0], stats.norm(1, 2).cdf).pvalue > models.SMALLEST_P_VALUE
@@ -91,12 +76,12 @@ def test_samples_follow_their_distributions_and_are_independent(
 
 
 @pytest.mark.slow
-def test_supplied_noise_replaces_the_random_op_and_may_touch_its_limits(suffix, three_head_export):
-    path = three_head_export(suffix, True)
+def test_supplied_noise_replaces_the_random_op_and_may_touch_its_limits(suffix, exports):
+    path = exports(three_heads).path(suffix, noise_input=True)
     assert not [name for name in op_names(path) if "random" in name.lower()]
     entry = tpd.load_policy(path).description["signatures"]["serving_default"]["noise"]
     inputs = {
-        "observation": np.zeros((3, 7), np.float32),
+        "observation": np.ones((3, 7), np.float32),
         "action_mask": np.tile(np.float32([0, 1, 0, 1, 1]), (3, 1)),
         "deterministic": np.zeros(3, bool),
         "noise": np.tile(np.float32([[0], [1], [0]]), entry["shape"][1]),
@@ -108,36 +93,18 @@ def test_supplied_noise_replaces_the_random_op_and_may_touch_its_limits(suffix, 
 
 
 @pytest.mark.slow
-def test_parameters_that_are_not_numbers_make_a_row_invalid(suffix, tmp_path):
-    observation = keras.Input((5,))
-    params = keras.ops.log(observation)  # NaN from a finite input, which no input check sees.
-    heads = {
-        "left": tpd.GaussianHead(1, project=False)(params[:, :2]),
-        "move": tpd.MultiCategoricalHead([3], project=False)(params[:, 2:]),
-    }
-    path = models.EXPORTERS[suffix](keras.Model(observation, heads), tmp_path / f"p{suffix}")
-    observations = np.ones((3, 5))
-    observations[1, 1] = observations[2, 3] = -1
-    outputs = tpd.load_policy(path).run(observations)
+def test_parameters_that_are_not_numbers_make_a_row_invalid(suffix, exports):
+    observations = np.ones((3, 7))
+    observations[1, 1] = observations[2, 3] = -1  # NaN from a finite input, which no check sees.
+    outputs = exports(three_heads).load(suffix, noise_input=False).run(observations, np.ones(5))
     assert outputs["left/valid"].tolist() == [True, False, True]
     assert outputs["move/valid"].tolist() == [True, True, False]
-
-
-def test_mask_inputs_may_have_any_dtype(suffix, tmp_path):
-    observation = keras.Input((3,))
-    dtypes = ("int8", "uint8", "int64", "float16", "float64")
-    masks = [keras.Input((2,), dtype=dtype) for dtype in dtypes]
-    head = tpd.MultiCategoricalHead([2] * len(masks))
-    model = keras.Model([observation, *masks], head(observation, action_mask=masks))
-    policy = tpd.load_policy(models.EXPORTERS[suffix](model, tmp_path / f"masks{suffix}"))
-    actions = policy.act(np.zeros((20, 3)), np.eye(2)[[1, 0, 1, 1, 0]].ravel())
-    assert actions.tolist() == [[1, 0, 1, 1, 0]] * 20
 
 
 def test_an_output_named_like_an_input_works_or_is_refused_by_name(suffix, tmp_path):
     observation, memory = keras.Input((1,), name="observation"), keras.Input((1,), name="memory")
     total = observation + memory
-    model = keras.Model([observation, memory], tpd.GaussianHead(1)(total) | {"memory": total})
+    model = keras.Model([observation, memory], models.plain_head()(total) | {"memory": total})
     export = functools.partial(
         models.EXPORTERS[suffix], model, tmp_path / f"p{suffix}", state={"memory": "memory"}
     )
@@ -154,7 +121,7 @@ def test_an_lstm_layer_carries_its_state(suffix, tmp_path):
     state = [keras.Input((4,)), keras.Input((4,))]
     lstm = keras.layers.LSTM(4, return_state=True)
     features, *next_state = lstm(history, initial_state=state)
-    outputs = tpd.GaussianHead(2, **models.LIVELY)(features) | {"next_state": next_state}
+    outputs = tpd.DeterministicHead(2, **models.LIVELY)(features) | {"next_state": next_state}
     model = keras.Model({"observation": history, "state": state}, outputs)
     one_step = {"observation": keras.Input((1, 3)), "state": state}
     path = models.EXPORTERS[suffix](model, tmp_path / f"lstm{suffix}", input_signature=one_step)
@@ -191,31 +158,27 @@ class BesselHead(tpd.GaussianHead):
 @pytest.mark.slow
 def test_what_cannot_convert_is_refused_by_name_and_nothing_is_written(suffix, tmp_path):
     observation = keras.Input((3,))
-    heads = [tpd.GaussianHead(1), tpd.CompositeHead([BesselHead(1)], name="odd")]
+    heads = [models.plain_head(3), tpd.CompositeHead([BesselHead(1)], name="odd")]
     model = keras.Model(observation, [head(observation) for head in heads])
     with pytest.raises(ValueError, match=r"^CompositeHead 'odd' \(of BesselHead\) can't be"):
         models.EXPORTERS[suffix](model, tmp_path / "new" / f"p{suffix}")
     layers = [
         observation,
         keras.layers.Lambda(tf.math.bessel_i0e),
-        tpd.GaussianHead(1, name="fine"),
+        tpd.DeterministicHead(1, name="fine"),
     ]
-    with pytest.raises(ValueError, match=r"^A layer before GaussianHead 'fine'.*BesselI0e"):
+    with pytest.raises(ValueError, match=r"^A layer before DeterministicHead 'fine'.*BesselI0e"):
         models.EXPORTERS[suffix](keras.Sequential(layers), tmp_path / f"p{suffix}")
     assert not list(tmp_path.iterdir())
 
 
-def test_a_graph_that_runs_but_scores_wrongly_is_refused(suffix):
-    other_branches = (models.FORMAT_1 / f"policy{suffix}").read_bytes()
-    runtime = {".tflite": LiteRTRuntime, ".onnx": OnnxRuntime}[suffix]
-    faulty = FileFormat(
-        "Faulty",
-        suffix,
-        lambda _, text: text.encode(),
-        lambda _, path: runtime(other_branches, path),
-    )
+def test_a_graph_that_runs_but_scores_wrongly_is_refused(suffix, tmp_path):
+    # Each trace gets another logit, so the file differs from the graph that it is compared with.
+    logits = itertools.count()
+    unsteady = keras.layers.Lambda(lambda x: x + next(logits), output_shape=(1,))
+    model = keras.Sequential([keras.Input((1,)), unsteady, tpd.BernoulliHead(1, project=False)])
     with pytest.raises(ValueError, match="it gives 'total_log_probs' as"):
-        Conversion(faulty, models.logits_model([4, 1]), f"p{suffix}", None, None, False).convert()
+        models.EXPORTERS[suffix](model, tmp_path / f"p{suffix}")
 
 
 def test_a_wrong_suffix_or_an_unknown_time_axis_is_refused(suffix, tmp_path):

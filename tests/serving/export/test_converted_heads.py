@@ -28,8 +28,7 @@ PARAMS = {
 }
 
 
-@pytest.fixture(scope="module")
-def model():
+def five_parts():
     parts = {
         "bits": tpd.BernoulliHead(2, project=False),
         "epsilon": tpd.EpsilonGreedyHead([3], epsilon=0.2, project=False),
@@ -44,9 +43,8 @@ def model():
 
 
 @pytest.fixture(scope="module", params=[".tflite", ".onnx"])
-def policy(request, model, tmp_path_factory):
-    path = tmp_path_factory.mktemp("parts") / f"parts{request.param}"
-    return tpd.load_policy(models.EXPORTERS[request.param](model, path))
+def policy(request, exports):
+    return exports(five_parts).load(request.param)
 
 
 @pytest.fixture(scope="module")
@@ -55,12 +53,12 @@ def drawn(policy):
 
 
 @pytest.mark.slow
-def test_greedy_outputs_equal_the_live_models(policy, model):
+def test_greedy_outputs_equal_the_live_models(policy, exports):
     rng = np.random.default_rng(0)
     observation = rng.normal(scale=3, size=(200, sum(SIZES.values()))).astype(np.float32)
     masks = {key: np.float32(rng.random((200, len(mask))) < 0.8) for key, mask in MASKS.items()}
     inputs = {"observation": observation, "action_mask": masks}
-    live = models.live_outputs(model, inputs, deterministic=True)
+    live = models.live_outputs(exports(five_parts).model, inputs, deterministic=True)
     assert 0 < live["valid"].mean() < 1
     models.assert_outputs_match(policy.run(inputs, deterministic=True), live)
 

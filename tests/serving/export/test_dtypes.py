@@ -122,21 +122,39 @@ def test_an_undeclared_integer_input_is_not_rounded(tmp_path, is_exported):
         policy.act(times)
 
 
-@pytest.mark.parametrize("suffix", [".tflite", ".onnx"])
-def test_a_number_outside_the_models_dtype_is_refused_or_invalid(tmp_path, suffix):
-    wrong = {"uint8": 256, "int8": -129, "uint32": -1, "float16": 1e5}
-    inputs = {dtype: keras.Input((1,), dtype=dtype, name=dtype) for dtype in wrong}
+OUTSIDE = {"uint8": 256, "int8": -129, "uint32": -1, "float16": 1e5}
+MASK_DTYPES = ("int8", "uint8", "int64", "float16", "float64")
+
+
+def narrow_inputs():
+    """An observation in each dtype of `OUTSIDE`, and a branch for each dtype of a mask."""
+    inputs = {dtype: keras.Input((1,), dtype=dtype, name=dtype) for dtype in OUTSIDE}
+    masks = {f"mask_{x}": keras.Input((2,), dtype=x, name=f"mask_{x}") for x in MASK_DTYPES}
     features = keras.ops.concatenate([keras.ops.cast(x, "float32") for x in inputs.values()], -1)
-    model = keras.Model(inputs, tpd.BernoulliHead(1)(keras.ops.tanh(features)))
-    policy = loaded(model, path := tmp_path / f"policy{suffix}")
-    for dtype, value in wrong.items():
+    head = tpd.MultiCategoricalHead([2] * len(masks))
+    return keras.Model(
+        inputs | masks, head(keras.ops.tanh(features), action_mask=[*masks.values()])
+    )
+
+
+@pytest.mark.parametrize("suffix", [".tflite", ".onnx"])
+def test_a_number_outside_the_models_dtype_is_refused_or_invalid(exports, suffix):
+    policy, path = exports(narrow_inputs).load(suffix), exports(narrow_inputs).path(suffix)
+    for dtype, value in OUTSIDE.items():
         with pytest.raises(ValueError, match=f"numbers that fit {dtype}"):
-            policy.act(dict.fromkeys(wrong, 0) | {dtype: value})
-    request = {
-        dtype: (value * np.eye(5)[:, [row]]).astype(policy.description["inputs"][dtype]["dtype"])
-        for row, (dtype, value) in enumerate(wrong.items())
-    }
+            policy.act(dict.fromkeys(OUTSIDE, 0) | {dtype: value}, np.ones(10))
+    request = {dtype: x * np.eye(5)[:, [row]] for row, (dtype, x) in enumerate(OUTSIDE.items())}
+    request |= {f"mask_{dtype}": np.ones((5, 2)) for dtype in MASK_DTYPES}
+    entries = policy.description["inputs"]
+    request = {name: array.astype(entries[name]["dtype"]) for name, array in request.items()}
     assert models.greedy_in_stock_runtime(path, request)["valid"].tolist() == [False] * 4 + [True]
+
+
+@pytest.mark.parametrize("suffix", [".tflite", ".onnx"])
+def test_mask_inputs_may_have_any_dtype(exports, suffix):
+    observation, mask = dict.fromkeys(OUTSIDE, np.zeros((20, 1))), np.eye(2)[[1, 0, 1, 1, 0]]
+    actions = exports(narrow_inputs).load(suffix).act(observation, mask.ravel())
+    assert actions.tolist() == [[1, 0, 1, 1, 0]] * 20
 
 
 def test_a_float64_action_is_drawn_and_scored_in_float64():

@@ -102,6 +102,15 @@ def test_the_network_is_int8_and_the_heads_are_float(exported, model):
 
 
 @slow
+def test_every_constant_is_aligned_so_that_the_interpreter_need_not_copy_it(exported, agent_export):
+    for path in (exported[0], agent_export(".tflite")):
+        content = np.frombuffer(path.read_bytes(), np.uint8)
+        buffers = flatbuffer_utils.convert_bytearray_to_object(content).buffers
+        starts = [x.data.ctypes.data - content.ctypes.data for x in buffers if x.data is not None]
+        assert {start % 16 for start in starts} == {0}
+
+
+@slow
 def test_the_reported_agreement_is_that_with_the_keras_model(exported, model):
     path, printed = exported
     policy, data = tpd.load_policy(path), batch(0)
@@ -183,6 +192,15 @@ def test_state_and_a_computed_mask_stay_exact_and_memory_is_calibrated(tmp_path)
     assert np.std(policy.state["memory"] - state["memory"]) < 0.05 * np.std(state["memory"])
 
 
+@pytest.fixture(scope="module")
+def same_inputs():
+    """A model with the inputs of `build`, which takes less time to trace."""
+    inputs = {name: keras.Input(x.shape[1:], name=name) for name, x in batch(0).items()}
+    features = layers.Concatenate()([layers.Flatten()(inputs["image"]), inputs["vector"]])
+    head = tpd.BernoulliHead(5)
+    return tpd.PolicyModel(keras.Model(inputs, head(features, action_mask=inputs["action_mask"])))
+
+
 def without(name):
     return {key: array for key, array in batch(0).items() if key != name}
 
@@ -203,9 +221,9 @@ def without(name):
         (lambda: iter([batch(0)]), "Received a function"),
     ],
 )
-def test_bad_representative_data_is_refused(model, tmp_path, data, message):
+def test_bad_representative_data_is_refused(same_inputs, tmp_path, data, message):
     with pytest.raises(ValueError, match=f"`representative_data`.*{message}"):
-        tpd.export_litert(model, tmp_path / "p.tflite", representative_data=data)
+        tpd.export_litert(same_inputs, tmp_path / "p.tflite", representative_data=data)
     assert not list(tmp_path.iterdir())
 
 

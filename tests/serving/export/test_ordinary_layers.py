@@ -132,8 +132,8 @@ def applied(x, *some_layers):
 def case(group):
     """A model with each of the group's layers as an output, a batch, and those layers' outputs."""
     inputs, outputs = group()
-    flat = layers.Flatten()(inputs["x"])
-    model = keras.Model(inputs, {"layer": outputs, "head": tpd.GaussianHead(1)(flat)})
+    first = layers.Flatten()(inputs["x"])[:, :1]
+    model = keras.Model(inputs, {"layer": outputs, "head": models.plain_head()(first)})
     rng = np.random.default_rng(0)
     # Fresh scales, biases and moving statistics are 1 or 0, which would hide their loss.
     for weight in model.weights:
@@ -148,7 +148,7 @@ def case(group):
     batch["x"][1] *= 15  # Where a careless exponential overflows.
     # A CPU runs some channels-first convolutions only through XLA.
     call = tf.function(model, jit_compile=True) if group is channels_first else model
-    return model, batch, call(batch, training=False)["layer"]
+    return tpd.PolicyModel(model), batch, call(batch, training=False)["layer"]
 
 
 @pytest.mark.parametrize("suffix", models.EXPORTERS)

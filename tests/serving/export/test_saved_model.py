@@ -1,4 +1,6 @@
 import json
+import shutil
+from typing import ClassVar
 
 import keras
 import numpy as np
@@ -10,15 +12,13 @@ from tests.serving import models
 from tests.serving.c_api import Session
 
 
-def test_each_export_is_a_new_version_and_the_newest_is_loaded(tmp_path):
-    head = tpd.GaussianHead(1)
-    model = keras.Sequential([keras.Input((2,)), head])
-    assert tpd.export_saved_model(model, tmp_path / "new" / "policy").name == "1"
-    (tmp_path / "new/policy/1").rename(tmp_path / "new/policy/9")
-    head.bias.assign([3.0, 0.0])
-    assert tpd.export_saved_model(model, str(tmp_path / "new/policy")) == tmp_path / "new/policy/10"
-    for path, action in (("new/policy", 3), ("new/policy/9", 0)):
-        assert tpd.load_policy(tmp_path / path).act([0, 0], deterministic=True) == [action]
+def test_each_export_is_a_new_version_and_the_newest_is_loaded(agent_export, tmp_path):
+    assert agent_export("").name == "1"
+    shutil.copytree(models.FORMAT_1 / "saved_model" / "1", tmp_path / "9")
+    model = keras.Sequential([keras.Input((1,)), models.plain_head()])
+    assert tpd.export_saved_model(model, str(tmp_path)) == tmp_path / "10"
+    assert tpd.load_policy(tmp_path).description["action_space"]["type"] == "Box"
+    assert tpd.load_policy(tmp_path / "9").description["action_space"]["type"] == "MultiDiscrete"
 
 
 def test_the_description_matches_the_signatures(agent_export):
@@ -44,14 +44,8 @@ def test_the_description_matches_the_signatures(agent_export):
         assert described(description["outputs"]) == served(signature.outputs)
 
 
-def test_any_dict_keys_reach_their_own_inputs_and_lookup_tables_are_kept(tmp_path):
-    keys = ("arm/x", "arm0", "Left hand", "速度")
-    inputs = {key: keras.Input((1,)) for key in keys} | {"_tile": keras.Input((), dtype="int64")}
-    tile = keras.layers.IntegerLookup(vocabulary=[70, 80], output_mode="one_hot")(inputs["_tile"])
-    features = keras.layers.Concatenate()([*(inputs[key] for key in keys), tile])
-    head = tpd.CompositeHead({"left arm": tpd.MultiCategoricalHead([7], project=False)})
-    model = keras.Model(inputs, head(features))
-    version = tpd.export_saved_model(model, tmp_path)
+def test_any_dict_keys_reach_their_own_inputs_and_lookup_tables_are_kept(exports):
+    version, keys = exports(models.lookup_model).path(), ("arm/x", "arm0", "Left hand", "速度")
     observation = dict(zip(keys, ([1], [2], [3], [4]), strict=True)) | {"_tile": 80}
     policy = tpd.load_policy(version)
     assert policy.act(observation, deterministic=True) == {"left arm": [3]}
@@ -59,18 +53,44 @@ def test_any_dict_keys_reach_their_own_inputs_and_lookup_tables_are_kept(tmp_pat
     assert policy.run(observation)["params"].tolist() == [1, 2, 3, 4, 0, 0, 1]
     names = ("arm/x", "arm0", "Left_hand", "u901fu5ea6")
     request = {name: np.float32([[value]]) for value, name in enumerate(names)}
-    reply = Session(version).run("deterministic", request | {"u005ftile": np.int64([70])})
+    others = {"u005ftile": np.int64([70]), "state": np.float32([[0]])}
+    reply = Session(version).run("deterministic", request | others)
     assert reply["params"].tolist() == [[0, 1, 2, 3, 0, 1, 0]]
 
 
-def test_a_seed_gives_the_live_models_action_wherever_its_row_sits(tmp_path):
-    head = tpd.GaussianHead(2, **models.LIVELY)
-    policy = tpd.load_policy(
-        tpd.export_saved_model(keras.Sequential([keras.Input((3,)), head]), tmp_path)
-    )
+class Watch(keras.Layer):
+    """Notes whether the process runs functions eagerly, each time that it is called."""
+
+    seen: ClassVar[list[bool]] = []
+
+    def call(self, features):
+        self.seen.append(tf.config.functions_run_eagerly())
+        return features
+
+
+def on_two_devices():
+    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+        layers = [Watch(), keras.layers.Dense(2), tpd.GaussianHead(2, **models.LIVELY)]
+        return keras.Sequential([keras.Input((3,)), *layers])
+
+
+def test_a_model_trained_on_several_devices_is_served_on_one(exports):
+    exported, observation = exports(on_two_devices), np.ones((1, 3), np.float32)
+    reply = Session(exported.path()).run("deterministic", {"observation": observation})
+    live = models.live_outputs(exported.model, observation, deterministic=True)
+    models.assert_outputs_match(reply, live)
+
+
+def test_an_export_never_makes_the_process_run_functions_eagerly(exports):
+    exports(on_two_devices).path()
+    assert set(Watch.seen) == {False}
+
+
+def test_a_seed_gives_the_live_models_action_wherever_its_row_sits(exports):
+    model, policy = exports(on_two_devices).model, exports(on_two_devices).load()
     observations = np.random.default_rng(0).normal(size=(4, 3)).astype(np.float32)
     seeds = np.array([7, -1, 2**62 + 1, 0])
-    live = head(observations, seed=seeds)["sample"].numpy()
+    live = models.live_outputs(model, observations, seed=seeds)["sample"]
     np.testing.assert_allclose(
         policy.act(observations[::-1], seed=seeds[::-1]), live[::-1], atol=1e-5
     )
@@ -79,13 +99,24 @@ def test_a_seed_gives_the_live_models_action_wherever_its_row_sits(tmp_path):
         policy.act(observations, seed=7)
 
 
-def test_a_failed_assertion_in_the_model_is_a_value_error(tmp_path):
-    observation, mask = keras.Input((3,)), keras.Input((2,))
+def validating():
+    observation, mask = keras.Input((3,), name="observation"), keras.Input((2,), name="mask")
     head = tpd.MultiCategoricalHead([2], validate_args=True)
-    model = keras.Model([observation, mask], head(observation, action_mask=mask))
-    policy = tpd.load_policy(tpd.export_saved_model(model, tmp_path))
+    return keras.Model([observation, mask], head(observation, action_mask=mask))
+
+
+def test_a_failed_assertion_in_the_model_is_a_value_error(exports):
     with pytest.raises(ValueError, match="row 1, branch 0"):
-        policy.act(np.zeros((2, 3)), [[1, 0], [0, 0]])
+        exports(validating).load().act(np.zeros((2, 3)), [[1, 0], [0, 0]])
+
+
+def test_an_assertion_still_runs_whichever_output_is_fetched(exports):
+    inputs = {
+        "observation": np.float32([[0] * 3, [np.nan] * 3]),
+        "mask": np.ones((2, 2), "float32"),
+    }
+    with pytest.raises(RuntimeError, match="row 1"):
+        Session(exports(validating).path()).run("serving_default", inputs, ["params"])
 
 
 def behind(layer, shape=(3,), **input_options):
@@ -151,28 +182,3 @@ def test_a_path_that_cannot_hold_versions_is_refused(agent, agent_export, tmp_pa
             tpd.export_saved_model(agent, path)
     with pytest.raises(ValueError, match="square brackets"):
         tpd.export_saved_model(agent, tmp_path / "run[1]")
-
-
-def test_a_model_trained_on_several_devices_is_served_on_one(tmp_path):
-    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
-        model = behind(keras.layers.Dense(2))
-    observation = np.ones((1, 3), np.float32)
-    reply = Session(tpd.export_saved_model(model, tmp_path)).run(
-        "deterministic", {"observation": observation}
-    )
-    models.assert_outputs_match(reply, models.live_outputs(model, observation, deterministic=True))
-
-
-@pytest.mark.slow
-def test_an_export_never_makes_the_process_run_functions_eagerly(tmp_path):
-    seen = set()
-
-    class Watches(keras.layers.Layer):
-        def call(self, features):
-            seen.add(tf.config.functions_run_eagerly())
-            return features
-
-    model = keras.Sequential([keras.Input((3,)), Watches(), tpd.GaussianHead(1)])
-    seen.clear()
-    tpd.export_saved_model(model, tmp_path)
-    assert seen == {False}

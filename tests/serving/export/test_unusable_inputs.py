@@ -1,5 +1,7 @@
 """`valid` is false for a row whose inputs no policy can act on, alike in every format."""
 
+import contextlib
+
 import keras
 import numpy as np
 import pytest
@@ -7,7 +9,6 @@ from gymnasium import spaces
 
 import tf_policy_dists as tpd
 from tests.serving import models
-from tf_policy_dists.model.policy_model import contract_of
 
 SPACE = spaces.Dict(
     floor=spaces.Discrete(3, start=2),
@@ -47,9 +48,9 @@ def hiding_model():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("suffix", models.EXPORTERS)
-def test_only_the_rows_with_a_wrong_input_are_invalid(suffix, tmp_path):
-    model, rng, rows = hiding_model(), np.random.default_rng(0), 64
-    path = models.EXPORTERS[suffix](model, tmp_path / f"policy{suffix}")
+def test_only_the_rows_with_a_wrong_input_are_invalid(suffix, exports):
+    model, rng, rows = exports(hiding_model).model, np.random.default_rng(0), 64
+    path = exports(hiding_model).path(suffix)
     clean = {
         "floor": rng.integers(2, 5, rows),
         "tiles": rng.integers([2, 4], size=(rows, 2)),
@@ -88,8 +89,12 @@ def test_only_the_rows_with_a_wrong_input_are_invalid(suffix, tmp_path):
 )
 def test_an_infinity_is_wrong_only_where_it_reaches_a_product(first_step, must_be_finite):
     ranges = keras.Input((2,), name="ranges")
-    model = keras.Model(ranges, tpd.GaussianHead(1)(first_step(ranges)))
-    assert contract_of(model).finite_inputs == ({"ranges"} if must_be_finite else set())
+    # Without the input check, this tanh would turn the product's infinity into a valid action.
+    features = keras.layers.Dense(1, "tanh")(first_step(ranges))
+    policy = tpd.PolicyModel(keras.Model(ranges, models.plain_head()(features)))
+    refusal = pytest.raises(ValueError, match="'ranges' holds infinity")
+    with refusal if must_be_finite else contextlib.nullcontext():
+        policy.act([np.inf, 1])
 
 
 def test_an_observation_of_logits_may_hold_minus_infinity():
@@ -111,4 +116,5 @@ def test_a_subclassed_model_keeps_the_bounds_of_its_signature_when_saved(tmp_pat
     policy = tpd.PolicyModel(FloorActor(), input_signature=tpd.inputs_for_space(SPACE["floor"]))
     policy.save(tmp_path / "policy.keras")
     loaded = keras.saving.load_model(tmp_path / "policy.keras")
-    assert contract_of(loaded).bounds == {"observation": {"low": 2, "high": 4}}
+    with pytest.raises(ValueError, match="from 2 to 4"):
+        loaded.act(5)

@@ -10,8 +10,6 @@ from scipy import stats
 import tf_policy_dists as tpd
 from tests.checks import run_python
 from tests.serving import models
-from tf_policy_dists.acting import forks
-from tf_policy_dists.model.policy_model import live_policy
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has no fork")
 
@@ -54,18 +52,16 @@ def test_workers_draw_independently_from_a_released_file(suffix):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("suffix", "noise_input"), [(".tflite", False), (".onnx", True)])
-def test_workers_draw_independently_from_a_new_file(suffix, noise_input, tmp_path):
-    model, file = models.logits_model([3, 2]), tmp_path / f"policy{suffix}"
-    models.EXPORTERS[suffix](model, file, noise_input=noise_input)
-    assert_workers_draw_independently(file)
+@pytest.mark.parametrize(("suffix", "options"), [(".tflite", {}), (".onnx", {"noise_input": True})])
+def test_workers_draw_independently_from_a_new_file(suffix, options, exports):
+    assert_workers_draw_independently(exports(models.two_branches).path(suffix, **options))
 
 
 def test_tensorflow_is_refused_in_a_worker_instead_of_hanging(monkeypatch, tmp_path):
     model = models.logits_model([3, 2])
     model.save(tmp_path / "policy.keras")
-    saved, live = tpd.load_policy(models.FORMAT_1 / "saved_model"), live_policy(model)
-    monkeypatch.setattr(forks, "_tensorflow_process", [os.getppid()])
+    saved, live = tpd.load_policy(models.FORMAT_1 / "saved_model"), tpd.PolicyModel(model)
+    monkeypatch.setattr(os, "getpid", os.getppid)  # As a forked worker sees it: another process.
     for call in (
         lambda: saved.act([0] * 5, [1] * 5),
         lambda: saved.log_prob([0] * 5, [0, 0], [1] * 5),

@@ -14,7 +14,6 @@ import tf_policy_dists as tpd
 from tests.checks import run_python
 from tests.serving import models
 from tests.serving.models import FORMAT_1
-from tf_policy_dists.specs import description
 
 
 def output_of(program, *arguments):
@@ -34,26 +33,46 @@ def test_an_export_holds_no_gradient_function_to_keep_it_in_memory(tmp_path):
     assert abs(tpd.load_policy(folder).act([0.0, 0.0])) <= 1
 
 
-@pytest.mark.slow
-def test_a_saved_model_runs_with_tensorflow_alone_and_draws_anew(agent_export, tmp_path):
+@pytest.fixture(scope="module")
+def new_process(agent_export, tmp_path_factory):
+    """What two programs found. They run one after the other, to share importing TensorFlow."""
     program = """
 import json, sys
-for name in ("tf_policy_dists", "tensorflow_probability", "gymnasium", "tensorflow_serving"):
-    sys.modules[name] = None
+hidden = ("tf_policy_dists", "tensorflow_probability", "gymnasium", "tensorflow_serving")
+sys.modules.update(dict.fromkeys(hidden))
 import numpy as np, tensorflow as tf
 
 tf.random.set_seed(0)
 loaded = tf.saved_model.load(sys.argv[1])
 inputs = {name: tf.constant(array) for name, array in np.load(sys.argv[2]).items()}
 replies = (loaded.signatures[name](**inputs) for name in ("deterministic", "serving_default"))
-print(json.dumps([reply["aim/sample"].numpy().tolist() for reply in replies]))
+found = {"alone": [reply["aim/sample"].numpy().tolist() for reply in replies]}
+
+for name in hidden:
+    del sys.modules[name]
+tf.random.set_seed(None)
+import tf_policy_dists as tpd
+
+tf.config.experimental.enable_op_determinism()
+policy = tpd.load_policy(sys.argv[3])
+draws = (policy.act([[0] * 5] * 100, [True] * 5, deterministic=x) for x in (False, False, True))
+found["distinct_with_determinism"] = [len(set(actions[:, 0])) for actions in draws]
+print(json.dumps(found))
 """
-    inputs = models.agent_inputs(2)
-    np.savez(tmp_path / "inputs.npz", **inputs)
-    greedy, drawn = output_of(program, agent_export(""), tmp_path / "inputs.npz")
-    policy = tpd.load_policy(agent_export(""))
+    np.savez(inputs := tmp_path_factory.mktemp("inputs") / "inputs.npz", **models.agent_inputs(2))
+    return output_of(program, agent_export(""), inputs, FORMAT_1 / "saved_model")
+
+
+@pytest.mark.slow
+def test_a_saved_model_runs_with_tensorflow_alone_and_draws_anew(new_process, agent_policy):
+    (greedy, drawn), inputs, policy = new_process["alone"], models.agent_inputs(2), agent_policy("")
     assert (policy.act(inputs)["aim"] != drawn).all()
     np.testing.assert_allclose(policy.act(inputs, deterministic=True)["aim"], greedy, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_program_with_op_determinism_still_draws(new_process):
+    assert new_process["distinct_with_determinism"] == [3, 3, 1]
 
 
 @pytest.mark.parametrize("suffix", [".tflite", ".onnx"])
@@ -92,10 +111,12 @@ def test_a_truncated_file_is_named(tmp_path, name, kept):
 
 
 @pytest.mark.parametrize("name", ["saved_model", "policy.tflite", "policy.onnx"])
-def test_a_newer_format_is_refused(monkeypatch, name):
-    monkeypatch.setattr(description, "FORMAT_VERSION", 0)
-    with pytest.raises(ValueError, match=r"format version 1, .* up to version 0.*Upgrade"):
-        tpd.load_policy(FORMAT_1 / name)
+def test_a_newer_format_is_refused(tmp_path, name):
+    export = shutil.copytree(FORMAT_1, tmp_path / "copy") / name
+    file = export / "1/assets.extra/policy.json" if export.is_dir() else export
+    file.write_bytes(file.read_bytes().replace(b'"format_version": 1', b'"format_version": 2'))
+    with pytest.raises(ValueError, match=r"format version 2, .* up to version 1.*Upgrade"):
+        tpd.load_policy(export)
 
 
 def test_a_path_that_holds_no_export_says_so(tmp_path):

@@ -9,10 +9,9 @@ from scipy import special, stats
 import tf_policy_dists as tpd
 from tests.checks import ROOT, assert_close
 from tests.serving import models
-from tf_policy_dists.acting import scoring
-from tf_policy_dists.distributions.math.numerics import IMPOSSIBLE
-from tf_policy_dists.model.policy_model import live_policy
 
+# The log-prob of an action that the policy can't take.
+IMPOSSIBLE = np.float32(-1e30)
 LOGITS = np.float32([1, 5, 3, 2, 0])
 MASK = [1, 0, 1, 1, 1]
 
@@ -29,7 +28,7 @@ def policy(request, tmp_path_factory):
 
 def policy_for(head, *shape):
     observation = keras.Input(shape)
-    return live_policy(keras.Model(observation, head(observation)))
+    return tpd.PolicyModel(keras.Model(observation, head(observation)))
 
 
 def test_one_action_and_a_batch_score_as_a_masked_softmax(policy):
@@ -44,8 +43,7 @@ def test_one_action_and_a_batch_score_as_a_masked_softmax(policy):
 def test_a_masked_or_out_of_space_action_is_impossible_and_spoils_no_other_row(policy):
     actions = [[1, 0], [3, 0], [-1, 2], [2**40, 0], [0, 0]]
     scores = policy.log_prob([LOGITS] * 5, actions, MASK)
-    assert (scores[:4] == scoring.IMPOSSIBLE).all()
-    assert np.float32(IMPOSSIBLE) == scoring.IMPOSSIBLE
+    assert (scores[:4] == IMPOSSIBLE).all()
     assert_close(scores[4], policy.log_prob(LOGITS, [0, 0], MASK))
 
 
@@ -83,8 +81,8 @@ def test_a_discrete_action_is_a_scalar_with_or_without_an_axis():
 
 
 @pytest.mark.slow
-def test_an_episode_of_several_heads_and_recurrent_state_scores_as_it_was_drawn(agent_export):
-    policy = tpd.load_policy(agent_export(""))
+def test_an_episode_of_several_heads_and_recurrent_state_scores_as_it_was_drawn(agent_policy):
+    policy = agent_policy("")
     steps = [models.nested(models.agent_inputs(2, seed)) for seed in range(3)]
     drawn = [policy.run(x["observation"], x["action_mask"], seed=[1, 2]) for x in steps]
     policy.reset()
@@ -120,7 +118,7 @@ def test_nested_spaces_score_what_act_returns():
     action = {"a b": (-1, [[3, 0]]), "move": (0, 0.5)}
     assert_close(policy.log_prob([0], action), expected(0, 0.5))
     for outside in ({"a b": (-1, [[256, 0]])}, {"move": (2, 0.5)}, {"move": (1, [256, 0])}):
-        assert policy.log_prob([0], action | outside) == scoring.IMPOSSIBLE
+        assert policy.log_prob([0], action | outside) == IMPOSSIBLE
     with pytest.raises(ValueError, match=r"a pair \(index, action\)"):
         policy.log_prob([0], action | {"move": 0.5})
 
@@ -160,6 +158,6 @@ def test_a_model_that_rescales_its_heads_action_is_refused():
 )
 def test_other_heads_score_their_own_draws(make_head):
     policy, observations = policy_for(make_head(), 1), np.ones((8, 1))
-    expected = policy.run(observations, seed=range(8))["total_log_probs"][:, 0]
+    expected = policy(observations, seed=np.arange(8))["total_log_probs"][:, 0]
     actions = policy.act(observations, seed=range(8))
     assert_close(policy.log_prob(observations, actions), expected, 1e-3)

@@ -1,7 +1,5 @@
 """`act`, in each format and with input as Gymnasium gives it."""
 
-import functools
-
 import gymnasium as gym
 import keras
 import numpy as np
@@ -18,21 +16,14 @@ ACTIONS = gym.spaces.Dict(move=gym.spaces.MultiDiscrete([3, 2]), aim=gym.spaces.
 ALL = np.ones(5, bool)
 
 
-@pytest.fixture(scope="module")
-def loaded(agent_export):
-    return functools.cache(lambda suffix: tpd.load_policy(agent_export(suffix)))
-
-
 @pytest.fixture(params=list(models.EXPORTERS), ids=["saved_model", "litert", "onnx"])
-def policy(request, loaded):
-    loaded(request.param).reset()
-    return loaded(request.param)
+def policy(request, agent_policy):
+    return agent_policy(request.param)
 
 
 @pytest.fixture
-def lite(loaded):
-    loaded(".tflite").reset()
-    return loaded(".tflite")
+def lite(agent_policy):
+    return agent_policy(".tflite")
 
 
 def observation_of(rows=None):
@@ -139,9 +130,7 @@ def test_an_infinite_observation_is_named(policy):
         policy.act(spoiled, ALL)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("suffix", [*models.EXPORTERS, ".keras"])
-def test_a_discrete_observation_outside_its_space_is_refused(suffix, tmp_path):
+def discrete_observations():
     space = gym.spaces.Tuple(
         [gym.spaces.Discrete(3), gym.spaces.MultiDiscrete([2, 4], start=[5, 0])]
     )
@@ -149,9 +138,17 @@ def test_a_discrete_observation_outside_its_space_is_refused(suffix, tmp_path):
     features = keras.ops.concatenate(
         [keras.ops.one_hot(room, 3), keras.ops.cast(pair, "float32")], -1
     )
-    model = keras.Model([room, pair], tpd.MultiCategoricalHead([2])(features))
-    models.EXPORTERS.get(suffix, keras.saving.save_model)(model, tmp_path / f"policy{suffix}")
-    policy = tpd.load_policy(tmp_path / f"policy{suffix}")
+    return keras.Model([room, pair], tpd.BernoulliHead(1)(features))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("suffix", [*models.EXPORTERS, ".keras"])
+def test_a_discrete_observation_outside_its_space_is_refused(suffix, exports, tmp_path):
+    if suffix == ".keras":
+        exports(discrete_observations).model.save(tmp_path / "policy.keras")
+        policy = tpd.load_policy(tmp_path / "policy.keras")
+    else:
+        policy = exports(discrete_observations).load(suffix)
     assert policy.act(([0, 2], [[5, 0], [6, 3]])).shape == (2, 1)
     for outside in (7, 3, -1):
         with pytest.raises(ValueError, match=f"from 0 to 2.*Received {outside} in row 1"):
@@ -160,7 +157,7 @@ def test_a_discrete_observation_outside_its_space_is_refused(suffix, tmp_path):
         policy.act((0, [4, 0]))
     if "evaluate" in policy.description["signatures"]:
         with pytest.raises(ValueError, match="from 0 to 2"):
-            policy.log_prob((7, [5, 0]), 0)
+            policy.log_prob((7, [5, 0]), [0])
 
 
 def test_tuple_observations_of_python_ints_play_blackjack(tmp_path):

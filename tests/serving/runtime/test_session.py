@@ -2,13 +2,11 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import tf_policy_dists as tpd
-from tests.checks import run_python
 from tests.serving import models
 from tf_policy_dists.serving.runtime.saved_model import SavedModelRuntime
 
@@ -47,26 +45,10 @@ def test_threads_share_one_policy(name):
 
 
 @pytest.mark.slow
-def test_a_lookup_table_is_filled_and_no_output_shares_the_callers_memory(tmp_path):
-    code, state = keras.Input((), dtype="int64"), keras.Input((1,), name="state")
-    logits = keras.layers.IntegerLookup(vocabulary=[70, 30], output_mode="one_hot")(code)
-    outputs = tpd.MultiCategoricalHead([3], project=False)(keras.ops.cast(logits, "float32"))
-    model = keras.Model([code, state], outputs | {"next_state": keras.layers.Identity()(state)})
-    policy = tpd.load_policy(tpd.export_saved_model(model, tmp_path))
+def test_a_lookup_table_is_filled_and_no_output_shares_the_callers_memory(exports):
+    policy = exports(models.lookup_model).load()
+    observation = dict.fromkeys(("arm/x", "arm0", "Left hand", "速度"), np.zeros((3, 1)))
     policy.state["state"] = given = np.ones((3, 1), np.float32)
-    assert policy.act([30, 70, 5], deterministic=True).tolist() == [[2], [1], [0]]
+    action = policy.act(observation | {"_tile": [80, 70, 5]}, deterministic=True)
+    assert action["left arm"].tolist() == [[6], [5], [4]]
     assert not np.shares_memory(policy.state["state"], given)
-
-
-@pytest.mark.slow
-def test_a_program_with_op_determinism_still_draws():
-    program = """
-import sys
-import tensorflow as tf, tf_policy_dists as tpd
-
-tf.config.experimental.enable_op_determinism()
-policy = tpd.load_policy(sys.argv[1])
-for deterministic in (False, False, True):
-    print(len(set(policy.act([[0] * 5] * 100, [True] * 5, deterministic=deterministic)[:, 0])))
-"""
-    assert run_python("-c", program, SAVED_MODEL).split() == ["3", "3", "1"]
