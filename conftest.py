@@ -4,11 +4,8 @@ TensorFlow is imported inside the functions, since xdist's controlling process d
 """
 
 import gc
-import importlib.util
 import logging
 import os
-import sys
-from pathlib import Path
 
 import hypothesis
 import numpy as np
@@ -26,7 +23,6 @@ os.environ.setdefault(
     "--xla_cpu_parallel_codegen_split_count=1",
 )
 
-pytest_plugins = ["tests.stack_room"]
 # A program for another Python, which the search for docstring examples must not import.
 collect_ignore = ["tests/mlagents/player.py"]
 
@@ -41,18 +37,6 @@ def pytest_configure(config):
     config.option.loadscopereorder = False
     # Tracing makes millions of objects, and by default Python looks for cycles after every 700.
     gc.set_threshold(100_000)
-    _keep_bytecode(config.rootpath / ".pytest_cache" / "bytecode")
-
-
-def _keep_bytecode(folder):
-    """Caches bytecode in `folder` if TensorFlow has none and Python may not write any beside it.
-
-    That is so after `uv pip install` under PYTHONDONTWRITEBYTECODE. Every process that a test
-    starts would then compile TensorFlow's sources again, which more than doubles its start-up.
-    """
-    if sys.dont_write_bytecode and not Path(importlib.util.find_spec("tensorflow").cached).exists():
-        sys.dont_write_bytecode, sys.pycache_prefix = False, str(folder)
-        os.environ.update(PYTHONDONTWRITEBYTECODE="", PYTHONPYCACHEPREFIX=str(folder))
 
 
 def pytest_sessionstart(session):

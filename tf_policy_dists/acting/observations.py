@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tf_policy_dists.acting.arrays import InputSlot
 from tf_policy_dists.acting.runtime import Arrays
 from tf_policy_dists.specs.description import Description
+from tf_policy_dists.specs.input_slot import InputSlot
 from tf_policy_dists.specs.names import parent_paths, tensor_name
 
 

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from tf_policy_dists.acting.actions import action_decoder, output_names
-from tf_policy_dists.acting.arrays import InputSlot, flagged_rows
-from tf_policy_dists.acting.masks import MaskReader
 from tf_policy_dists.acting.observations import ObservationReader
 from tf_policy_dists.acting.runtime import Arrays, Runtime, fresh_seeds, process_generator
 from tf_policy_dists.acting.scoring import ActionScorer
+from tf_policy_dists.masks.inputs import MaskReader
+from tf_policy_dists.specs.input_slot import InputSlot, flagged_rows
 
 _DETERMINISTIC = InputSlot("deterministic", {"dtype": "bool", "shape": [None]})
 _SEED = InputSlot("seed", {"dtype": "int64", "shape": [None]})

@@ -7,7 +7,7 @@ from typing import Any, Self, TypeVar
 
 import tensorflow as tf
 
-from tf_policy_dists.distributions.arguments import (
+from tf_policy_dists.arguments import (
     TensorLike,
     float_tensor,
     rows_of,

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_policy_dists.distributions.arguments import TensorLike, float_tensor, with_width
+from tf_policy_dists.arguments import TensorLike, float_tensor, with_width
 from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.math import large_batches
 from tf_policy_dists.distributions.random.noise import Seed, as_noise

@@ -4,7 +4,7 @@ from typing import Any, NotRequired, TypedDict, cast
 
 import tensorflow as tf
 
-from tf_policy_dists.distributions.arguments import TensorLike, per_row
+from tf_policy_dists.arguments import TensorLike, per_row
 from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.draw import exact_entropy, greedy_draw, own_outputs, scored_draw
 from tf_policy_dists.distributions.random.noise import Noise

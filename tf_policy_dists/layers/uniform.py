@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.distributions.arguments import leading_shape
+from tf_policy_dists.arguments import leading_shape
 from tf_policy_dists.distributions.continuous.uniform import Uniform
 from tf_policy_dists.layers.discrete.bernoulli import BernoulliHead
 from tf_policy_dists.layers.discrete.categorical import MultiCategoricalHead

@@ -4,7 +4,7 @@ import math
 
 import tensorflow as tf
 
-from tf_policy_dists.distributions.arguments import TensorLike, uncast_tensor
+from tf_policy_dists.arguments import TensorLike, uncast_tensor
 from tf_policy_dists.specs.numbers import python_number
 
 

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from tf_policy_dists.distributions.arguments import TensorLike
+from tf_policy_dists.arguments import TensorLike
 from tf_policy_dists.distributions.math.numerics import exp_remainder
 from tf_policy_dists.losses.arguments import as_scalar, prediction_and_constants
 

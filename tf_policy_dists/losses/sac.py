@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tf_policy_dists.distributions.arguments import TensorLike
+from tf_policy_dists.arguments import TensorLike
 from tf_policy_dists.losses.arguments import as_constant, as_float, float_dtype, same_shape
 from tf_policy_dists.losses.ppo import value_loss
 from tf_policy_dists.specs.numbers import python_number

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
+from tf_policy_dists.masks.layouts import mask_layout
+from tf_policy_dists.masks.parser import allowed
 from tf_policy_dists.spaces.description import describe_space
 from tf_policy_dists.specs.action_spaces import ArraySpace
-from tf_policy_dists.specs.mask_layout import mask_layout
 
 
 class LegalMoves:
@@ -57,7 +58,7 @@ class LegalMoves:
         sizes = [] if self._members is None else self._members.branches
         masks = self._layout.split(mask) if sizes and mask is not None else [None] * len(sizes)
         branches = [
-            range(size) if own is None else np.flatnonzero(np.asarray(own) > 0)
+            range(size) if own is None else np.flatnonzero(allowed(own))
             for size, own in zip(sizes, masks, strict=True)
         ]
         if not all(map(len, branches)):

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.distributions.arguments import TensorLike, positive_int
+from tf_policy_dists.arguments import TensorLike, positive_int
 from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.continuous.gaussian import Gaussian
 from tf_policy_dists.distributions.discrete.categorical import MultiCategorical

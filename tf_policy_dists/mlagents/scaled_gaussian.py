@@ -5,7 +5,7 @@ from typing import Any, Self
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.distributions.arguments import TensorLike, float_tensor
+from tf_policy_dists.arguments import TensorLike, float_tensor
 from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.continuous.gaussian import Gaussian
 from tf_policy_dists.distributions.draw import Draw

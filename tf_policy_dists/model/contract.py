@@ -7,6 +7,7 @@ from collections.abc import Container, Mapping
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists.distributions.base import Distribution
@@ -14,6 +15,8 @@ from tf_policy_dists.distributions.random.noise import Seed
 from tf_policy_dists.distributions.structured.composite import Composite
 from tf_policy_dists.layers.interception import HeadCall
 from tf_policy_dists.layers.space_input import bounds_of
+from tf_policy_dists.masks.inputs import MaskReader, check_cast_keeps_meaning
+from tf_policy_dists.masks.parser import forgotten_mask
 from tf_policy_dists.model import graphs, naming
 from tf_policy_dists.model.graphs import Specs, Tensors
 from tf_policy_dists.model.heads import ModelHeads
@@ -121,6 +124,26 @@ class Contract:
         steered = call_steered(self.model, inputs, overrides, given_action_for, training)
         self._check_head_count(len(steered.head_calls) == len(self.heads))
         return ModelRun(self, steered)
+
+    def check_masks(self, inputs: Any) -> None:
+        """Raises ValueError if the model's `inputs` lack a mask, or a cast would spoil one."""
+        given = naming.inputs_by_name(self.signature, inputs)
+        if forgotten := [name for name in self.roles.masks if given[name] is None]:
+            raise forgotten_mask(forgotten)
+        for name, at_head in self.head_dtypes.items():
+            mask, declared = given[name], self.input_specs[name].dtype.name
+            # A functional model casts every input. A subclassed one may pass its mask on as it is.
+            is_cast = declared != at_head or isinstance(self.model, keras.Function)
+            dtype = tf.as_dtype(mask.dtype if hasattr(mask, "dtype") else np.asarray(mask).dtype)
+            if is_cast and "int8" in (dtype.name, at_head):
+                is_traced = tf.is_symbolic_tensor(mask) or isinstance(mask, keras.KerasTensor)
+                values = None if is_traced else np.asarray(mask)
+                slot = self._mask_reader.slots[name]
+                check_cast_keeps_meaning(slot, values, dtype.name, declared, at_head)
+
+    @functools.cached_property
+    def _mask_reader(self) -> MaskReader:
+        return MaskReader(self.describe())
 
     def name_outputs(self, steered: SteeredCall) -> naming.NamedOutputs:
         """The outputs of one call of the model, and of its heads, by flat name."""

@@ -27,6 +27,25 @@ def name_inputs(signature: Any) -> Any:
     return keras.tree.pack_sequence_as(signature, names)
 
 
+def inputs_by_name(signature: Any, inputs: Any) -> dict[str, Any]:
+    """What `inputs` hold for each input, or None. As in Keras, names or order may match them."""
+    declared = keras.tree.flatten_with_path(signature)
+    names = keras.tree.flatten(name_inputs(signature))
+    given = keras.tree.flatten_with_path(inputs)
+    if len(given) == len(declared) and not isinstance(inputs, Mapping):
+        return {name: value for name, (_, value) in zip(names, given, strict=True)}
+
+    def find(path: tuple[Any, ...], spec: Any) -> Any:
+        for place, value in given:
+            # A subclassed model may get a mask by branch in one call, and flat in another.
+            depth = min(len(place), len(path))
+            if value is not None and (place == (spec.name,) or place[:depth] == path[:depth] != ()):
+                return value
+        return None
+
+    return {name: find(*entry) for name, entry in zip(names, declared, strict=True)}
+
+
 @dataclasses.dataclass(frozen=True)
 class NamedOutputs:
     """A model's outputs by name, with every tensor of its heads.

@@ -241,9 +241,7 @@ class PolicyModel(CloningModel):
             known.signature = known.contract.signature
             self.built = True
         if inputs is not None and known.contract.roles.masks:
-            from tf_policy_dists.model.mask_checks import check_masks
-
-            check_masks(known.contract, inputs)
+            known.contract.check_masks(inputs)
         return known.contract
 
     def _inspect(self, inputs: Any, numpy_float: str) -> Contract:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tf_policy_dists.acting.masks import MaskReader
+from tf_policy_dists.masks.inputs import MaskReader
 from tf_policy_dists.serving.runtime.loading import find_export, load_policy
 from tf_policy_dists.serving.runtime.saved_model import read_description
 from tf_policy_dists.specs.action_spaces import ArraySpace, Space, subspaces

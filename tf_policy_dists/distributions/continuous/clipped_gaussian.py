@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import tensorflow as tf
 
-from tf_policy_dists.distributions.arguments import TensorLike, check_same_size, split_params
+from tf_policy_dists.arguments import TensorLike, check_same_size, split_params
 from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.continuous.gaussian import Gaussian
 from tf_policy_dists.distributions.draw import Draw

@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.distributions.arguments import TensorLike, rows_of, uncast_tensor, with_width
+from tf_policy_dists.arguments import TensorLike, rows_of, uncast_tensor, with_width
 from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.draw import Draw
 from tf_policy_dists.distributions.math.numerics import IMPOSSIBLE, choose, clamp

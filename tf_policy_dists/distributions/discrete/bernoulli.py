@@ -5,16 +5,16 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_policy_dists.distributions.arguments import (
+from tf_policy_dists.arguments import (
     TensorLike,
     float_tensor,
     leading_shape,
     parameter_vector,
 )
 from tf_policy_dists.distributions.discrete.categorical import MultiCategorical
-from tf_policy_dists.distributions.masks import TENSORS
 from tf_policy_dists.distributions.math.numerics import IMPOSSIBLE, choose
-from tf_policy_dists.specs.masks import flatten_bits
+from tf_policy_dists.masks.parser import flatten_bits
+from tf_policy_dists.masks.tensors import TENSORS
 
 
 class Bernoulli(MultiCategorical):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.distributions.arguments import leading_shape
+from tf_policy_dists.arguments import leading_shape
 from tf_policy_dists.distributions.math import large_batches, session_ops
 from tf_policy_dists.distributions.math.numerics import choose
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.distributions.arguments import (
+from tf_policy_dists.arguments import (
     TensorLike,
     check_rows_broadcast,
     float_tensor,
@@ -21,11 +21,11 @@ from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.discrete.branches import branch_sizes, softmax_layout
 from tf_policy_dists.distributions.discrete.softmax import BlockSoftmax, search_depth
 from tf_policy_dists.distributions.draw import Draw
-from tf_policy_dists.distributions.masks import flat_mask
 from tf_policy_dists.distributions.math.numerics import IMPOSSIBLE, choose, keep_where
 from tf_policy_dists.distributions.math.rows import as_index
 from tf_policy_dists.distributions.random.noise import Noise
 from tf_policy_dists.distributions.random.runtime_noise import StatefulNoise
+from tf_policy_dists.masks.tensors import flat_mask
 
 MAX_SUPPORT = 2**20
 

@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.distributions.arguments import (
+from tf_policy_dists.arguments import (
     TensorLike,
     check_rows_broadcast,
     leading_shape,

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.distributions.arguments import TensorLike, float_tensor, scalar_like
+from tf_policy_dists.arguments import TensorLike, float_tensor, scalar_like
 from tf_policy_dists.distributions.discrete.branches import branch_layout
 from tf_policy_dists.distributions.discrete.categorical import MultiCategorical
 from tf_policy_dists.distributions.draw import Draw
-from tf_policy_dists.distributions.masks import flat_mask
 from tf_policy_dists.distributions.math.numerics import choose
+from tf_policy_dists.masks.tensors import flat_mask
 
 
 def check_epsilon(epsilon: TensorLike) -> None:

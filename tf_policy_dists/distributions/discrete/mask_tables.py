@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.distributions.arguments import TensorLike, leading_shape
-from tf_policy_dists.distributions.masks import TENSORS
-from tf_policy_dists.specs.masks import flatten_tables
+from tf_policy_dists.arguments import TensorLike, leading_shape
+from tf_policy_dists.masks.parser import flatten_tables
+from tf_policy_dists.masks.tensors import TENSORS
 from tf_policy_dists.specs.numbers import python_number
 
 MAX_TABLE_SIZE = 2**24

@@ -6,7 +6,7 @@ import math
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.distributions.arguments import TensorLike
+from tf_policy_dists.arguments import TensorLike
 from tf_policy_dists.distributions.math.numerics import HALF_LOG_TWO_PI, clamp, non_negative
 
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.distributions.arguments import leading_shape
+from tf_policy_dists.arguments import leading_shape
 from tf_policy_dists.distributions.math.numerics import IMPOSSIBLE, softplus
 from tf_policy_dists.distributions.math.rows import gather_in_rows
 from tf_policy_dists.distributions.random.noise import Noise

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.distributions.arguments import leading_shape, per_row
+from tf_policy_dists.arguments import leading_shape, per_row
 from tf_policy_dists.distributions.random.counter import fresh_seed
 from tf_policy_dists.specs.numbers import python_number
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import tensorflow as tf
 
-from tf_policy_dists.distributions.arguments import TensorLike, float_tensor, with_width
+from tf_policy_dists.arguments import TensorLike, float_tensor, with_width
 from tf_policy_dists.distributions.base import Distribution, comparable, valid_by_term
 from tf_policy_dists.distributions.draw import (
     Draw,

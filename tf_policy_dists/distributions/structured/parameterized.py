@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.distributions.arguments import check_member_shape
+from tf_policy_dists.arguments import check_member_shape
 from tf_policy_dists.distributions.base import Distribution, valid_by_term
 from tf_policy_dists.distributions.discrete.categorical import MultiCategorical
 from tf_policy_dists.distributions.draw import Draw

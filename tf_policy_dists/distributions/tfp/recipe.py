@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.distributions.arguments import leading_shape
+from tf_policy_dists.arguments import leading_shape
 from tf_policy_dists.distributions.tfp.support import within_support
 
 VERSION = 1

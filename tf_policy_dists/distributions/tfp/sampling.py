@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_policy_dists.distributions.arguments import leading_shape
+from tf_policy_dists.arguments import leading_shape
 from tf_policy_dists.distributions.random.noise import Noise
 
 

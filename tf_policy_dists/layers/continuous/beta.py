@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_policy_dists.distributions.arguments import TensorLike
+from tf_policy_dists.arguments import TensorLike
 from tf_policy_dists.distributions.continuous.beta import Beta, finite_bounds
 from tf_policy_dists.layers.continuous.dirichlet import ConcentrationHead
 from tf_policy_dists.layers.head import register_head

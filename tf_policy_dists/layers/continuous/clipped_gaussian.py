@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_policy_dists.distributions.arguments import TensorLike, static_bounds
+from tf_policy_dists.arguments import TensorLike, static_bounds
 from tf_policy_dists.distributions.continuous.clipped_gaussian import ClippedGaussian
 from tf_policy_dists.layers.continuous.normal import NormalHead
 from tf_policy_dists.layers.head import register_head

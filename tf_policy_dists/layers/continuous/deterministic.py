@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.distributions.arguments import TensorLike, positive_int, static_bounds
+from tf_policy_dists.arguments import TensorLike, positive_int, static_bounds
 from tf_policy_dists.distributions.continuous.deterministic import (
     Deterministic,
     check_noise,

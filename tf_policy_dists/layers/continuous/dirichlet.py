@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.distributions.arguments import positive_int
+from tf_policy_dists.arguments import positive_int
 from tf_policy_dists.distributions.continuous.dirichlet import Dirichlet
 from tf_policy_dists.distributions.math.numerics import softplus
 from tf_policy_dists.layers.head import PolicyHead, register_head

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.distributions.arguments import TensorLike, static_bounds
+from tf_policy_dists.arguments import TensorLike, static_bounds
 from tf_policy_dists.distributions.continuous.gaussian import Gaussian, squash_bounds
 from tf_policy_dists.distributions.math import large_batches
 from tf_policy_dists.layers.continuous.normal import NormalHead

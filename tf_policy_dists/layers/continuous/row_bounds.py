@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.distributions.arguments import TensorLike, check_rows_broadcast, with_width
+from tf_policy_dists.arguments import TensorLike, check_rows_broadcast, with_width
 from tf_policy_dists.distributions.continuous.gaussian import Gaussian
 from tf_policy_dists.distributions.math.rows import join_parts
 from tf_policy_dists.layers.continuous.normal import NormalHead

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.distributions.arguments import leading_shape, positive_int
+from tf_policy_dists.arguments import leading_shape, positive_int
 from tf_policy_dists.distributions.discrete.dependent import DependentCategorical
 from tf_policy_dists.distributions.discrete.mask_tables import table_parents, table_shapes
 from tf_policy_dists.distributions.math.numerics import choose

@@ -10,7 +10,7 @@ from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.structured.composite import Composite
 from tf_policy_dists.layers.head import PolicyHead, register_head
 from tf_policy_dists.layers.structured.delegating import DelegatingHead
-from tf_policy_dists.specs.masks import split_parts
+from tf_policy_dists.masks.parser import split_parts
 from tf_policy_dists.specs.nesting import Nesting
 
 

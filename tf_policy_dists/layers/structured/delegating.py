@@ -8,7 +8,7 @@ from typing import Any, Self
 import keras
 import tensorflow as tf
 
-from tf_policy_dists.distributions.arguments import with_width
+from tf_policy_dists.arguments import with_width
 from tf_policy_dists.layers.head import PolicyHead
 from tf_policy_dists.layers.variables import variable_of_parts
 

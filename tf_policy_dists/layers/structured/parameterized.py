@@ -5,7 +5,6 @@ from typing import Any, Self
 
 import tensorflow as tf
 
-from tf_policy_dists.distributions.masks import flat_mask
 from tf_policy_dists.distributions.math.rows import join_parts
 from tf_policy_dists.distributions.structured.parameterized import (
     Parameterized,
@@ -16,7 +15,8 @@ from tf_policy_dists.layers.discrete.categorical import MultiCategoricalHead
 from tf_policy_dists.layers.head import PolicyHead, register_head
 from tf_policy_dists.layers.structured.composite import as_head
 from tf_policy_dists.layers.structured.delegating import DelegatingHead
-from tf_policy_dists.specs.masks import split_one_of
+from tf_policy_dists.masks.parser import split_one_of
+from tf_policy_dists.masks.tensors import flat_mask
 
 
 @register_head

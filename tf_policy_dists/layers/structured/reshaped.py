@@ -6,11 +6,11 @@ from typing import Any, Self
 
 import tensorflow as tf
 
-from tf_policy_dists.distributions.masks import TENSORS
 from tf_policy_dists.distributions.structured.reshaped import Reshaped
 from tf_policy_dists.layers.head import PolicyHead, register_head
 from tf_policy_dists.layers.structured.delegating import DelegatingHead
-from tf_policy_dists.specs import masks
+from tf_policy_dists.masks import parser
+from tf_policy_dists.masks.tensors import TENSORS
 from tf_policy_dists.specs.action_spaces import ArraySpace
 
 
@@ -35,9 +35,9 @@ class ReshapedHead(DelegatingHead):
 
     def make_distribution(self, params: tf.Tensor, action_mask: Any) -> Reshaped:
         shape = self._members.shape
-        if self._members.is_binary and masks.is_per_bit(action_mask, shape):
-            action_mask = masks.flatten_bits(action_mask, shape, TENSORS.for_rows_of(params))
-        action_mask = masks.unnest_branches(action_mask, shape, self.mask_size)
+        if self._members.is_binary and parser.is_per_bit(action_mask, shape):
+            action_mask = parser.flatten_bits(action_mask, shape, TENSORS.for_rows_of(params))
+        action_mask = parser.unnest_branches(action_mask, shape, self.mask_size)
         return Reshaped(self._heads[0].distribution(params, action_mask), self._members)
 
     def describe_actions(self) -> dict[str, Any]:

@@ -16,11 +16,11 @@ from tf_policy_dists.extras import install_command
 from tf_policy_dists.layers.continuous.gaussian import GaussianHead
 from tf_policy_dists.layers.discrete.categorical import MultiCategoricalHead
 from tf_policy_dists.layers.structured.composite import CompositeHead
+from tf_policy_dists.masks.layouts import MaskLayout, mask_layout
 from tf_policy_dists.mlagents.scaled_gaussian import ScaledGaussianHead
 from tf_policy_dists.mlagents.unity_onnx.export import export_onnx
 from tf_policy_dists.mlagents.unity_process.side_channels import SideChannels
 from tf_policy_dists.spaces.description import describe_space
-from tf_policy_dists.specs.mask_layout import MaskLayout, mask_layout
 from tf_policy_dists.specs.names import TreePath
 from tf_policy_dists.training.envs.environment import (
     Agents,

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from tf_policy_dists.distributions.arguments import positive_int
+from tf_policy_dists.arguments import positive_int
 from tf_policy_dists.mlagents.unity_process.adapter import BaseEnvAdapter
 from tf_policy_dists.mlagents.unity_process.parallel import ParallelCopies
 from tf_policy_dists.mlagents.unity_process.remote_env import RemoteEnv

@@ -13,8 +13,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.acting.masks import MaskReader
 from tf_policy_dists.acting.runtime import Arrays
+from tf_policy_dists.masks.inputs import MaskReader
 from tf_policy_dists.model.graphs import Tensors
 from tf_policy_dists.model.heads import ModelHead
 from tf_policy_dists.model.served import ServedModel

@@ -10,9 +10,9 @@ import numpy as np
 import optree
 from gymnasium import Env, Space, spaces
 
+from tf_policy_dists.masks.layouts import mask_layout
+from tf_policy_dists.masks.parser import has_parts
 from tf_policy_dists.spaces.description import describe_space
-from tf_policy_dists.specs.mask_layout import mask_layout
-from tf_policy_dists.specs.masks import has_parts
 from tf_policy_dists.training.envs.environment import refuse_empty_masks
 from tf_policy_dists.training.envs.gymnasium_api import stack
 

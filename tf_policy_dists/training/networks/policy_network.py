@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.acting.masks import MaskReader
+from tf_policy_dists.masks.inputs import MaskReader
 from tf_policy_dists.model.normalizers import Normalizers, record_training
 from tf_policy_dists.model.policy_model import contract_of
 from tf_policy_dists.specs.names import TreePath, leaves, parent_paths, tensor_name

@@ -5,11 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tf_policy_dists.acting.arrays import InputSlot
-from tf_policy_dists.acting.runtime import Arrays
-from tf_policy_dists.specs import masks
-from tf_policy_dists.specs.description import Description
-from tf_policy_dists.specs.mask_layout import (
+from tf_policy_dists.masks import parser
+from tf_policy_dists.masks.layouts import (
     BitLayout,
     BranchLayout,
     MaskLayout,
@@ -17,6 +14,8 @@ from tf_policy_dists.specs.mask_layout import (
     PartsLayout,
     mask_layout,
 )
+from tf_policy_dists.specs.description import Description
+from tf_policy_dists.specs.input_slot import InputSlot
 from tf_policy_dists.specs.names import parent_paths, tensor_name
 
 
@@ -43,7 +42,8 @@ class MaskReader:
         valid = [description["outputs"][name] for name in description.get("valid", ())]
         self._has_steps = any(len(entry["shape"]) > 1 for entry in valid)
         parts = {entries[name]["part"]: slot for name, slot in self.slots.items()}
-        # A mask is found where its head takes it, and also where its input's name says.
+        # A mask input is found under the part of the action that its head acts in, and also under
+        # the path in its own name, as in "action_mask/move".
         self._slot_at = {
             name.removeprefix("action_mask/"): slot
             for name, slot in self.slots.items()
@@ -53,7 +53,7 @@ class MaskReader:
         self._parents = parent_paths(self._slot_at)
         self._known_paths = {*self._slot_at, *self._parents}
 
-    def read(self, action_mask: Any, named: dict[str, Any], like: np.ndarray) -> Arrays:
+    def read(self, action_mask: Any, named: dict[str, Any], like: np.ndarray) -> dict[str, Any]:
         """Returns every mask input, with the batch and time axes of the observation `like`.
 
         `named` holds the masks that came inside the observation, by input name.
@@ -65,11 +65,11 @@ class MaskReader:
         if action_mask is not None:
             # With one mask input, a mask that isn't nested like the space can only be for that.
             is_nested = isinstance(action_mask, Mapping) or (
-                not self._is_dict_space and masks.has_parts(action_mask)
+                not self._is_dict_space and parser.has_parts(action_mask)
             )
             self._collect(action_mask, "" if is_nested else self._only_part, values)
         if self._is_required and (forgotten := [x for x in self.slots if x not in values]):
-            raise masks.forgotten_mask(forgotten)
+            raise parser.forgotten_mask(forgotten)
         return {
             name: slot.read_mask(values.get(name), like, self._has_steps)
             for name, slot in self.slots.items()
@@ -97,7 +97,7 @@ class MaskReader:
             return mask.items()
         if isinstance(layout, BranchLayout) and layout.shape and layout.takes_mask:
             return self._by_branch(mask, layout, path)
-        if not masks.has_parts(mask):
+        if not parser.has_parts(mask):
             return enumerate(layout.split(mask)) if isinstance(layout, OneOfLayout) else None
         if isinstance(layout, PartsLayout) and self._skips_unmasked_parts(mask, layout, path):
             return enumerate(layout.split(mask))
@@ -144,7 +144,7 @@ class MaskSlot(InputSlot):
     """One mask input of a model. `layout` is that of the part of the action space it is for."""
 
     allow_all = 1
-    _own_axes = 1  # The last axes, which run over actions.
+    _action_axes = 1  # How many last axes run over actions, and not over time.
 
     def __init__(self, name: str, entry: dict[str, Any], layout: MaskLayout | None) -> None:
         super().__init__(name, entry)
@@ -162,9 +162,9 @@ class MaskSlot(InputSlot):
             return np.full((len(like), *sizes), self.allow_all, self.dtype)
         mask = self._arranged(mask)
         if self.dtype.kind == "b" and (mask := np.asarray(mask)).dtype.kind in "iuf":
-            mask = masks.NUMPY.allowed(mask)  # A cast would allow negative values.
-        if has_steps and len(like) > 1 and len(self.shape) > self._own_axes:
-            shape = masks.shape_of(mask)
+            mask = parser.allowed(mask)  # A cast would allow negative values.
+        if has_steps and len(like) > 1 and len(self.shape) > self._action_axes:
+            shape = parser.shape_of(mask)
             if len(shape) == len(self.shape) and shape[0] == len(like):
                 raise ValueError(
                     f"`action_mask` of shape {shape} could hold a mask for each of the {len(like)} "
@@ -187,23 +187,23 @@ class PerBitSlot(MaskSlot):
     def __init__(self, name: str, entry: dict[str, Any], layout: BitLayout, axes: int) -> None:
         super().__init__(name, entry, layout)
         self._bits, self._input_bits = layout.shape, self.shape[-axes:]
-        self._own_axes = axes
+        self._action_axes = axes
         # An export takes an int8 input as int32, so "head_dtype" records what the head receives.
         # Exports of earlier releases lack it, and then a float input's meaning is unknown.
         usual = {"int32": "int8", "int64": "int64", "bool": "bool"}.get(self.dtype.name)
         self._head_dtype = entry.get("head_dtype", usual)
-        self.allow_all = masks.BIT_FREE if self._head_dtype in ("int8", None) else 1
+        self.allow_all = parser.BIT_FREE if self._head_dtype in ("int8", None) else 1
 
     def _arranged(self, mask: Any) -> Any:
         if self._head_dtype is None and getattr(mask, "dtype", None) != np.int8:
             return mask
         takes_codes = self._head_dtype == "int8"
-        if isinstance(mask, list | tuple) and masks.shape_of(mask)[-1:] == self._input_bits[-1:]:
+        if isinstance(mask, list | tuple) and parser.shape_of(mask)[-1:] == self._input_bits[-1:]:
             is_typed = hasattr(mask[0], "dtype")
             mask = np.asarray(mask)
             if takes_codes and not is_typed and mask.dtype.kind == "i":
                 mask = mask.astype(np.int8)  # Python's integers take the dtype of the input.
-        pairs = masks.flatten_bits(mask, self._bits) > 0
+        pairs = parser.allowed(parser.flatten_bits(mask, self._bits))
         shape = (*pairs.shape[:-1], *self._input_bits)
         may_be_off, may_be_on = pairs[..., ::2].reshape(shape), pairs[..., 1::2].reshape(shape)
         if not (may_be_off | (may_be_on & takes_codes)).all():
@@ -212,12 +212,37 @@ class PerBitSlot(MaskSlot):
                 'the model a mask input with dtype="int8" to force bits on, or one of width '
                 f"{pairs.shape[-1]} for a pair for each bit."
             )
-        return np.where(may_be_off, may_be_on * self.allow_all, masks.BIT_ON)
+        return np.where(may_be_off, may_be_on * self.allow_all, parser.BIT_ON)
+
+
+def check_cast_keeps_meaning(
+    slot: MaskSlot, values: np.ndarray | None, dtype: str, declared: str, at_head: str
+) -> None:
+    """Raises if a model's own casts would change what a mask with an entry for each bit means.
+
+    Args:
+        values: The mask, or None if a graph computes it.
+        dtype, declared, at_head: The dtype of the mask, of its input, and as its head receives it.
+    """
+    reads_codes = at_head == "int8"
+    keeps_reading = (dtype == "int8") == reads_codes or (reads_codes and dtype == declared)
+    if keeps_reading or not isinstance(slot, PerBitSlot):
+        return
+    if values is not None:
+        # Only a 1 has two meanings. A 2 beside it shows that Gymnasium's codes were meant.
+        shows_codes = reads_codes and (values == parser.BIT_FREE).any()
+        if shows_codes or not (values == parser.BIT_ON).any():
+            return
+    raise ValueError(
+        f"The mask {slot.name!r} has one entry for each bit, and the model would cast it from "
+        f"{dtype} to {at_head}. That changes its meaning: a 1 forces its bit on in int8, and "
+        "leaves it free in any other dtype. Give the mask and its keras.Input the same dtype."
+    )
 
 
 def _mask_slot(name: str, entry: dict[str, Any], layout: MaskLayout | None) -> MaskSlot:
     shape = tuple(entry["shape"][1:])
-    if isinstance(layout, BitLayout) and (axes := masks.bit_axes(shape, layout.shape)):
+    if isinstance(layout, BitLayout) and (axes := parser.bit_axes(shape, layout.shape)):
         return PerBitSlot(name, entry, layout, axes)
     return MaskSlot(name, entry, layout)
 

@@ -1,4 +1,4 @@
-"""Checks and conversions for the arguments that distributions and heads share."""
+"""Checks and conversions for the arguments that masks, distributions, losses and heads share."""
 
 import numbers
 from typing import Any, TypeAlias

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tf_policy_dists.specs import masks
+from tf_policy_dists.masks import parser
 from tf_policy_dists.specs.action_spaces import ArraySpace, Space, subspaces
 from tf_policy_dists.specs.nesting import Nesting
 
@@ -47,8 +47,8 @@ class MaskLayout:
 class BranchLayout(MaskLayout):
     """A space of arrays, with a branch for each entry. A continuous space has no branches.
 
-    A space does not say which head acts in it. So a mask of another width is not refused here: it
-    may be a ranking's, or the tables of dependent branches.
+    A space does not say which head acts in it. So a mask of an unexpected width isn't refused here:
+    it may be for a `RankingHead`, or hold the tables of a `DependentCategoricalHead`.
     """
 
     def __init__(self, members: ArraySpace) -> None:
@@ -62,30 +62,30 @@ class BranchLayout(MaskLayout):
 
     def _listed(self, mask: Any) -> list[Any] | None:
         """The entries of a mask that has one for each branch, or else None."""
-        mask = masks.unnest_branches(mask, self.shape, self.width)
-        is_listed = masks.is_per_branch(mask, len(self.sizes), self.width)
+        mask = parser.unnest_branches(mask, self.shape, self.width)
+        is_listed = parser.is_per_branch(mask, len(self.sizes), self.width)
         return list(mask) if is_listed and len(mask) == len(self.sizes) else None
 
     def flatten(self, mask: Any, width: int | None) -> Any:
-        """Returns `mask` as one array, for an input of `width`, or as it is if it can't be that."""
+        """Returns `mask` as one flat array of `width`. A mask that doesn't fit stays as it is."""
         if not self.shape or not isinstance(mask, list | tuple):
             return mask
-        mask = masks.unnest_branches(mask, self.shape, self.width)
+        mask = parser.unnest_branches(mask, self.shape, self.width)
         if width == self.width:
-            return masks.flatten_branches(mask, self.sizes)
+            return parser.flatten_branches(mask, self.sizes)
         if (tables := self._listed(mask)) and not any(table is None for table in tables):
             # The first branch has no parents, so its table shows how many axes are leading.
-            leading = len(masks.shape_of(tables[0])) - 1
-            shapes = [masks.shape_of(table)[leading:] for table in tables]
+            leading = len(parser.shape_of(tables[0])) - 1
+            shapes = [parser.shape_of(table)[leading:] for table in tables]
             if sum(map(math.prod, shapes)) == width:
-                return masks.flatten_tables(tables, shapes)
+                return parser.flatten_tables(tables, shapes)
         return mask
 
     def split(self, mask: Any) -> list[Any]:
         """Returns a mask or None for each branch, in row-major order."""
         if listed := self._listed(mask):
             return listed
-        return np.split(masks.flatten_branches(mask, self.sizes), self._starts[1:], axis=-1)
+        return np.split(parser.flatten_branches(mask, self.sizes), self._starts[1:], axis=-1)
 
     def split_rows(self, mask: Any) -> list[Any]:
         """Returns a flat mask for each row of a grid of branches."""
@@ -93,7 +93,7 @@ class BranchLayout(MaskLayout):
         widths = np.reshape(self.sizes, (-1, step)).sum(axis=1)
         if isinstance(mask, list | tuple) and len(mask) == len(widths):
             rows = zip(mask, widths, strict=True)
-            if all(row is None or masks.shape_of(row)[-1:] == (width,) for row, width in rows):
+            if all(row is None or parser.shape_of(row)[-1:] == (width,) for row, width in rows):
                 return list(mask)
         return np.split(self.flatten(mask, self.width), self._starts[step::step], axis=-1)
 
@@ -105,17 +105,19 @@ class BranchLayout(MaskLayout):
         mask = np.asarray(mask)
         if len(self.sizes) < 2 or mask.shape[1:] != (self.width,):
             return _is_empty(mask)
-        return ~np.logical_or.reduceat(mask > 0, self._starts, axis=1).all(axis=1)
+        return ~np.logical_or.reduceat(parser.allowed(mask), self._starts, axis=1).all(axis=1)
 
 
 class BitLayout(BranchLayout):
     """A MultiBinary: each bit is a branch of two actions, off and on."""
 
     def with_bit_pairs(self, mask: Any) -> Any:
-        return masks.flatten_bits(mask, self.shape) if masks.is_per_bit(mask, self.shape) else mask
+        return (
+            parser.flatten_bits(mask, self.shape) if parser.is_per_bit(mask, self.shape) else mask
+        )
 
     def flatten(self, mask: Any, width: int | None) -> Any:
-        return masks.flatten_bits(mask, self.shape) if width == self.width else mask
+        return parser.flatten_bits(mask, self.shape) if width == self.width else mask
 
     def split(self, mask: Any) -> list[Any]:
         return super().split(self.with_bit_pairs(mask))
@@ -139,7 +141,7 @@ class PartsLayout(MaskLayout):
 
     def split(self, mask: Any) -> list[Any]:
         """Returns a mask or None for each of `parts`."""
-        return masks.split_parts(mask, self._nesting, self._takes_masks)
+        return parser.split_parts(mask, self._nesting, self._takes_masks)
 
     def _with_layouts(self, mask: Any) -> list[tuple[Any, MaskLayout, Any]]:
         """The key, layout and mask of each entry. A dict may also give a tuple's positions."""
@@ -150,13 +152,13 @@ class PartsLayout(MaskLayout):
         return [(key, self.parts[key], part) for key, part in mask.items()]
 
     def with_bit_pairs(self, mask: Any) -> Any:
-        if not self._has_bits or not masks.has_parts(mask):
+        if not self._has_bits or not parser.has_parts(mask):
             return mask
         parts = {key: layout.with_bit_pairs(part) for key, layout, part in self._with_layouts(mask)}
         return parts if isinstance(mask, Mapping) else tuple(parts.values())
 
     def allows_nothing(self, mask: Any) -> np.ndarray | np.bool_:
-        if not masks.has_parts(mask):
+        if not parser.has_parts(mask):
             return np.False_ if mask is None else _is_empty(mask)
         return _any_of(layout.allows_nothing(part) for _, layout, part in self._with_layouts(mask))
 
@@ -169,19 +171,19 @@ class OneOfLayout(PartsLayout):
         super().__init__({"type": "Tuple", "spaces": [*space["spaces"], choice]})
 
     def split(self, mask: Any) -> list[Any]:
-        return masks.split_one_of(mask, len(self.parts) - 1)
+        return parser.split_one_of(mask, len(self.parts) - 1)
 
     def allows_nothing(self, mask: Any) -> np.ndarray | np.bool_:
         is_keyed = isinstance(mask, Mapping)
         *alternatives, choice = map(mask.get, self.parts) if is_keyed else self.split(mask)
-        usable = np.True_ if choice is None else np.asarray(choice) > 0
+        usable = np.True_ if choice is None else parser.allowed(choice)
         empty = [self.parts[index].allows_nothing(part) for index, part in enumerate(alternatives)]
         return ~(usable & ~np.stack(np.broadcast_arrays(*empty), -1)).any(axis=-1)
 
 
 def _is_empty(mask: Any) -> np.ndarray | np.bool_:
     """Bool [B]: whether each row of `mask` [B, ...] forbids everything."""
-    allowed = np.asarray(mask) > 0
+    allowed = parser.allowed(mask)
     return ~allowed.any(axis=tuple(range(1, allowed.ndim)))
 
 

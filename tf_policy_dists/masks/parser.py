@@ -27,7 +27,7 @@ class ArrayOps:
         return np.asarray(value)
 
     def as_mask(self, array: Any, width: int) -> Any:
-        """`array` [..., width] as the result holds it. NumPy keeps its values, for a model."""
+        """`array` [..., width] as a finished mask. NumPy keeps the numbers, which a model reads."""
         return array
 
     def allowed(self, array: Any) -> Any:
@@ -64,6 +64,11 @@ class ArrayOps:
 
 
 NUMPY = ArrayOps()
+
+
+def allowed(mask: Any) -> np.ndarray:
+    """Where a flat mask allows its action."""
+    return NUMPY.allowed(np.asarray(mask))
 
 
 def flatten_branches(mask: Any, sizes: Sequence[int], ops: ArrayOps = NUMPY) -> Any:
@@ -133,7 +138,7 @@ def is_per_bit(mask: Any, shape: Shape) -> bool:
     mask = unnest_branches(mask, shape, 2 * count)
     is_listed = isinstance(mask, list | tuple) and len(mask) == count
     if is_listed and all(part is None or _ends_with(part, (2,)) for part in mask):
-        return False  # A pair for each bit, though for two bits it could also be two rows.
+        return False  # For two bits this could also be two rows, but pairs take precedence.
     return bit_axes(shape_of(mask), shape) > 0
 
 
@@ -145,7 +150,7 @@ def bit_axes(mask_shape: Shape, shape: Shape) -> int:
 
 
 def _bit_pairs(bits: Any, ops: ArrayOps) -> Any:
-    """Entries that have no meaning allow nothing, so that their row is invalid."""
+    """Turns one entry for each bit into pairs. A row of unknown codes allows nothing."""
     if bits.dtype == np.int8:
         is_free = ops.equal(bits, BIT_FREE)
         pairs = [ops.equal(bits, BIT_OFF) | is_free, ops.equal(bits, BIT_ON) | is_free]

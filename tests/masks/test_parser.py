@@ -7,16 +7,16 @@ from gymnasium import spaces
 
 import tf_policy_dists as tpd
 from tests.checks import assert_close
-from tf_policy_dists.acting.masks import MaskReader
-from tf_policy_dists.distributions.masks import TENSORS
+from tf_policy_dists.masks import parser
+from tf_policy_dists.masks.inputs import MaskReader
+from tf_policy_dists.masks.layouts import mask_layout
+from tf_policy_dists.masks.tensors import TENSORS
 from tf_policy_dists.spaces.description import describe_space
-from tf_policy_dists.specs import masks
-from tf_policy_dists.specs.mask_layout import mask_layout
 
 BOX, TWO, BITS = spaces.Box(-1, 1, (2,)), spaces.Discrete(2), spaces.MultiBinary(2)
 ROWS = np.array([[1, 0], [0, 0], [0, 1]])
 
-both_ops = pytest.mark.parametrize("ops", [masks.NUMPY, TENSORS], ids=["numpy", "tensors"])
+both_ops = pytest.mark.parametrize("ops", [parser.NUMPY, TENSORS], ids=["numpy", "tensors"])
 
 
 def allowed(mask):
@@ -27,16 +27,16 @@ def allowed(mask):
 @pytest.mark.parametrize(
     ("parse", "mask", "layout", "expected"),
     [
-        (masks.flatten_branches, [2, -1, 0.5], [2, 1], [1, 0, 1]),
-        (masks.flatten_branches, (ROWS[:2], None), [2, 1], [[1, 0, 1], [0, 0, 1]]),
-        (masks.flatten_branches, [[1, 0, 1], [0, 1, 1]], [2, 1], [[1, 0, 1], [0, 1, 1]]),
-        (masks.flatten_tables, [None, [[1, 0], [0, 1]]], [[2], [2, 2]], [1, 1, 1, 0, 0, 1]),
-        (masks.flatten_bits, np.int8([[0], [1], [2]]), (3, 1), [1, 0, 0, 1, 1, 1]),
-        (masks.flatten_bits, np.array([True, False]), (2,), [1, 1, 1, 0]),
-        (masks.flatten_bits, np.float32([[1, 0]]), (2,), [[1, 1, 1, 0]]),
-        (masks.flatten_bits, np.int64([2, 0]), (2,), [1, 1, 1, 0]),
-        (masks.flatten_bits, [[0, 1], None], (2,), [0, 1, 1, 1]),
-        (masks.flatten_bits, np.int8([0, 1, 1, 1]), (2,), [0, 1, 1, 1]),
+        (parser.flatten_branches, [2, -1, 0.5], [2, 1], [1, 0, 1]),
+        (parser.flatten_branches, (ROWS[:2], None), [2, 1], [[1, 0, 1], [0, 0, 1]]),
+        (parser.flatten_branches, [[1, 0, 1], [0, 1, 1]], [2, 1], [[1, 0, 1], [0, 1, 1]]),
+        (parser.flatten_tables, [None, [[1, 0], [0, 1]]], [[2], [2, 2]], [1, 1, 1, 0, 0, 1]),
+        (parser.flatten_bits, np.int8([[0], [1], [2]]), (3, 1), [1, 0, 0, 1, 1, 1]),
+        (parser.flatten_bits, np.array([True, False]), (2,), [1, 1, 1, 0]),
+        (parser.flatten_bits, np.float32([[1, 0]]), (2,), [[1, 1, 1, 0]]),
+        (parser.flatten_bits, np.int64([2, 0]), (2,), [1, 1, 1, 0]),
+        (parser.flatten_bits, [[0, 1], None], (2,), [0, 1, 1, 1]),
+        (parser.flatten_bits, np.int8([0, 1, 1, 1]), (2,), [0, 1, 1, 1]),
     ],
 )
 def test_every_layout_becomes_flat(ops, parse, mask, layout, expected):
@@ -46,14 +46,14 @@ def test_every_layout_becomes_flat(ops, parse, mask, layout, expected):
 @both_ops
 def test_gymnasiums_codes_in_another_dtype_are_refused(ops):
     with pytest.raises(ValueError, match="only in int8 does a 1 force"):
-        masks.flatten_bits(np.int64([0, 1, 2]), (3,), ops)
+        parser.flatten_bits(np.int64([0, 1, 2]), (3,), ops)
 
 
 def test_int8_pairs_allow_exactly_what_gymnasium_samples():
     space, codes = spaces.MultiBinary(3, seed=0), np.int8([2, 0, 1])
     drawn = np.array([space.sample(codes) for _ in range(64)])
     seen = np.stack([(drawn == 0).any(0), (drawn == 1).any(0)], -1).ravel()
-    assert masks.flatten_bits(codes, (3,)).tolist() == seen.tolist()
+    assert parser.flatten_bits(codes, (3,)).tolist() == seen.tolist()
 
 
 @pytest.mark.parametrize("dtype", [tf.bool, tf.float32, tf.int32])
@@ -69,7 +69,7 @@ def test_a_traced_head_forces_no_bit_on_for_a_mask_of_ones(dtype):
 
 def test_a_flat_bool_mask_is_not_touched():
     mask = tf.constant([[True, False, True]])
-    assert masks.flatten_branches(mask, [2, 1], TENSORS) is mask
+    assert parser.flatten_branches(mask, [2, 1], TENSORS) is mask
 
 
 def test_only_the_masks_of_bits_become_pairs():

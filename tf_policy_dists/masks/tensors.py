@@ -1,4 +1,4 @@
-"""Reads an action mask into a bool tensor, with the parser in `specs.masks`."""
+"""Runs the parser on tensors, and checks a mask's rows against those of the parameters."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.distributions.arguments import (
+from tf_policy_dists.arguments import (
     TensorLike,
     check_rows_broadcast,
     leading_shape,
     rows_of,
 )
-from tf_policy_dists.specs import masks
+from tf_policy_dists.masks import parser
 
 
-class _TensorOps(masks.ArrayOps):
+class _TensorOps(parser.ArrayOps):
     """The parser's array operations on tensors. A mask that has been read is bool."""
 
     def __init__(self, like: tf.Tensor | None = None) -> None:
@@ -41,7 +41,7 @@ class _TensorOps(masks.ArrayOps):
         return tf.ensure_shape(mask, [*mask.shape[:-1], width]) if mask.shape[-1] is None else mask
 
     def allowed(self, array: tf.Tensor) -> tf.Tensor:
-        # Through float32, because LiteRT can't compare every integer type.
+        # Compared as float32, because LiteRT can't compare every integer type.
         return array if array.dtype.is_bool else tf.cast(array, tf.float32) > 0
 
     def values(self, array: tf.Tensor) -> np.ndarray | None:
@@ -85,4 +85,4 @@ def flat_mask(action_mask: TensorLike, sizes: Sequence[int], like: tf.Tensor) ->
         sizes: The branch sizes, which sum to N.
         like: The parameters, [..., X].
     """
-    return masks.flatten_branches(action_mask, sizes, TENSORS.for_rows_of(like))
+    return parser.flatten_branches(action_mask, sizes, TENSORS.for_rows_of(like))
