@@ -1,25 +1,14 @@
 """Checks and conversions for the arguments that masks, distributions, losses and heads share."""
 
-import numbers
 from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.specs.numbers import python_number
+from tf_policy_dists.specs.numbers import positive_int, python_number
 
 # A tensor, a variable, a NumPy array, a number or nested lists of numbers.
 TensorLike: TypeAlias = Any
-
-
-def positive_int(value: Any, name: str) -> int:
-    """Returns `value` as an int, or raises if it isn't a whole number of at least 1."""
-    value = python_number(value)
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"`{name}` must be an integer, such as 3. Received: {value!r}.")
-    if value < 1:
-        raise ValueError(f"`{name}` must be at least 1. Received: {value}.")
-    return int(value)
 
 
 def static_sizes(value: Any, name: str) -> list[int]:

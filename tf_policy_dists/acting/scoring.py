@@ -13,9 +13,8 @@ from tf_policy_dists.specs.description import Description
 from tf_policy_dists.specs.input_slot import InputSlot, flagged_rows
 from tf_policy_dists.specs.names import tensor_name
 from tf_policy_dists.specs.nesting import Nesting
+from tf_policy_dists.specs.numbers import IMPOSSIBLE
 
-# The log-prob that every distribution gives to an action that can't occur.
-IMPOSSIBLE = -1e30
 # A head returns the action that it scored, perhaps after rounding. A larger change is an error.
 _ECHO_TOLERANCE = 1e-4
 

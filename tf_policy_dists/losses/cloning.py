@@ -3,8 +3,8 @@
 import tensorflow as tf
 
 from tf_policy_dists.arguments import TensorLike
-from tf_policy_dists.distributions.math.numerics import IMPOSSIBLE
 from tf_policy_dists.losses.arguments import as_float, float_dtype
+from tf_policy_dists.specs.numbers import IMPOSSIBLE
 
 
 def cloning_loss(log_prob: TensorLike) -> tf.Tensor:

@@ -8,14 +8,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.arguments import TensorLike, positive_int
+from tf_policy_dists.arguments import TensorLike
 from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.continuous.gaussian import Gaussian
 from tf_policy_dists.distributions.discrete.categorical import MultiCategorical
 from tf_policy_dists.layers.continuous.gaussian import GaussianHead
 from tf_policy_dists.layers.continuous.normal import check_clip
 from tf_policy_dists.layers.discrete.categorical import MultiCategoricalHead
-from tf_policy_dists.specs.numbers import python_number
+from tf_policy_dists.specs.numbers import positive_int, python_number
 
 v1 = tf.compat.v1
 

@@ -9,11 +9,12 @@ from tf_policy_dists.arguments import TensorLike, float_tensor
 from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.continuous.gaussian import Gaussian
 from tf_policy_dists.distributions.draw import Draw
-from tf_policy_dists.distributions.math.numerics import IMPOSSIBLE, choose
+from tf_policy_dists.distributions.math.numerics import choose
 from tf_policy_dists.distributions.random.noise import Noise
 from tf_policy_dists.layers.continuous.normal import NormalHead
 from tf_policy_dists.layers.head import register_head
 from tf_policy_dists.specs.action_spaces import describe_box
+from tf_policy_dists.specs.numbers import IMPOSSIBLE
 
 RAW_LIMIT = 3.0
 

@@ -15,11 +15,12 @@ from tf_policy_dists.arguments import (
 from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.draw import Draw
 from tf_policy_dists.distributions.math import simplex
-from tf_policy_dists.distributions.math.numerics import IMPOSSIBLE, choose, softplus
+from tf_policy_dists.distributions.math.numerics import choose, softplus
 from tf_policy_dists.distributions.math.squash import Squash
 from tf_policy_dists.distributions.off_bounds import off_ends
 from tf_policy_dists.distributions.random.gamma import draw_log_gamma
 from tf_policy_dists.distributions.random.noise import Noise
+from tf_policy_dists.specs.numbers import IMPOSSIBLE
 
 
 def finite_bounds(low: TensorLike, high: TensorLike, size: int) -> tuple[np.ndarray, np.ndarray]:

@@ -10,9 +10,10 @@ from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.continuous.gaussian import Gaussian
 from tf_policy_dists.distributions.draw import Draw
 from tf_policy_dists.distributions.math.censored_normal import CensoredNormal
-from tf_policy_dists.distributions.math.numerics import IMPOSSIBLE, choose, clamp
+from tf_policy_dists.distributions.math.numerics import choose, clamp
 from tf_policy_dists.distributions.math.squash import Squash
 from tf_policy_dists.distributions.random.noise import Noise, Seed
+from tf_policy_dists.specs.numbers import IMPOSSIBLE
 
 
 class ClippedGaussian(Distribution):

@@ -20,16 +20,10 @@ from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.continuous.gaussian import squash_bounds
 from tf_policy_dists.distributions.draw import Draw, greedy_draw
 from tf_policy_dists.distributions.math.censored_normal import CensoredNormal
-from tf_policy_dists.distributions.math.numerics import (
-    IMPOSSIBLE,
-    choose,
-    clamp,
-    is_finite,
-    keep_where,
-)
+from tf_policy_dists.distributions.math.numerics import choose, clamp, is_finite, keep_where
 from tf_policy_dists.distributions.math.squash import Squash
 from tf_policy_dists.distributions.random.noise import Noise
-from tf_policy_dists.specs.numbers import python_number
+from tf_policy_dists.specs.numbers import IMPOSSIBLE, python_number
 
 # How far a scored action may lie from the greedy one. The same weights give slightly different
 # floats in eager mode, under XLA and in an export.

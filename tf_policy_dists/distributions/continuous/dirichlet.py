@@ -13,10 +13,11 @@ from tf_policy_dists.arguments import (
 from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.draw import Draw
 from tf_policy_dists.distributions.math import simplex
-from tf_policy_dists.distributions.math.numerics import IMPOSSIBLE, choose
+from tf_policy_dists.distributions.math.numerics import choose
 from tf_policy_dists.distributions.off_bounds import off_faces
 from tf_policy_dists.distributions.random.gamma import draw_log_gamma
 from tf_policy_dists.distributions.random.noise import Noise
+from tf_policy_dists.specs.numbers import IMPOSSIBLE
 
 
 class Dirichlet(Distribution):

@@ -19,7 +19,6 @@ from tf_policy_dists.distributions.draw import Draw
 from tf_policy_dists.distributions.math import large_batches
 from tf_policy_dists.distributions.math.numerics import (
     HALF_LOG_TWO_PI,
-    IMPOSSIBLE,
     choose,
     clamp,
     exp_remainder,
@@ -30,6 +29,7 @@ from tf_policy_dists.distributions.math.numerics import (
 from tf_policy_dists.distributions.math.squash import Squash
 from tf_policy_dists.distributions.off_bounds import off_ends
 from tf_policy_dists.distributions.random.noise import Noise
+from tf_policy_dists.specs.numbers import IMPOSSIBLE
 
 
 def squash_bounds(tanh_squash: bool, low: TensorLike, high: TensorLike) -> tuple[Any, Any]:

@@ -5,18 +5,13 @@ from typing import Any, Self
 
 import tensorflow as tf
 
-from tf_policy_dists.arguments import (
-    TensorLike,
-    float_tensor,
-    leading_shape,
-    positive_int,
-    rows_of,
-)
+from tf_policy_dists.arguments import TensorLike, float_tensor, leading_shape, rows_of
 from tf_policy_dists.distributions.continuous.gaussian import Gaussian
 from tf_policy_dists.distributions.draw import Draw
 from tf_policy_dists.distributions.math.numerics import choose
 from tf_policy_dists.distributions.math.rows import join_parts
 from tf_policy_dists.distributions.random.noise import Noise
+from tf_policy_dists.specs.numbers import positive_int
 
 _MIN_VARIANCE = math.exp(-40)
 

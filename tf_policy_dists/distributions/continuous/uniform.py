@@ -9,8 +9,9 @@ import tensorflow as tf
 from tf_policy_dists.arguments import TensorLike, rows_of, uncast_tensor, with_width
 from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.draw import Draw
-from tf_policy_dists.distributions.math.numerics import IMPOSSIBLE, choose, clamp
+from tf_policy_dists.distributions.math.numerics import choose, clamp
 from tf_policy_dists.distributions.random.noise import Noise
+from tf_policy_dists.specs.numbers import IMPOSSIBLE
 
 # A random integer is 80 random bits modulo the range. Adding the bits 16 at a time, and taking the
 # remainder each time, keeps int64 from overflowing.

@@ -12,9 +12,10 @@ from tf_policy_dists.arguments import (
     parameter_vector,
 )
 from tf_policy_dists.distributions.discrete.categorical import MultiCategorical
-from tf_policy_dists.distributions.math.numerics import IMPOSSIBLE, choose
+from tf_policy_dists.distributions.math.numerics import choose
 from tf_policy_dists.masks.parser import flatten_bits
 from tf_policy_dists.masks.tensors import TENSORS
+from tf_policy_dists.specs.numbers import IMPOSSIBLE
 
 
 class Bernoulli(MultiCategorical):

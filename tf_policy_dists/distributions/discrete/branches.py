@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.arguments import leading_shape, positive_int
+from tf_policy_dists.arguments import leading_shape
 from tf_policy_dists.distributions.discrete.blocks import Arrangement, Block
 from tf_policy_dists.distributions.math import large_batches
 from tf_policy_dists.distributions.math.numerics import choose, keep_where
+from tf_policy_dists.specs.numbers import positive_int
 
 # Up to this width, padding costs less than a further block does.
 _TINY_WIDTH = 8

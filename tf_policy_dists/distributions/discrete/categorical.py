@@ -21,11 +21,12 @@ from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.discrete.branches import branch_sizes, softmax_layout
 from tf_policy_dists.distributions.discrete.softmax import BlockSoftmax, search_depth
 from tf_policy_dists.distributions.draw import Draw
-from tf_policy_dists.distributions.math.numerics import IMPOSSIBLE, choose, keep_where
+from tf_policy_dists.distributions.math.numerics import choose, keep_where
 from tf_policy_dists.distributions.math.rows import as_index
 from tf_policy_dists.distributions.random.noise import Noise
 from tf_policy_dists.distributions.random.runtime_noise import StatefulNoise
 from tf_policy_dists.masks.tensors import flat_mask
+from tf_policy_dists.specs.numbers import IMPOSSIBLE
 
 MAX_SUPPORT = 2**20
 

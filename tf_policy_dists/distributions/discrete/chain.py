@@ -19,8 +19,9 @@ from tf_policy_dists.arguments import (
 )
 from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.discrete.categorical import MultiCategorical
-from tf_policy_dists.distributions.math.numerics import IMPOSSIBLE, choose
+from tf_policy_dists.distributions.math.numerics import choose
 from tf_policy_dists.distributions.math.rows import as_index
+from tf_policy_dists.specs.numbers import IMPOSSIBLE
 
 # Exact entropy and KL enumerate every joint action, so they stop at this many.
 MAX_ENUMERATED = 4096

@@ -17,9 +17,10 @@ from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.discrete.branches import branch_layout
 from tf_policy_dists.distributions.discrete.categorical import MultiCategorical, check_temperature
 from tf_policy_dists.distributions.draw import Draw
-from tf_policy_dists.distributions.math.numerics import IMPOSSIBLE, choose
+from tf_policy_dists.distributions.math.numerics import choose
 from tf_policy_dists.distributions.random.gumbel import gumbel_noise
 from tf_policy_dists.distributions.random.noise import Noise, Seed
+from tf_policy_dists.specs.numbers import IMPOSSIBLE
 
 
 class GumbelSoftmax(MultiCategorical):

@@ -6,18 +6,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.arguments import (
-    TensorLike,
-    parameter_vector,
-    positive_int,
-)
+from tf_policy_dists.arguments import TensorLike, parameter_vector
 from tf_policy_dists.distributions.discrete.chain import Chain
 from tf_policy_dists.distributions.draw import Draw
-from tf_policy_dists.distributions.math.numerics import IMPOSSIBLE, choose, is_finite
+from tf_policy_dists.distributions.math.numerics import choose, is_finite
 from tf_policy_dists.distributions.math.rows import gather_in_rows, scatter_in_rows
 from tf_policy_dists.distributions.random.gumbel import gumbel_top_k
 from tf_policy_dists.distributions.random.noise import Noise
 from tf_policy_dists.masks.tensors import flat_mask
+from tf_policy_dists.specs.numbers import IMPOSSIBLE, positive_int
 
 # Gumbel noise swaps two logits this far apart with probability e^-64: in effect, never.
 _WIDEST_GAP = 64.0

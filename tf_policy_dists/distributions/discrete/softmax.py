@@ -9,9 +9,10 @@ import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists.distributions.discrete.blocks import SHORT_WIDTH, Block, reshape_rows
-from tf_policy_dists.distributions.math.numerics import IMPOSSIBLE, choose, exp_remainder
+from tf_policy_dists.distributions.math.numerics import choose, exp_remainder
 from tf_policy_dists.distributions.math.session_ops import take_chunks
 from tf_policy_dists.distributions.random.runtime_noise import StatefulNoise
+from tf_policy_dists.specs.numbers import IMPOSSIBLE
 
 # XLA fuses a concatenation of up to this many tensors. Past that, each gets its own kernel.
 _FUSED_PLANES = 8

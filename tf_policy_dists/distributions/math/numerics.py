@@ -8,10 +8,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-# The log-prob of a masked or out-of-support action. Its exp is exactly 0, and it is finite so that
-# `probs * log_probs` and strict JSON work.
-IMPOSSIBLE = -1e30
-
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 

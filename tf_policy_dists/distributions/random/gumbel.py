@@ -6,9 +6,10 @@ import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists.arguments import leading_shape
-from tf_policy_dists.distributions.math.numerics import IMPOSSIBLE, softplus
+from tf_policy_dists.distributions.math.numerics import softplus
 from tf_policy_dists.distributions.math.rows import gather_in_rows
 from tf_policy_dists.distributions.random.noise import Noise
+from tf_policy_dists.specs.numbers import IMPOSSIBLE
 
 _FINE_WIDTH = 64
 _MOST_SORTED_DIRECTLY = 256

@@ -11,12 +11,13 @@ from tf_policy_dists.arguments import check_member_shape
 from tf_policy_dists.distributions.base import Distribution, valid_by_term
 from tf_policy_dists.distributions.discrete.categorical import MultiCategorical
 from tf_policy_dists.distributions.draw import Draw
-from tf_policy_dists.distributions.math.numerics import IMPOSSIBLE, choose, is_finite
+from tf_policy_dists.distributions.math.numerics import choose, is_finite
 from tf_policy_dists.distributions.math.rows import join_parts
 from tf_policy_dists.distributions.structured.composite import Composite
 from tf_policy_dists.distributions.structured.reshaped import Reshaped
 from tf_policy_dists.specs.action_spaces import ArraySpace
 from tf_policy_dists.specs.nesting import Nesting
+from tf_policy_dists.specs.numbers import IMPOSSIBLE
 
 # An unchosen alternative's action counts as 0 from this size on, because dividing it by a tiny
 # sigma could overflow float32.

@@ -15,12 +15,13 @@ from tf_policy_dists.arguments import (
 )
 from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.draw import Draw
-from tf_policy_dists.distributions.math.numerics import IMPOSSIBLE, choose, is_finite
+from tf_policy_dists.distributions.math.numerics import choose, is_finite
 from tf_policy_dists.distributions.off_bounds import off_ends, off_faces
 from tf_policy_dists.distributions.random.noise import Noise
 from tf_policy_dists.distributions.tfp import recipe as tfp_recipe
 from tf_policy_dists.distributions.tfp.sampling import MedianNoise, RowSampler, draw_by_inversion
 from tf_policy_dists.distributions.tfp.support import in_image, open_bounds
+from tf_policy_dists.specs.numbers import IMPOSSIBLE
 
 # The log-prob given where a density is infinite, such as at 0 for a Gamma(0.01), whose draws can
 # round to 0. It is about -log(float32's smallest number): the density if all the probability lay

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.arguments import TensorLike, positive_int, static_bounds
+from tf_policy_dists.arguments import TensorLike, static_bounds
 from tf_policy_dists.distributions.continuous.deterministic import (
     Deterministic,
     check_noise,
@@ -13,6 +13,7 @@ from tf_policy_dists.distributions.continuous.deterministic import (
 )
 from tf_policy_dists.layers.head import PolicyHead, register_head
 from tf_policy_dists.specs.action_spaces import describe_box
+from tf_policy_dists.specs.numbers import positive_int
 
 
 @register_head

@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.arguments import positive_int
 from tf_policy_dists.distributions.continuous.dirichlet import Dirichlet
 from tf_policy_dists.distributions.math.numerics import softplus
 from tf_policy_dists.layers.head import PolicyHead, register_head
 from tf_policy_dists.specs.action_spaces import describe_box
-from tf_policy_dists.specs.numbers import python_number
+from tf_policy_dists.specs.numbers import positive_int, python_number
 
 
 class ConcentrationHead(PolicyHead):

@@ -9,11 +9,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.arguments import positive_int
 from tf_policy_dists.distributions.math import large_batches
 from tf_policy_dists.distributions.math.numerics import smooth_clip
 from tf_policy_dists.layers.head import PolicyHead
-from tf_policy_dists.specs.numbers import python_number
+from tf_policy_dists.specs.numbers import positive_int, python_number
 
 
 class NormalHead(PolicyHead):

@@ -4,9 +4,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_policy_dists.arguments import positive_int
 from tf_policy_dists.distributions.discrete.bernoulli import Bernoulli
 from tf_policy_dists.layers.head import PolicyHead, register_head
+from tf_policy_dists.specs.numbers import positive_int
 
 
 @register_head

@@ -8,13 +8,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.arguments import leading_shape, positive_int
+from tf_policy_dists.arguments import leading_shape
 from tf_policy_dists.distributions.discrete.dependent import DependentCategorical
 from tf_policy_dists.distributions.discrete.mask_tables import table_parents, table_shapes
 from tf_policy_dists.distributions.math.numerics import choose
 from tf_policy_dists.distributions.math.rows import join_parts
 from tf_policy_dists.layers.discrete.categorical import BranchedHead
 from tf_policy_dists.layers.head import params_are_current, register_head
+from tf_policy_dists.specs.numbers import positive_int
 
 
 @register_head

@@ -7,12 +7,12 @@ from pathlib import Path
 import keras
 import numpy as np
 
-from tf_policy_dists.distributions.math.numerics import IMPOSSIBLE
 from tf_policy_dists.extras import import_extra
 from tf_policy_dists.mlagents.unity_onnx.graph import OPSET, OnnxGraph
 from tf_policy_dists.mlagents.unity_onnx.network import MASKED_LOGITS, NOISE, UnityNetwork
 from tf_policy_dists.serving.export.checks import check_weights
 from tf_policy_dists.serving.export.onnx import convert_to_onnx
+from tf_policy_dists.specs.numbers import IMPOSSIBLE
 from tf_policy_dists.storage import PathLike, local_path, write_atomically
 
 _MODEL_VERSION = 3

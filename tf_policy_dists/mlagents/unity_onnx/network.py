@@ -8,7 +8,6 @@ import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists.distributions.discrete.branches import branch_layout
-from tf_policy_dists.distributions.math.numerics import IMPOSSIBLE
 from tf_policy_dists.layers.continuous.gaussian import GaussianHead
 from tf_policy_dists.layers.discrete.categorical import MultiCategoricalHead
 from tf_policy_dists.layers.interception import HeadCall
@@ -19,6 +18,7 @@ from tf_policy_dists.model.export_copy import for_export
 from tf_policy_dists.model.graphs import Specs, Tensors
 from tf_policy_dists.model.policy_model import deployed_contract
 from tf_policy_dists.specs.names import leaves
+from tf_policy_dists.specs.numbers import IMPOSSIBLE
 
 MASKED_LOGITS = "masked_logits"
 NOISE = "noise"

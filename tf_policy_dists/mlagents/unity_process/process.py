@@ -12,11 +12,10 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from tf_policy_dists.arguments import positive_int
 from tf_policy_dists.mlagents.unity_process.adapter import BaseEnvAdapter
 from tf_policy_dists.mlagents.unity_process.parallel import ParallelCopies
 from tf_policy_dists.mlagents.unity_process.remote_env import RemoteEnv
-from tf_policy_dists.specs.numbers import python_number
+from tf_policy_dists.specs.numbers import positive_int, python_number
 from tf_policy_dists.storage import PathLike, local_path
 from tf_policy_dists.training.envs.environment import Environment, Steps
 from tf_policy_dists.training.run_record import as_text

@@ -11,12 +11,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.distributions.math.numerics import IMPOSSIBLE, keep_where
+from tf_policy_dists.distributions.math.numerics import keep_where
 from tf_policy_dists.layers.interception import HeadCall, intercept_heads
 from tf_policy_dists.losses import cloning_loss
 from tf_policy_dists.model.contract import Contract, ModelRun
 from tf_policy_dists.model.fit.dropped_rows import Cause, RowTally
 from tf_policy_dists.specs.names import leaves, names_like
+from tf_policy_dists.specs.numbers import IMPOSSIBLE
 
 
 def scoring_off_bounds() -> contextlib.AbstractContextManager[Any]:

@@ -15,9 +15,9 @@ import tensorflow as tf
 
 from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.discrete.categorical import MultiCategorical
-from tf_policy_dists.distributions.math.numerics import IMPOSSIBLE
 from tf_policy_dists.spaces.description import describe_space
 from tf_policy_dists.specs.action_spaces import ArraySpace
+from tf_policy_dists.specs.numbers import IMPOSSIBLE
 from tf_policy_dists.training.algorithms.algorithm import entropy_of
 from tf_policy_dists.training.networks.policy_network import PolicyNetwork, Tensors, nested_spaces
 
