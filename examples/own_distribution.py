@@ -106,8 +106,8 @@ class VonMisesHead(tpd.PolicyHead):
         return VonMises(params)
 
     def describe_actions(self):
-        low, high = [-math.pi] * self.size, [math.pi] * self.size
-        return {"type": "Box", "shape": [self.size], "dtype": "float32", "low": low, "high": high}
+        bounds = {"low": [-math.pi] * self.size, "high": [math.pi] * self.size}
+        return {"type": "Box", "shape": [self.size], "dtype": self.params_dtype, **bounds}
 
     def get_config(self):
         return {**super().get_config(), "size": self.size}

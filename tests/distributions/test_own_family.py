@@ -1,5 +1,6 @@
 """What a family written on public names gets by default, and how its mistakes are reported."""
 
+import gymnasium
 import keras
 import numpy as np
 import pytest
@@ -217,6 +218,44 @@ def test_a_converter_names_the_head_whose_op_it_lacks(name, tmp_path):
     export = tpd.export_onnx if name.endswith("onnx") else tpd.export_litert
     with pytest.raises(ValueError, match=r"MyHead.* can't be converted"):
         export(keras.Sequential([keras.Input((2,)), head]), tmp_path / name)
+
+    # Only the entropy has the op here, and a converted file leaves the entropy out.
+    head = head_on(family(entropy=lambda self: tf.math.bessel_i0e(self.params[..., 0])))
+    path = export(keras.Sequential([keras.Input((2,)), head]), tmp_path / name)
+    assert_close(tpd.load_policy(path).act(PARAMS, deterministic=True), np.exp(-PARAMS))
+
+
+class Waiting(gymnasium.Env):
+    """One step, which costs the time waited."""
+
+    observation_space = gymnasium.spaces.Box(-1.0, 1.0, (1,))
+    action_space = gymnasium.spaces.Box(0.0, np.inf, (2,))
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        return np.zeros(1, np.float32), -10 * float(action.sum()), True, False, {}
+
+
+@pytest.mark.slow
+def test_sac_trains_it_only_if_its_draw_is_pathwise(tmp_path, monkeypatch):
+    def draw_from(self, noise, pathwise):
+        times = -tf.math.log(noise.uniform(self.params, 2)) * tf.exp(-self.params)
+        return self.score(times if pathwise else tf.stop_gradient(times))
+
+    def train(make, run_id):
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(2), head_on(make)])
+        options = {"learning_rate": 0.02, "batch_size": 32, "buffer_init_steps": 100}
+        settings = {"default_settings": {"trainer_type": "sac", "hyperparameters": options}}
+        tpd.train(Waiting, settings, model=model, run_id=run_id, max_steps=600, seed=0)
+        return model(np.zeros((1, 1), np.float32), training=False)["params"]
+
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match=r"reparameterised draw\. Exponential"):
+        train(Exponential, "refused")
+    log_rates = train(family(has_pathwise_draw=True, draw_from=draw_from), "trained")
+    assert np.min(log_rates) > 1
 
 
 @pytest.mark.parametrize(

@@ -137,3 +137,10 @@ def test_a_mixtures_own_draws_count_each_component_only_within_its_support():
     expected = stats.laplace.logpdf(out["sample"])
     assert_close(out["total_log_probs"][:, 0], expected)
     assert_close(head.distribution(out["params"]).raw_log_prob(out["raw_sample"]), expected)
+
+
+@pytest.mark.parametrize("name", ["dirichlet", "relaxed", "shares"])
+def test_cloning_raises_a_share_of_0_in_every_family_of_shares(name):
+    head = tpd.TfpHead(FAMILIES[name][0]())
+    dist = head.distribution(tf.zeros(head.params_size))
+    assert_close(dist.off_bounds([0.0, 0.0, 1.0]), [0.0025, 0.0025, 0.995], 1e-6)

@@ -112,6 +112,20 @@ def test_extreme_noise_never_picks_a_masked_action(uniform, compiled):
     assert np.take_along_axis(mask, draw(logits).numpy() + np.array([0, 7, 38, 1138]), -1).all()
 
 
+def run_hard_logits(logits, mask):
+    def objective(x):
+        dist, twin = (tpd.MultiCategorical(x, action_mask=mask) for _ in range(2))
+        return dist.entropy() + dist.draw(seed=0).log_prob + dist.kl(twin)
+
+    dist = tpd.MultiCategorical(logits, action_mask=mask)
+    gradient = value_and_gradient(objective, logits)[1]
+    return dist.probs(), dist.entropy(), dist.sample(4000, seed=0), dist.valid, gradient
+
+
+# `run_hard_logits` for each execution mode, so that the cases share one trace.
+HARD_LOGITS_RUNS = {}
+
+
 @pytest.mark.parametrize(
     ("logits", "mask", "probs"),
     [
@@ -124,20 +138,10 @@ def test_extreme_noise_never_picks_a_masked_action(uniform, compiled):
         ([math.nan, INF, 0], [0, 0, 1], [0, 0, 1]),
     ],
 )
-def test_hard_logits(logits, mask, probs, compiled):
-    @compiled
-    def run(x):
-        def make(y):
-            return tpd.MultiCategorical(y, action_mask=mask)
-
-        def objective(y):
-            return make(y).entropy() + make(y).draw(seed=0).log_prob + make(y).kl(make(y))
-
-        dist = make(x)
-        gradient = value_and_gradient(objective, x)[1]
-        return dist.probs(), dist.entropy(), dist.sample(4000, seed=0), dist.valid, gradient
-
-    got, entropy, sample, valid, gradient = run(np.float32(logits))
+def test_hard_logits(logits, mask, probs, compiled, request):
+    mode = request.node.callspec.params["compiled"]
+    run = HARD_LOGITS_RUNS.setdefault(mode, compiled(run_hard_logits))
+    got, entropy, sample, valid, gradient = run(np.float32(logits), np.int32(mask))
     assert_close(got, probs)
     assert np.array_equal(got == 0, np.equal(probs, 0))
     assert_close(entropy, stats.entropy(probs))

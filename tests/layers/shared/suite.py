@@ -53,11 +53,17 @@ def built(case):
     return head, call(case, head, features(ROWS), action_mask=mask_for(head, ROWS), seed=SEEDS)
 
 
+@functools.cache
 def functional_model(case, head, seeded=True):
     inputs = {"x": keras.Input((FEATURES,), name="x")}
     if seeded:
         inputs["row_seed"] = keras.Input((), dtype="int64", name="row_seed")
     return keras.Model(inputs, call(case, head, inputs["x"], seed=inputs.get("row_seed")))
+
+
+def under_xla(graph):
+    """Compiles the traced function `graph` with XLA, without tracing its body again."""
+    return tf.function(lambda *arguments: graph(*arguments), autograph=False, jit_compile=True)
 
 
 def flat(structure):

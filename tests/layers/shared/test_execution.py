@@ -1,5 +1,7 @@
 """Every head in a graph, under XLA, in each kind of model and on replicas."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -17,14 +19,14 @@ from tests.layers.shared.suite import (
     flat,
     functional_model,
     mask_for,
+    under_xla,
 )
 
 
-@pytest.mark.slow
-@each_case
-@pytest.mark.parametrize("xla", [False, True], ids=["graph", "xla"])
-def test_compiled_with_unknown_batch_size(case, xla):
-    head, out = built(case)
+@functools.cache
+def traced(case):
+    """A graph that gives a seeded output and an unseeded sample, for any number of rows."""
+    head = built(case)[0]
     mask = mask_for(head, ROWS)
 
     def run(x, seed, rows):
@@ -33,7 +35,14 @@ def test_compiled_with_unknown_batch_size(case, xla):
         return seeded, call(case, head, tf.zeros_like(x))["sample"]
 
     specs = [([None, FEATURES], tf.float32), ([None], tf.int64), ([None], tf.int32)]
-    run = tf.function(run, [tf.TensorSpec(*spec) for spec in specs], jit_compile=xla)
+    return tf.function(run, [tf.TensorSpec(*spec) for spec in specs], autograph=False)
+
+
+@pytest.mark.slow
+@each_case
+@pytest.mark.parametrize("xla", [False, True], ids=["graph", "xla"])
+def test_compiled_with_unknown_batch_size(case, xla):
+    out, run = built(case)[1], under_xla(traced(case)) if xla else traced(case)
 
     # A row's seed gives the same action wherever the row sits.
     rows = np.random.default_rng(0).integers(ROWS, size=40, dtype=np.int32)

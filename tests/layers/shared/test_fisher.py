@@ -6,7 +6,7 @@ that is written here in NumPy and SciPy.
 """
 
 import itertools
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -15,6 +15,7 @@ from scipy import linalg, special, stats
 
 import tf_policy_dists as tpd
 from tests.checks import assert_close
+from tests.layers.shared.suite import under_xla
 from tf_policy_dists.mlagents.scaled_gaussian import ScaledGaussianHead
 
 ROWS = 256  # Enough for the large-batch path.
@@ -158,16 +159,19 @@ FAMILIES = {
 }
 MASKS = {"masked": np.tile([True, False, True, True], [ROWS, 1]), "dependent": [None, TABLE]}
 
+
+@cache
+def as_graph(function):
+    """The graph and the XLA case of a test share this trace, if they share `function`."""
+    return tf.function(function, autograph=False)
+
+
 each_mode = pytest.mark.parametrize(
     "compile_",
     [
         pytest.param(lambda function: function, id="eager"),
-        pytest.param(partial(tf.function, autograph=False), id="graph", marks=pytest.mark.slow),
-        pytest.param(
-            partial(tf.function, autograph=False, jit_compile=True),
-            id="xla",
-            marks=pytest.mark.slow,
-        ),
+        pytest.param(as_graph, id="graph", marks=pytest.mark.slow),
+        pytest.param(lambda each: under_xla(as_graph(each)), id="xla", marks=pytest.mark.slow),
     ],
 )
 
@@ -206,15 +210,19 @@ def hessian_products(kl, new, directions, weights=()):
 @each_mode
 @pytest.mark.parametrize("name", FAMILIES)
 def test_hessian_of_kl_by_the_parameters(name, compile_):
-    check_family(name, compile_, "float32")
+    products, arguments, expected = family_problem(name, "float32")
+    assert_close(compile_(products)(*arguments)[0], expected)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_hessian_of_kl_in_float64(name):
-    check_family(name, lambda function: function, "float64")
+    products, arguments, expected = family_problem(name, "float64")
+    assert_close(products(*arguments)[0], expected, 1e-7)
 
 
-def check_family(name, compile_, dtype):
+@cache
+def family_problem(name, dtype):
+    """A function that gives Hessian products, its arguments, and what it should return."""
     make, information = FAMILIES[name]
     head, mask = make(dtype=dtype), MASKS.get(name)
     old, new, directions, expected = problem(some_points(head.params_size), information, dtype)
@@ -223,8 +231,7 @@ def check_family(name, compile_, dtype):
         before = head.distribution(old, mask)
         return hessian_products(lambda x: before.kl(head.distribution(x, mask)), new, directions)
 
-    (actual,) = compile_(products)(tf.constant(old), tf.constant(new))
-    assert_close(actual, expected, 1e-4 if dtype == "float32" else 1e-7)
+    return products, (tf.constant(old), tf.constant(new)), expected
 
 
 @each_mode

@@ -28,7 +28,7 @@ def assert_all_present(gradients, head):
 
 def copy_of(case, dtype):
     head = case.make(dtype=dtype)
-    call(case, head, features(1))
+    head.build_from_config(built(case)[0].get_build_config())
     head.set_weights(built(case)[0].get_weights())
     return head
 
