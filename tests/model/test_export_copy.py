@@ -97,6 +97,22 @@ def test_a_layer_that_keras_cannot_rebuild_is_refused_until_it_needs_no_change(t
     assert_converts(model, tmp_path)
 
 
+@pytest.mark.slow
+def test_a_rebuilt_normalization_keeps_the_statistics_that_it_was_adapted_to(tmp_path):
+    normalization = keras.layers.Normalization(dtype="mixed_bfloat16")
+    normalization.adapt(np.float32([[6], [10]]))
+    head = tpd.DeterministicHead(1, project=False)
+    model = keras.Sequential([keras.Input((1,)), normalization, head])
+    assert tpd.load_policy(tpd.export_onnx(model, tmp_path / "policy.onnx")).act([9]) == [0.5]
+
+
+@pytest.mark.slow
+def test_an_op_for_which_keras_asks_for_xla_is_exported_without_it(tmp_path):
+    pooled = behind(keras.layers.GlobalAveragePooling1D(dtype="mixed_float16"))
+    exported = tpd.load_policy(tpd.export_saved_model(pooled, tmp_path / "pooled"))
+    np.testing.assert_allclose(exported.run(STEPS)["params"], pooled(STEPS)["params"], atol=2e-3)
+
+
 def test_a_copy_that_would_compute_something_else_is_refused(tmp_path):
     memory = Memory()
     memory.scale = 2.0
@@ -131,9 +147,18 @@ def test_a_users_channels_first_convolution_keeps_its_axes(tmp_path):
     head = tpd.DeterministicHead(4, project=False)
     model = keras.Sequential([keras.Input((2, 1, 2)), layer, keras.layers.Flatten(), head])
     layer.kernel.assign(2 * np.eye(2)[None, None])
+    image, expected = [[[1, 2]], [[4, 7]]], [-3, -5, 3, 5]
     try:
-        model(np.zeros((1, 2, 1, 2)))
-    except tf.errors.OpError as error:  # Only some CPUs convolve channels first.
+        action = tpd.PolicyModel(model).act(image)
+    except tf.errors.OpError as error:  # Before Keras used XLA for it, only some CPUs could.
         pytest.skip(error.message)
-    policy = tpd.load_policy(tpd.export_saved_model(model, tmp_path))
-    np.testing.assert_allclose(policy.act([[[1, 2]], [[4, 7]]]), [-3, -5, 3, 5])
+    np.testing.assert_allclose(action, expected)
+    try:
+        version = tpd.export_saved_model(model, tmp_path)
+    except ValueError as error:
+        refusal = str(error)
+    else:  # Only some CPUs convolve channels first without XLA.
+        np.testing.assert_allclose(tpd.load_policy(version).act(image), expected)
+        return
+    assert "runs only under XLA" in refusal
+    assert not list(tmp_path.iterdir())

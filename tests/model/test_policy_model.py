@@ -216,6 +216,15 @@ def test_a_graph_that_keras_traced_before_the_weights_existed_is_refused():
     assert acting.act([1.0]).tolist() == [0.25, -0.5]
 
 
+def test_a_new_model_may_make_tensors_as_it_is_built():
+    layers = [
+        keras.layers.Normalization(mean=1.0, variance=4.0),
+        tpd.DeterministicHead(1, project=False),
+    ]
+    policy = tpd.PolicyModel(keras.Sequential(layers), input_signature=keras.Input((1,)))
+    assert policy.act([2.0]) == [0.5]
+
+
 def test_a_policy_model_is_a_layer_of_another_model():
     inner = tpd.PolicyModel(models.two_heads())
     observation = keras.Input((2,))

@@ -85,6 +85,14 @@ class Contract:
         contract.model = model
         return contract
 
+    def build_model(self, eagerly: bool) -> None:
+        """Calls a model that has no weights yet: on a row of ones, or else on symbolic tensors."""
+        if not self.model.built:
+            with tf.init_scope():
+                make = _row_of_ones if eagerly else _symbolic_tensor
+                inputs = keras.tree.map_structure(make, self.signature)
+                call_steered(self.model, inputs, {"seed": 0})
+
     def nest(self, inputs: Mapping[str, Any]) -> Any:
         """Inputs by flat name, nested as the model is called."""
         return keras.tree.map_structure(inputs.__getitem__, self._nested_names)
@@ -218,11 +226,8 @@ class Contract:
                 name: _dtype_at_head(name, inputs, steered.head_calls) for name in self.roles.masks
             }
 
-        if not self.model.built and _holds_tf_function(self.model):
-            # Built by the trace below, the model would keep initial weights in that function.
-            with tf.init_scope():
-                ones = {name: _row_of_ones(spec) for name, spec in self._declared.items()}
-                call_steered(self.model, self.nest(ones), {"seed": 0})
+        # Built symbolically, a model would keep its initial weights in a `tf.function`'s graph.
+        self.build_model(eagerly=not self.model.built and _holds_tf_function(self.model))
         graphs.trace(trace_once, self._declared)
 
 
@@ -310,6 +315,10 @@ def _holds_tf_function(model: keras.Model) -> bool:
 
 def _row_of_ones(spec: tf.TensorSpec) -> tf.Tensor:
     return tf.ones([size or 1 for size in spec.shape], spec.dtype)
+
+
+def _symbolic_tensor(spec: tf.TensorSpec) -> keras.KerasTensor:
+    return keras.KerasTensor(spec.shape.as_list(), spec.dtype.name)
 
 
 def _control_inputs(calls: list[HeadCall], inputs: Tensors, outputs: Tensors) -> set[str]:

@@ -56,7 +56,8 @@ def _adjustments(layer: Any, convertible: bool) -> Iterator[tuple[Adjustment, st
     """What an export must change in `layer`, each with how a user could do without the change."""
     name = repr(layer.name)
     # LiteRT and ONNX have few half-precision kernels.
-    if convertible and layer.dtype_policy.name.startswith("mixed_"):
+    is_lookup = hasattr(layer, "get_vocabulary")  # It gives indices, whatever its policy.
+    if convertible and layer.dtype_policy.name.startswith("mixed_") and not is_lookup:
         yield _setting("dtype_policy", "float32"), f"build {name} in float32"
     if isinstance(layer, keras.layers.RNN):
         # LiteRT converts a loop for one batch size only.
@@ -89,21 +90,28 @@ def _checked_copy(contract: Contract, convertible: bool) -> Contract:
         return rebuilt[layer]
 
     copy = contract.with_model(copy_of(contract.model))
-    if not copy.model.built:
-        _trace(copy)
+    has_fixed_sizes = all(x.shape[1:].is_fully_defined() for x in contract.input_specs.values())
+    copy.build_model(eagerly=has_fixed_sizes and not _is_plain_model(copy.model))
     for layer, new_layer in rebuilt.items():
-        if not set(_with_sublayers(layer)).isdisjoint(_with_sublayers(new_layer)):
-            raise ValueError(f"the config of {layer.name!r} holds layers, and not their configs.")
-        for old, new in zip(_with_sublayers(layer), _with_sublayers(new_layer), strict=False):
-            if type(old) is type(new):  # The global policy may have changed since.
-                new.dtype_policy = old.dtype_policy
-        for variable, new_variable in zip(layer.variables, new_layer.variables, strict=True):
-            new_variable.assign(variable)
-    # A custom class may depend on more than its config, such as an attribute that was set later.
-    classes = {type(x) for layer in rebuilt for x in _with_sublayers(layer)}
-    if not all(map(_is_known_to_rebuild, classes)) and _summary(copy) != _summary(contract):
+        _copy_state(layer, new_layer)
+    # A layer may depend on more than its config and variables, such as an attribute set later.
+    if _summary(copy) != _summary(contract):
         raise ValueError("rebuilt from its config, it computes something else.")
     return copy
+
+
+def _copy_state(layer: keras.Layer, new_layer: keras.Layer) -> None:
+    old_layers, new_layers = _with_sublayers(layer), _with_sublayers(new_layer)
+    if not set(old_layers).isdisjoint(new_layers):
+        raise ValueError(f"the config of {layer.name!r} holds layers, and not their configs.")
+    for old, new in zip(old_layers, new_layers, strict=False):
+        if type(old) is type(new):  # The global policy may have changed since `layer` was made.
+            new.dtype_policy = old.dtype_policy
+    for variable, new_variable in zip(layer.variables, new_layer.variables, strict=True):
+        new_variable.assign(variable)
+    for new in new_layers:
+        if isinstance(new, keras.layers.Normalization):
+            new.finalize_state()  # It computes with tensors that it derives from its variables.
 
 
 def _with_sublayers(layer: keras.Layer) -> list[Any]:
@@ -115,13 +123,11 @@ def _is_plain_model(layer: keras.Layer) -> bool:
     return isinstance(layer, keras.Function | keras.Sequential) and is_of_keras(type(layer).call)
 
 
-def _is_known_to_rebuild(layer_class: type) -> bool:
-    return is_of_keras(layer_class) or layer_class.__module__.startswith("tf_policy_dists.")
-
-
 def _cloned(model: Any, copy_of: Callable[[Any], Any]) -> keras.Model:
     if isinstance(model, keras.Sequential):
-        clone = keras.Sequential(list(map(copy_of, model.layers)), name=model.name)
+        declared = getattr(model, "inputs", ())
+        inputs = [keras.Input(batch_shape=x.shape, dtype=x.dtype) for x in declared]
+        clone = keras.Sequential([*inputs, *map(copy_of, model.layers)], name=model.name)
     else:
         # `clone_model` would also compile the clone, which fails for an unregistered loss.
         uncompiled = keras.Model(model.input, model.output, name=model.name)
@@ -144,14 +150,10 @@ def _from_config(layer: Any) -> keras.Layer:
     return new_layer
 
 
-def _trace(contract: Contract) -> Any:
-    traced = graphs.trace(lambda inputs: contract.run(inputs, seed=0).named, contract.input_specs)
-    return traced.get_concrete_function()
-
-
 def _summary(contract: Contract) -> Any:
     """The ops of the traced model with their attributes, and the values that it reads, unnamed."""
-    function = _trace(contract)
+    traced = graphs.trace(lambda inputs: contract.run(inputs, seed=0).named, contract.input_specs)
+    function = traced.get_concrete_function()
     ops: collections.Counter[Any] = collections.Counter()
     for node in graphs.nodes(function.graph):
         is_text = "dtype" in node.attr and node.attr["dtype"].type == tf.string.as_datatype_enum
@@ -161,8 +163,12 @@ def _summary(contract: Contract) -> Any:
             if not (is_text or key.startswith("_") or value.HasField("func"))
         )
         ops[node.op, frozenset(attributes)] += 1
-    constants = (x for x in function.captured_inputs if x.dtype != tf.resource)
-    return ops, sorted(x.numpy().tobytes() for x in (*function.variables, *constants))
+    handles = {id(variable.handle) for variable in function.variables}
+    others = [x for x in function.captured_inputs if id(x) not in handles]
+    # A lookup table's contents can't be compared, so it must be the very same table.
+    tables = {id(x) for x in others if x.dtype == tf.resource}
+    values = (x for x in (*function.variables, *others) if x.dtype != tf.resource)
+    return ops, tables, sorted(x.numpy().tobytes() for x in values)
 
 
 def _setting(name: str, value: Any) -> Adjustment:

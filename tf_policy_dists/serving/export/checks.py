@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from tf_policy_dists.acting.runtime import Arrays
 from tf_policy_dists.masks.inputs import MaskReader
+from tf_policy_dists.model import graphs
 from tf_policy_dists.model.graphs import Tensors
 from tf_policy_dists.model.heads import ModelHead
 from tf_policy_dists.model.served import ServedModel
@@ -50,9 +51,7 @@ _LONGEST_REASON = 500
 
 def check_servable(traced: Any) -> None:
     """Raises if a traced `tf.function` needs Python, or can't serve several requests at once."""
-    graph = traced.get_concrete_function().graph.as_graph_def()
-    nested = (node for function in graph.library.function for node in function.node_def)
-    for node in (*graph.node, *nested):
+    for node in graphs.nodes(traced.get_concrete_function().graph):
         if node.op in _UNSERVABLE_OPS:
             raise ValueError(f"`model` can't be exported: {node.name} {_UNSERVABLE_OPS[node.op]}.")
 

@@ -22,7 +22,8 @@ from tf_policy_dists.model.policy_model import contract_of, deployed_contract
 from tf_policy_dists.model.served import ServedModel, given_action_names, row_control_specs
 from tf_policy_dists.notices import without_needless_notices
 from tf_policy_dists.serving.export.checks import check_servable, find_example
-from tf_policy_dists.serving.export.session_graph import optimize_for_sessions
+from tf_policy_dists.serving.export.session_graph import XLA_ATTRIBUTE, optimize_for_sessions
+from tf_policy_dists.serving.runtime.saved_model import SavedModelRuntime
 from tf_policy_dists.specs.checksums import describe_folder
 from tf_policy_dists.specs.description import DESCRIPTION_FILE, encode_description
 from tf_policy_dists.specs.names import tensor_name
@@ -102,6 +103,8 @@ def export_saved_model(
             (folder / DESCRIPTION_FILE).parent.mkdir()
             (folder / DESCRIPTION_FILE).write_text(encode_description(description), "utf-8")
             _write_warmup(folder, requests)
+            if any(XLA_ATTRIBUTE in node.attr for node in graphs.nodes(greedy.graph)):
+                _check_runs_without_xla(folder, example, list(served.output_specs))
             # An open size gets no batching: a server can't join requests of different sizes, and
             # its padding would change their values.
             if all(spec.shape[1:].is_fully_defined() for spec in served.input_specs.values()):
@@ -216,6 +219,17 @@ def _uses_tables(function: Any) -> bool:
 def _caller_of(function: Any) -> Callable[[Tensors], Tensors]:
     """Saving traces each endpoint again. This endpoint reuses the graph that was checked."""
     return lambda inputs: function(inputs)
+
+
+def _check_runs_without_xla(folder: Path, example: Arrays, outputs: list[str]) -> None:
+    """The checks so far ran a part of the model under XLA, which the export no longer uses."""
+    try:
+        SavedModelRuntime(folder).run(example, outputs, "deterministic")
+    except (ValueError, tf.errors.OpError) as error:
+        raise ValueError(
+            "`model` has an op that runs only under XLA, which a server lacks. If it is a grouped "
+            f"or channels-first convolution, use Keras's own layer for it. The cause: {error}"
+        ) from error
 
 
 def _warmup_requests(

@@ -13,9 +13,12 @@ from typing import Any
 
 from tensorflow.core.protobuf import saved_model_pb2
 
+# Marks a function, and each call of it, that must be compiled.
+XLA_ATTRIBUTE = "_XlaMustCompile"
+
 
 def optimize_for_sessions(folder: Path) -> None:
-    """Rewrites the SavedModel in `folder`, and drops any pin to a GPU on the way."""
+    """Rewrites the SavedModel in `folder`, and drops what a CPU server would fail on."""
     file = folder / "saved_model.pb"
     saved_model = saved_model_pb2.SavedModel.FromString(file.read_bytes())
     (meta_graph,) = saved_model.meta_graphs
@@ -23,6 +26,7 @@ def optimize_for_sessions(folder: Path) -> None:
         if name != "__saved_model_init_op":
             _separate_outputs(meta_graph, name)
     _unpin_from_gpus(meta_graph.graph_def)
+    _drop_xla(meta_graph.graph_def)
     file.write_bytes(saved_model.SerializeToString(deterministic=True))
 
 
@@ -46,3 +50,11 @@ def _unpin_from_gpus(graph: Any) -> None:
         for node in nodes:
             if "GPU" in node.device:
                 node.device = ""
+
+
+def _drop_xla(graph: Any) -> None:
+    """A server has no XLA by default. Keras asks for it in a few ops, as `jit_compile` does."""
+    functions = graph.library.function
+    for item in (*graph.node, *functions, *(x for each in functions for x in each.node_def)):
+        if XLA_ATTRIBUTE in item.attr:
+            del item.attr[XLA_ATTRIBUTE]
