@@ -14,6 +14,7 @@ import tf_policy_dists as tpd
 
 # Each proposal is accepted with probability above 0.65, so under 1 draw in 1e7 rejects them all.
 PROPOSALS = 16
+# Points of the midpoint rule that normalises the density.
 NODES = 32
 
 
@@ -23,8 +24,21 @@ def versine(angle):
 
 
 def wrapped(angle):
-    """The same direction, from -pi to pi."""
+    """The same direction, from -pi to pi. The clip undoes any rounding past those ends."""
     return tf.clip_by_value(tf.atan2(tf.sin(angle), tf.cos(angle)), -math.pi, math.pi)
+
+
+def integrate(kappa):
+    """The log of the integral of exp(-kappa * versine), and the mean versine under that density.
+
+    Bessel functions would give both, but LiteRT and ONNX have none. So this sums over ten standard
+    deviations, or the whole circle if that is less.
+    """
+    reach = tf.stop_gradient(tf.minimum(10 * tf.math.rsqrt(kappa), math.pi))
+    versines = versine(reach[..., None] * ((np.arange(NODES) + 0.5) / NODES))
+    weights = tf.exp(-kappa[..., None] * versines)
+    total = tf.reduce_sum(weights, -1)
+    return tf.math.log(total * reach * (2 / NODES)), tf.reduce_sum(weights * versines, -1) / total
 
 
 class VonMises(tpd.Distribution):
@@ -39,20 +53,13 @@ class VonMises(tpd.Distribution):
         usable = tf.where(self.valid[..., None], self.params, tf.zeros_like(self.params))
         self.loc, log_kappa = tf.split(usable, 2, -1)
         self.kappa, self.size = tf.exp(tf.minimum(log_kappa, 20)), self.loc.shape[-1]
-
-        # Integrate over ten standard deviations, or the whole circle, by the midpoint rule.
-        # Bessel functions would do too, but LiteRT and ONNX have none.
-        reach = tf.stop_gradient(tf.minimum(10 * tf.math.rsqrt(self.kappa), math.pi))
-        versines = versine(reach[..., None] * ((np.arange(NODES) + 0.5) / NODES))
-        weights = tf.exp(-self.kappa[..., None] * versines)
-        total = tf.reduce_sum(weights, -1)
-        self.mean_versine = tf.reduce_sum(weights * versines, -1) / total
-        log_integral = tf.math.log(total * reach * (2 / NODES))
+        log_integral, self.mean_versine = integrate(self.kappa)
         self.log_normalizer = tf.where(self.valid[..., None], log_integral, math.nan)
 
     def draw_from(self, noise, pathwise):
         """Best and Fisher's (1979) rejection sampler, whose proposal is a wrapped Cauchy."""
         kappa = self.kappa[..., None]
+        # In the paper's terms, `gap` is 2 * kappa * (r - 1), and `ratio` below is c.
         gap = 1 + 1 / (tf.sqrt(1 + 4 * tf.square(kappa)) + 2 * kappa)
 
         def uniform():
@@ -64,7 +71,8 @@ class VonMises(tpd.Distribution):
         offsets = 2 * tf.atan2(tf.sqrt(gap / (gap + 4 * kappa)) * tf.sin(half), tf.cos(half))
         ratio = gap / 2 + kappa * versine(offsets)
         is_accepted = uniform() < ratio * tf.exp(1 - ratio)
-        # Keep the last accepted proposal.
+        # Keep the last accepted proposal, by a masked sum that every format converts. If none was
+        # accepted, the offset is 0.
         order = tf.cast(is_accepted, offsets.dtype) * np.arange(1, PROPOSALS + 1)
         is_kept = is_accepted & (order >= tf.reduce_max(order, -1, keepdims=True))
         offset = tf.reduce_sum(offsets * tf.cast(is_kept, offsets.dtype), -1)

@@ -205,7 +205,7 @@ def test_mistakes_outside_a_plain_call_are_named():
     with pytest.raises(TypeError, match=r"`MyHead.make_distribution` must return"):
         head_on(lambda params: params)(PARAMS)
     one_flag = family(valid_terms=lambda self: tf.ones([3, 1], tf.bool))
-    with pytest.raises(ValueError, match=r"1 flags and 2 terms from \['Mine'\]"):
+    with pytest.raises(ValueError, match=r"Mine.valid_terms.* 1 flags for 2 terms"):
         tpd.CompositeHead([head_on(one_flag)])(PARAMS)
     with pytest.raises(TypeError, match=r"`choice` must have a method `log_probs\(\)`"):
         tpd.Parameterized(family(branches=(1,))(PARAMS), [Exponential(PARAMS)])
@@ -270,3 +270,45 @@ def test_sac_trains_it_only_if_its_draw_is_pathwise(tmp_path, monkeypatch):
 def test_an_estimate_of_kl_refuses_what_the_exact_kl_refuses(make):
     with pytest.raises(ValueError, match="KL needs the same"):
         make(2).estimate_kl(make(3))
+
+
+def test_whether_a_family_has_an_exact_entropy_can_be_read_from_its_class():
+    assert (Exponential.has_exact_entropy, tpd.Gaussian.has_exact_entropy) == (False, True)
+
+
+def test_a_family_reads_a_mask_as_ours_do():
+    dist = Exponential(PARAMS)
+    allowed = dist.as_mask([np.eye(3), None], [3, 1]).numpy()
+    assert np.array_equal(allowed, np.hstack([np.eye(3), np.ones((3, 1))]) > 0)
+    assert dist.as_mask(None, [2]).numpy().all()
+    with pytest.raises(ValueError, match="must have width 5"):
+        dist.as_mask(np.ones((3, 1)), [5])
+
+
+def test_a_mask_that_a_family_would_read_along_time_is_refused_by_its_head():
+    with pytest.raises(ValueError, match="fewer leading axes"):
+        head_on(Exponential, mask_size=5)(tf.zeros([4, 4, 2]), action_mask=np.eye(5)[:4])
+
+
+def test_too_few_flags_in_one_part_do_not_cancel_too_many_in_another():
+    few, many = (
+        family(valid_terms=lambda self, count=count: tf.ones([3, count], bool))(PARAMS)
+        for count in (1, 3)
+    )
+    with pytest.raises(ValueError, match="Received 1 flags for 2 terms"):
+        tpd.Composite((few, many)).sample()
+
+
+def test_a_family_cannot_replace_an_output_that_the_head_fills_in():
+    mine = family(head_outputs=lambda self, draw: {"log_probs": draw.sample, "sample": 0})
+    with pytest.raises(ValueError, match=r"must not return \['sample'\]"):
+        head_on(mine)(PARAMS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mistake", [{"shape": [3]}, {"high": [np.inf] * 2}])
+def test_a_wrong_description_is_refused_by_name(mistake, tmp_path):
+    space = head_on(Exponential).describe_actions() | mistake
+    head = head_on(Exponential, describe_actions=lambda self: space)
+    with pytest.raises(ValueError, match="`describe_actions`"):
+        tpd.export_saved_model(keras.Sequential([keras.Input((2,)), head]), tmp_path)

@@ -1,5 +1,5 @@
 """The maths: immutable values over tensors, with no Keras and no Gymnasium."""
 
-# Importing TensorFlow also imports every head, to register it with Keras. Doing that first means
-# that no head finds a half-imported module in this folder.
+# The package's `__init__` hooks the import of Keras, to import every head. Trigger that hook now,
+# before any module in this folder is half imported.
 import tensorflow  # noqa: F401

@@ -26,6 +26,7 @@ from tf_policy_dists.distributions.draw import (
 from tf_policy_dists.distributions.math.numerics import is_finite
 from tf_policy_dists.distributions.no_autograph import without_autograph
 from tf_policy_dists.distributions.random.noise import Noise, Seed, as_noise
+from tf_policy_dists.masks.tensors import flat_mask
 
 SampleShape = int | Sequence[int]
 _Family = TypeVar("_Family", bound="Distribution")
@@ -46,16 +47,22 @@ class Distribution(abc.ABC):
     Attributes:
         reparameterize: Whether gradients flow through samples, unless a draw says otherwise.
         has_density: Whether log-probs are a density or mass that a policy gradient can use.
+        has_exact_entropy: Whether `entropy` works; by default, whether the family wrote one. If
+            not, use `estimate_entropy`. A head then gives `entropy_estimate` in place of `entropy`.
         has_pathwise_draw: Whether a draw can be reparameterised.
     """
 
     reparameterize = False
     has_density = True
+    has_exact_entropy = False
     has_pathwise_draw = False
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         without_autograph(cls)
+        is_undecided = cls.has_exact_entropy is False and "has_exact_entropy" not in vars(cls)
+        if is_undecided and cls.entropy is not Distribution.entropy:
+            cls.has_exact_entropy = True
 
     # What every family gives.
 
@@ -102,14 +109,6 @@ class Distribution(abc.ABC):
             f"{type(self).__name__} has no exact entropy. Use `estimate_entropy`."
         )
 
-    @functools.cached_property
-    def has_exact_entropy(self) -> bool:
-        """Whether `entropy` works; by default, whether the family wrote one.
-
-        If not, use `estimate_entropy`. A head then gives `entropy_estimate` in place of `entropy`.
-        """
-        return type(self).entropy is not Distribution.entropy
-
     def kl_formula(self, other: Self) -> tf.Tensor:
         """For subclasses: KL(self || other), [...], after `check_comparable`. Callers use `kl`."""
         raise NotImplementedError(f"{type(self).__name__} has no exact KL. Use `estimate_kl`.")
@@ -124,6 +123,7 @@ class Distribution(abc.ABC):
         """Bool [..., D]: for each log-prob term, whether its parameters are usable.
 
         The default has one flag for the whole row, [..., 1]: whether all its `params` are finite.
+        A replacement needs a flag for each term, or a composite head refuses it.
         """
         return tf.reduce_all(is_finite(self.params), -1, keepdims=True)
 
@@ -179,6 +179,13 @@ class Distribution(abc.ABC):
         """
         tensor = float_tensor(value, name, self.params.dtype)
         return rows_of(with_width(tensor, size, name, "one per dimension"), self.params, name)
+
+    def as_mask(self, action_mask: Any, sizes: Sequence[int]) -> tf.Tensor:
+        """For subclasses: the mask of branches of these `sizes`, as bool [..., sum(sizes)].
+
+        It reads every layout that our heads read, and refuses the same mistakes. None allows all.
+        """
+        return flat_mask(action_mask, sizes, self.params)
 
     def draw(
         self, sample_shape: SampleShape = (), seed: Seed = None, reparameterize: bool | None = None
@@ -283,7 +290,8 @@ def valid_by_term(distribution: Distribution) -> tf.Tensor:
     """Bool [..., D]: `valid_terms`, with the default's single flag repeated for every term."""
     valid = checked_valid_terms(distribution)
     if type(distribution).valid_terms is Distribution.valid_terms:
-        # The default can't do this itself, because a family's draw may read `valid`.
+        # Only a draw tells how many terms there are. `valid_terms` itself can't make one, because
+        # a draw may read `valid`, and would recurse.
         valid &= tf.ones_like(greedy_draw(distribution).log_prob_terms, tf.bool)
     return valid
 

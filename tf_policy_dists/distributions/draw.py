@@ -8,6 +8,10 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+_RESERVED_KEYS = {
+    *("sample", "raw_sample", "total_log_probs", "params", "valid", "entropy", "entropy_estimate")
+}
+
 
 class Draw(NamedTuple):
     """An action with its score.
@@ -46,12 +50,17 @@ def exact_entropy(distribution: Any) -> tf.Tensor:
 
 
 def own_outputs(distribution: Any, draw: Draw) -> dict[str, Any]:
-    """`distribution.head_outputs(draw)`, checked for the key that every head gives."""
+    """`distribution.head_outputs(draw)`, checked for missing and reserved keys."""
     outputs = distribution.head_outputs(draw)
     if not (isinstance(outputs, dict) and "log_probs" in outputs):
         raise ValueError(
             f"`{type(distribution).__name__}.head_outputs` must return a dict with the key "
             '"log_probs". Add your entries to those of `super().head_outputs(draw)`.'
+        )
+    if taken := sorted(_RESERVED_KEYS & outputs.keys()):
+        raise ValueError(
+            f"`{type(distribution).__name__}.head_outputs` must not return {taken}, which the head "
+            "fills in itself. Give your entries other keys."
         )
     return outputs
 

@@ -1,4 +1,5 @@
 """Keras heads: they own the weights, build a distribution and return its tensors."""
 
-# Importing TensorFlow registers the heads, which must not happen halfway through a module here.
+# The package's `__init__` hooks the import of Keras, to import every head. Trigger that hook now,
+# before any module in this folder is half imported.
 import tensorflow  # noqa: F401

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.arguments import TensorLike, float_tensor, with_width
+from tf_policy_dists.arguments import TensorLike, float_tensor, rows_of, with_width
 from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.math import large_batches
 from tf_policy_dists.distributions.random.noise import Seed, as_noise
@@ -117,11 +118,21 @@ class PolicyHead(AssignsToVariables, KeepsTrainingRecord, abc.ABC):
 
     @abc.abstractmethod
     def make_distribution(self, params: tf.Tensor, action_mask: Any) -> Distribution:
-        """For subclasses: the distribution for `params` that `distribution` has checked."""
+        """For subclasses: builds the distribution from `params` [..., P], whose width is checked.
+
+        It must read no trained weight, or stored `params` would change their meaning with training.
+        Append such a weight to the parameters in `compute_params`. `action_mask` is None, or the
+        caller's mask in any layout: pass it to one of our distributions, or to `as_mask`.
+        """
 
     @abc.abstractmethod
     def describe_actions(self) -> dict[str, Any]:
-        """The space of `sample` as JSON data, in Gymnasium's terms. None is an infinite bound."""
+        """The space of `sample` as JSON data, in Gymnasium's terms.
+
+        For K indices, it is {"type": "MultiDiscrete", "nvec": [K sizes]}. For A real numbers, it is
+        {"type": "Box", "shape": [A], "dtype": "float32", "low": [A bounds], "high": [A bounds]},
+        where None is an infinite bound.
+        """
 
     def leaves(self) -> list["PolicyHead"]:
         """The simple heads inside this head, in the order of its distribution's `leaves`."""
@@ -196,11 +207,19 @@ class PolicyHead(AssignsToVariables, KeepsTrainingRecord, abc.ABC):
         params = float_tensor(params, "params", dtype)
         if self.params_size is not None:
             params = with_width(params, self.params_size, "params", "`params_size`")
+        if tf.is_tensor(action_mask) or isinstance(action_mask, np.ndarray):
+            self._check_mask_rows(action_mask, params)
         distribution = self.make_distribution(params, action_mask)
         _check_made(distribution, self)
         if self.validate_args:
             distribution.assert_valid()
         return distribution
+
+    def _check_mask_rows(self, mask: Any, params: tf.Tensor) -> None:
+        """Refuses a flat mask that a family which doesn't call `as_mask` would read along time."""
+        shape = tf.TensorShape(mask.shape)
+        if shape.rank and shape.rank < params.shape.rank and shape[-1] == self.mask_size:
+            rows_of(tf.convert_to_tensor(mask), params, "action_mask")
 
     def call(
         self,

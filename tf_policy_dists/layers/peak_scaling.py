@@ -9,7 +9,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-# The share of a channel's values above 0 that its peak covers. A bright cursor is among the rest.
+# A channel's peak is this quantile of its values above 0, so that a few bright pixels, such as a
+# cursor's, don't set it.
 _COVERED = 0.75
 
 

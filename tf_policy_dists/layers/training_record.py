@@ -27,7 +27,10 @@ class TrainingRecord:
 
 
 class KeepsTrainingRecord(keras.layers.Layer):
-    """A base of heads. Every policy has a head, while its other layers are the user's own."""
+    """Saves a `TrainingRecord` with a head's weights.
+
+    Heads hold the record because a head is the only layer of ours that every policy has.
+    """
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)

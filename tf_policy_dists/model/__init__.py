@@ -1,5 +1,5 @@
 """PolicyModel, and the only code that looks inside a user's Keras model."""
 
-# Importing TensorFlow registers our Keras classes, which imports this package. Doing it first keeps
-# that from happening while one of these modules is half imported.
+# The package's `__init__` hooks the import of Keras, to import every head. Trigger that hook now,
+# before any module in this folder is half imported.
 import tensorflow  # noqa: F401

@@ -14,6 +14,7 @@ from tf_policy_dists.model.contract import CONTROL_NAMES, Contract, describe_spe
 from tf_policy_dists.model.export_copy import for_export
 from tf_policy_dists.model.graphs import Specs, Tensors
 from tf_policy_dists.model.heads import ModelHead
+from tf_policy_dists.specs.action_spaces import ArraySpace
 from tf_policy_dists.specs.description import Description
 from tf_policy_dists.specs.names import leaves, names_like, tensor_name
 
@@ -49,6 +50,7 @@ class ServedModel:
         self.output_specs = wire_specs(contract.output_specs)
         action_specs: Specs = {}
         for head in contract.heads:
+            _check_description(head)
             names = (given_action_names(head), head.names("sample"))
             for given, output, sample in zip(*map(_flat, (*names, head.sample)), strict=True):
                 _check_is_action(self.output_specs[output], sample)
@@ -123,6 +125,19 @@ def _check_tensors(contract: Contract) -> None:
                 f"it. Output {name!r} has shape {spec.shape}. Leave it out of the model, or repeat "
                 "it for each row."
             )
+
+
+def _check_description(head: ModelHead) -> None:
+    """Refuses a head whose `describe_actions` gives another number of entries than its sample."""
+    if "spaces" in head.action_space:
+        return
+    described = ArraySpace(head.action_space).shape
+    actual = head.sample.shape[head.row_rank :]
+    if actual.num_elements() not in (None, math.prod(described)):
+        raise ValueError(
+            f"`describe_actions` of {head.label} gives actions of shape {described}, but each row "
+            f"of its `sample` has the shape {actual}. Correct the description."
+        )
 
 
 def _check_is_action(output: tf.TensorSpec, sample: tf.TensorSpec) -> None:

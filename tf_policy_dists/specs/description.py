@@ -16,7 +16,14 @@ _REQUIRED_KEYS = ("inputs", "outputs", "signatures", "action_space", "action", "
 
 def encode_description(description: Description) -> str:
     """Returns strict JSON. Keys keep their order, which is the order of a Dict space's parts."""
-    return json.dumps({"format_version": FORMAT_VERSION, **description}, indent=1, allow_nan=False)
+    description = {"format_version": FORMAT_VERSION, **description}
+    try:
+        return json.dumps(description, indent=1, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            "A head's `describe_actions` must return plain lists and numbers, with None for an "
+            f"infinite bound. Received: {description['action_space']}."
+        ) from error
 
 
 def decode_description(text: str | bytes | None, source: Path) -> Description:

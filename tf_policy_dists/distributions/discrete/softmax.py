@@ -37,8 +37,8 @@ class BlockSoftmax:
         self._impossible = self._shifted <= IMPOSSIBLE
         self._weights = tf.exp(self._shifted)
         total = block.sum(self._weights)
-        # This means `total > 0`, since a total is 0 or at least 1. Written that way, a caller's
-        # `~valid` would be rewritten in a graph as `total <= 0`, which is false at NaN.
+        # This equals `total > 0`, since a total is 0 or at least 1. It avoids `>` because a graph
+        # rewrites `~(total > 0)` as `total <= 0`, which misses NaN.
         self.valid = tf.equal(tf.maximum(total, 0.5), total)
         self._empty = tf.equal(total, 0)
         # The peak's weight is 1, so this changes only the total of an empty branch.

@@ -69,7 +69,8 @@ class SeededNoise(Noise):
         if shared or self._sample_shape:
             places = [*self._sample_shape, *[1] * len(seeded), *shared, 1]
             place = tf.cast(tf.reshape(tf.range(math.prod(places)), places), tf.uint64)
-            # Adding this to `position` would have XLA store a constant as large as the result.
+            # Advance the state by each row's offset. Adding the offsets to `position` instead would
+            # make XLA store a constant as large as the result.
             state = advance(state, place * tf.constant(_ROW_STRIDE, tf.uint64))
         return unit_interval(splitmix64(state, position), like.dtype)
 
@@ -78,7 +79,8 @@ class UnseededNoise(SeededNoise):
     """Noise from a seed that the caller didn't choose, so a second run can't repeat it."""
 
     def uniform(self, like: tf.Tensor, width: int) -> tf.Tensor:
-        # A draw that `unseeded_draws_from` couldn't reach gets a refusal of its own, in `model/`.
+        # Inside `unseeded_draws_from`, this draw must be in a nested graph. The model's inspection
+        # refuses that with a better message, so skip the check.
         if width and _unseeded_source.get() is None and _is_gradient_recording_off():
             raise ValueError(
                 "Rematerialisation runs a draw again for the gradient, and without a seed it "

@@ -96,27 +96,24 @@ class Composite(Distribution):
 
     def _join_draws(self, draws: Sequence[Draw]) -> Draw:
         samples, raw_samples, terms = zip(*draws, strict=True)
+        for part, flags, own_terms in zip(self._parts, self._term_counts, terms, strict=True):
+            if flags != own_terms.shape[-1]:
+                raise ValueError(
+                    f"In a composite, `{type(part).__name__}.valid_terms` must have a flag for "
+                    f"each log-prob term. Received {flags} flags for {own_terms.shape[-1]} terms. "
+                    "Repeat the row's flag along the last axis."
+                )
         return Draw(self._nesting.pack(samples), self._nesting.pack(raw_samples), join_parts(terms))
 
     @functools.cached_property
-    def _flag_counts(self) -> list[int]:
+    def _term_counts(self) -> list[int]:
+        """How many log-prob terms each part has. `_join_draws` checks these against its draws."""
         return [valid_by_term(part).shape[-1] for part in self._parts]
-
-    def _term_counts(self, draw: Draw) -> list[int]:
-        """How many of the log-prob terms of `draw` belong to each part."""
-        if sum(self._flag_counts) != draw.log_prob_terms.shape[-1]:
-            names = [type(leaf).__name__ for leaf in self.leaves()]
-            raise ValueError(
-                f"Each part's `valid_terms` must have a flag for each of its log-prob terms. "
-                f"Received {sum(self._flag_counts)} flags and {draw.log_prob_terms.shape[-1]} "
-                f"terms from {names}."
-            )
-        return self._flag_counts
 
     def _split_draw(self, draw: Draw) -> list[Draw]:
         samples = self._nesting.unpack(draw.sample, "sample")
         raw_samples = self._nesting.unpack(draw.raw_sample, "raw_sample")
-        terms = tf.split(draw.log_prob_terms, self._term_counts(draw), -1)
+        terms = tf.split(draw.log_prob_terms, self._term_counts, -1)
         return list(map(Draw, samples, raw_samples, terms))
 
     def draw_from(self, noise: Noise, pathwise: bool | None) -> Draw:

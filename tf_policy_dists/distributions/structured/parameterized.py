@@ -70,7 +70,7 @@ class Parameterized(Composite):
 
     def _join_draws(self, draws: Sequence[Draw]) -> Draw:
         index, actions = draws
-        counts = self._all_alternatives._term_counts(actions)
+        counts = self._all_alternatives._term_counts
         owners = np.repeat(np.arange(len(self.alternatives)), counts)
         unused = tf.not_equal(index.sample[..., None], owners) | ~valid_by_term(self.choice)
         terms = actions.log_prob_terms

@@ -62,8 +62,8 @@ class NormalHead(PolicyHead):
             log_sigma = tf.zeros_like(params) + keras.ops.cast(self.log_sigma, self.params_dtype)
             params = tf.concat([params, log_sigma], -1)
         if self.log_sigma_clip == "smooth":
-            # `_mu_and_log_sigma` clips later. Unlike a hard clip, a second smooth one would move
-            # the value again.
+            # Leave `params` unclipped: `_mu_and_log_sigma` applies the smooth clip, and applying
+            # it twice would change the value.
             return params
         low = np.repeat([-math.inf, self.log_sigma_min], self.size).astype(self.params_dtype)
         high = np.repeat([math.inf, self.log_sigma_max], self.size).astype(self.params_dtype)
