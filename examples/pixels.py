@@ -11,6 +11,7 @@ SETTINGS = {
     "default_settings": {
         "max_steps": 40_000,
         "summary_freq": 10_000,
+        "jit_compile": False,  # On a CPU, XLA trains these convolutions several times more slowly.
         "network_settings": {"vis_encode_type": "simple", "hidden_units": 64, "num_layers": 1},
         "reward_signals": {"extrinsic": {"gamma": 0.9}},
         "hyperparameters": {
