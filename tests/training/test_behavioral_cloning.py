@@ -87,6 +87,7 @@ def test_the_rate_falls_to_zero_and_samples_per_update_limits_an_epoch(train, mo
     records = [record([1], discrete=[n % 3, 0], masked=[0, 0, 1, 0, 0]) for n in range(31)]
     demos = write_demo("a.demo", records, branches=branches)
     settings = cloning(demos, max_steps=768, steps=512, strength=0.5, samples_per_update=16)
+    settings["default_settings"]["jit_compile"] = False
     train(MaskedGuess, settings)
     np.testing.assert_allclose(calls, [(4 * 16, 0.005 * x) for x in (1, 0.75, 0.5, 0.25)])
     assert "10 of the 30 actions" in caplog.text

@@ -28,6 +28,8 @@ def trained_elo(train, game, steps, agents=None, trainer_type="ppo"):
     """The rating of team 0 after `steps`, all against the first snapshot."""
     self_play = {"save_steps": 999, "team_change": 999, "play_against_latest_model_ratio": 0}
     settings = duel_config(trainer_type, steps, **self_play)
+    # An update would take longer to trace than all these games take to play.
+    settings["default_settings"]["hyperparameters"]["buffer_size"] = 999
     train(game, settings | {"agents": agents or {}}, run_id="rated")
     return saved("results/rated")[0]["self_play"]["elo"]
 

@@ -1,4 +1,5 @@
 import functools
+import shutil
 from pathlib import Path
 
 import gymnasium
@@ -123,13 +124,21 @@ class PaysShifted(PaysAction):
         return self.factor * action[0] + self.offset
 
 
+@pytest.fixture(scope="module")
+def best_is_5(tmp_path_factory):
+    """The results folder of a run whose one evaluation earned 5."""
+    folder = tmp_path_factory.mktemp("results")
+    Script(5).play(tpd.train, max_steps=16, results_dir=folder, export_dir=None, progress=False)
+    return folder
+
+
 @pytest.mark.parametrize(
     ("factor", "offset", "later", "best"), [(1, 100, 4, 5), (1, -100, 6, 6), (-1, 0, 4, 4)]
 )
 def test_after_a_resume_the_best_policy_is_compared_on_the_new_test(
-    train, factor, offset, later, best
+    train, best_is_5, factor, offset, later, best
 ):
-    Script(5).play(train, max_steps=16)
+    shutil.copytree(best_is_5, "results")
     test = PaysShifted(factor, offset)
     result = Script(0, later).play(train, max_steps=32, resume=True, eval_env=test)
     assert greedy(result.model) == best
