@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.checks import ROOT
-from tests.training.toy_tasks import Hybrid, saved
+from tests.training.toy_tasks import Guess, Hybrid, saved
 from tf_policy_dists.training.algorithms.table import ALGORITHMS
 from tf_policy_dists.training.settings.behavior import TRAINER_TYPES
 
@@ -48,5 +48,5 @@ def test_a_compiled_step_runs_though_it_returns_nothing(train, monkeypatch):
     step = a2c.gradient_step
     monkeypatch.setattr(a2c, "gradient_step", lambda *arguments: step(*arguments) and {})
     behavior = {"trainer_type": "a2c", "hyperparameters": {"buffer_size": 8}, "max_steps": 24}
-    train(Hybrid, {"default_settings": behavior})
-    assert saved("results/Hybrid")[1]["optimizer/iteration"] == 3
+    train(Guess, {"default_settings": behavior})
+    assert saved("results/Guess")[1]["optimizer/iteration"] == 3
