@@ -16,7 +16,7 @@ from tf_policy_dists.distributions.math import large_batches
 from tf_policy_dists.distributions.random.noise import Seed, as_noise
 from tf_policy_dists.layers.interception import HeadCall, run_intercepted
 from tf_policy_dists.layers.outputs import HeadOutput, head_output
-from tf_policy_dists.layers.random_state import CallCounter, CountedNoise, RestartOnLoad
+from tf_policy_dists.layers.random_state import CallCounter, CountedNoise
 from tf_policy_dists.layers.training_record import KeepsTrainingRecord
 from tf_policy_dists.layers.variables import AssignsToVariables, Setting
 
@@ -93,7 +93,8 @@ class PolicyHead(AssignsToVariables, KeepsTrainingRecord, abc.ABC):
         self.bias_regularizer = keras.regularizers.get(bias_regularizer)
         self.validate_args = validate_args
         self.seed_generator = CallCounter()
-        self._restart_on_load = RestartOnLoad(self.seed_generator)
+        # A SavedModel finds its resources among a layer's own attributes.
+        self._load_offset = self.seed_generator.load_offset
         self._output_count = 0
 
     @property

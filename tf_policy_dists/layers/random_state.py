@@ -5,7 +5,7 @@ import random
 import keras
 import tensorflow as tf
 
-from tf_policy_dists.distributions.random.counter import counter_state, next_seed
+from tf_policy_dists.distributions.random.counter import SeedState, counter_state, next_seed
 from tf_policy_dists.distributions.random.noise import Noise, SeededNoise, UnseededNoise
 
 
@@ -15,6 +15,10 @@ class CallCounter(keras.random.SeedGenerator):
     Keras's own reads its state and then writes it, so concurrent calls can get the same seed.
     As with any `SeedGenerator`, the start follows `keras.utils.set_random_seed`, and the state is
     among a layer's `variables` but is not a saved weight.
+
+    Attributes:
+        load_offset: Added to each seed in a graph. It is 0, until a SavedModel of that graph is
+            loaded: Keras's `model.export` stores the state, and each load must draw differently.
     """
 
     def __init__(self) -> None:
@@ -30,37 +34,25 @@ class CallCounter(keras.random.SeedGenerator):
             aggregation="none",
             name="seed_generator_state",
         )
+        with tf.init_scope():
+            self.load_offset = SeedState(0)
+
+    @property
+    def is_stateless(self) -> bool:
+        """Whether Keras has swapped the state for a tensor, as in `stateless_call` or a build."""
+        return not isinstance(self.state.value, tf.Variable)
 
     def next(self, ordered: bool = True) -> tf.Tensor:
         state = self.state.value
-        if isinstance(state, tf.Variable):
+        if self.is_stateless:  # Keras returns the updated state to the caller.
+            self.state.assign(state + counter_state(1))
+            return state[0]
+        # Replicas go without the offset, which lives on one device only.
+        replicas = tf.distribute.get_replica_context()
+        is_replica = replicas is not None and replicas.num_replicas_in_sync > 1
+        if tf.executing_eagerly() or not tf.inside_function() or is_replica:
             return next_seed(state)
-        # In `stateless_call` the state is a tensor, and Keras returns its update to the caller.
-        self.state.assign(state + counter_state(1))
-        return state[0]
-
-
-class RestartOnLoad(tf.saved_model.experimental.TrackableResource):
-    """Gives a head's counter a random start whenever a SavedModel that holds the head is loaded.
-
-    Keras's `model.export` and `tf.saved_model.save` store the counter, so every load would replay
-    the same draws. A SavedModel runs each resource's `_initialize` after it restores variables.
-    """
-
-    def __init__(self, counter: CallCounter) -> None:
-        super().__init__()
-        self._counter = counter
-
-    def _create_resource(self) -> tf.Tensor:
-        # TensorFlow wants a handle, though the state lives in the counter's variable.
-        return tf.raw_ops.VarHandleOp(dtype=tf.int64, shape=[], shared_name="unused")
-
-    def _initialize(self) -> None:
-        # With both of its seeds 0, the op is seeded by the operating system.
-        low, high = tf.constant(0, tf.int64), tf.constant(tf.int64.max, tf.int64)
-        shape = tf.constant([], tf.int32)
-        start = tf.raw_ops.RandomUniformInt(shape=shape, minval=low, maxval=high, seed=0, seed2=0)
-        self._counter.state.assign(counter_state(start))
+        return next_seed(state) + self.load_offset.read()
 
 
 class CountedNoise(Noise):
@@ -72,10 +64,12 @@ class CountedNoise(Noise):
 
     def __init__(self, counter: CallCounter, draws_action: bool) -> None:
         self._counter = counter
-        self._make_source = UnseededNoise if draws_action else SeededNoise
+        self._draws_action = draws_action
         self._source: Noise | None = None
 
     def uniform(self, like: tf.Tensor, width: int) -> tf.Tensor:
         if self._source is None:
-            self._source = self._make_source(self._counter.next())
+            # A stateless call draws the same again from the same state, as a seeded one does.
+            is_unrepeatable = self._draws_action and not self._counter.is_stateless
+            self._source = (UnseededNoise if is_unrepeatable else SeededNoise)(self._counter.next())
         return self._source.uniform(like, width)

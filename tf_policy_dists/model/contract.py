@@ -22,7 +22,7 @@ from tf_policy_dists.model.graphs import Specs, Tensors
 from tf_policy_dists.model.heads import ModelHeads
 from tf_policy_dists.model.roles import find_roles
 from tf_policy_dists.model.steering import SteeredCall, call_steered, check_steerable
-from tf_policy_dists.model.sublayers import layers_within
+from tf_policy_dists.model.sublayers import layers_within, with_sublayers
 from tf_policy_dists.specs.description import Description
 from tf_policy_dists.specs.names import leaves, tensor_name
 
@@ -226,7 +226,8 @@ class Contract:
                 name: _dtype_at_head(name, inputs, steered.head_calls) for name in self.roles.masks
             }
 
-        # Built symbolically, a model would keep its initial weights in a `tf.function`'s graph.
+        # During a symbolic build, a `tf.function` in the model would cache the initial weights as
+        # constants. So such a model is built on real tensors.
         self.build_model(eagerly=not self.model.built and _holds_tf_function(self.model))
         graphs.trace(trace_once, self._declared)
 
@@ -307,7 +308,7 @@ def _check_stateless(model: keras.Model) -> None:
 def _holds_tf_function(model: keras.Model) -> bool:
     return any(
         isinstance(member, tf.types.experimental.PolymorphicFunction)
-        for layer in (model, *layers_within(model, keras.Layer))
+        for layer in with_sublayers(model)
         for owner in (layer, *type(layer).__mro__)
         for member in vars(owner).values()
     )

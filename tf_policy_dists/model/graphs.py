@@ -1,5 +1,6 @@
 """Traces functions of named tensors, and follows tensors through the traced graph."""
 
+import hashlib
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
@@ -37,6 +38,45 @@ def nodes(graph: tf.Graph, nested_only: bool = False) -> list[Any]:
     definition = graph.as_graph_def()
     nested = [node for function in definition.library.function for node in function.node_def]
     return nested if nested_only else [*definition.node, *nested]
+
+
+def fingerprint(function: Any) -> list[str]:
+    """For each output of a concrete function, a hash of the ops and the values that it comes from.
+
+    Two functions with equal fingerprints compute the same. Names and unused ops don't count.
+    """
+    library = {x.signature.name: x for x in function.graph.as_graph_def().library.function}
+    variables = {id(variable.handle): variable for variable in function.variables}
+
+    def hashed(*parts: Any) -> str:
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+    def of_capture(tensor: tf.Tensor) -> Any:
+        value = variables.get(id(tensor), tensor)
+        if value.dtype == tf.resource:  # Such as a lookup table, whose contents can't be read.
+            return id(value)
+        return hashlib.sha256(tf.io.serialize_tensor(value).numpy()).hexdigest()
+
+    def of_attribute(value: Any) -> Any:
+        called = [value.func] if value.HasField("func") else value.list.func
+        hashes = [of_outputs(library[each.name], []) for each in called]
+        return hashes or value.SerializeToString(deterministic=True)
+
+    def of_outputs(definition: Any, captures: list[Any]) -> list[str]:
+        names = [argument.name for argument in definition.signature.input_arg]
+        known = dict(zip(names, [*range(len(names) - len(captures)), *captures], strict=True))
+
+        def of_tensor(name: str) -> str:
+            node, _, output = name.partition(":")
+            return hashed(known[node], output)
+
+        for node in definition.node_def:  # In the order of their creation, so inputs come first.
+            attributes = [(k, of_attribute(x)) for k, x in node.attr.items() if k[0] != "_"]
+            inputs = [of_tensor(name) for name in node.input if not name.startswith("^")]
+            known[node.name] = hashed(node.op, sorted(attributes), inputs)
+        return [of_tensor(definition.ret[x.name]) for x in definition.signature.output_arg]
+
+    return of_outputs(function.function_def, list(map(of_capture, function.captured_inputs)))
 
 
 def origin(value: Any, through: Collection[str] = CASTS) -> Any:

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tf_policy_dists import __version__
 from tf_policy_dists.distributions.random.noise import Noise
 from tf_policy_dists.model.contract import CONTROL_NAMES, Contract, describe_specs, wire_specs
-from tf_policy_dists.model.export_copy import for_export
+from tf_policy_dists.model.export_adjustments import for_export
 from tf_policy_dists.model.graphs import Specs, Tensors
 from tf_policy_dists.model.heads import ModelHead
 from tf_policy_dists.specs.action_spaces import ArraySpace

@@ -10,9 +10,12 @@ import keras
 import tensorflow as tf
 
 from tf_policy_dists.distributions.random.noise import as_noise, unseeded_draws_from
-from tf_policy_dists.layers.interception import UNSTEERED_HEAD, HeadCall, intercept_heads
+from tf_policy_dists.layers.head import PolicyHead
+from tf_policy_dists.layers.interception import HeadCall, intercept_heads
 from tf_policy_dists.model import graphs
-from tf_policy_dists.model.sublayers import layers_within
+from tf_policy_dists.model.sublayers import layers_within, with_sublayers
+
+_VARIABLE_READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd"}
 
 
 class SteeredCall(NamedTuple):
@@ -57,25 +60,33 @@ def call_steered(
 
 
 def check_steerable(model: keras.Model, steered: SteeredCall) -> None:
-    """Raises unless the call that was just traced reached a head, and missed no head or draw."""
+    """Raises unless the call that was just traced reached every head, draw and weight in use.
+
+    Steering stops at a nested graph, such as a `tf.function`'s. A cached graph runs no Python, so
+    only its ops show what it holds.
+    """
     graph = tf.compat.v1.get_default_graph()
     nested = graphs.nodes(graph, nested_only=True)
-    for node in nested:
-        # The op RngReadAndSkip advances the counter of a draw without a seed.
-        if UNSTEERED_HEAD in node.name or node.op == "RngReadAndSkip":
-            raise ValueError(
-                f"{model.name!r} calls a head, or draws without a seed, inside a `tf.function`, "
-                "`tf.cond` or loop of its own. That graph can't take a seed, a given action or "
-                "`deterministic` from outside. Remove the `tf.function`, and compile the caller "
-                "instead, as in tf.function(policy); call heads outside any `tf.cond` or loop."
-            )
-    if layer := _layer_with_stale_weights(model, graph.get_operations(), nested):
+    remedy = "remove the `tf.function`, and compile the caller instead, as in tf.function(policy)"
+    called = {x for call in steered.head_calls for x in with_sublayers(call.head)}
+    missed = [head for head in layers_within(model, PolicyHead) if head not in called]
+    # The op RngReadAndSkip advances the counter of a draw without a seed.
+    if any(_ops_of(head, nested) for head in missed) or "RngReadAndSkip" in {x.op for x in nested}:
         raise ValueError(
-            f"A `tf.function` in {model.name!r} ignores the weights of {layer.name!r}: Keras "
-            "traced it before they existed, so its graph holds their initial values. Build "
-            "that layer before its first use. Or remove the `tf.function`, and compile the caller "
-            "instead, as in tf.function(policy)."
+            f"{model.name!r} calls a head, or draws without a seed, inside a `tf.function`, "
+            "`tf.cond` or loop of its own. That graph can't take a seed, a given action or "
+            f"`deterministic` from outside. Draw outside any `tf.cond` or loop; {remedy}."
         )
+    if any(op.type.endswith("PartitionedCall") for op in graph.get_operations()):
+        everywhere = graphs.nodes(graph)
+        for layer in with_sublayers(model):
+            is_nested = layer.trainable_weights and _ops_of(layer, nested)
+            if is_nested and _VARIABLE_READS.isdisjoint(_ops_of(layer, everywhere)):
+                raise ValueError(
+                    f"A `tf.function` in {model.name!r} ignores the weights of {layer.name!r}: "
+                    "Keras traced it before they existed, so its graph holds their initial values. "
+                    f"Build that layer before its first use. Or {remedy}."
+                )
     if not steered.head_calls:
         raise ValueError(
             "`model` must end in a policy head, such as GaussianHead, but "
@@ -83,16 +94,7 @@ def check_steerable(model: keras.Model, steered: SteeredCall) -> None:
         )
 
 
-def _layer_with_stale_weights(model: keras.Model, ops: list[Any], nested: list[Any]) -> Any:
-    """A layer that has weights, and ops among the `nested` nodes, but reads no variable."""
-    if not any(op.type.endswith("PartitionedCall") for op in ops):
-        return None
-    types = [(op.name, op.type) for op in ops] + [(node.name, node.op) for node in nested]
-    reads = [name for name, kind in types if kind.startswith(("ReadVariable", "ResourceGather"))]
-    for layer in (model, *layers_within(model, keras.Layer)):
-        # An op's name holds the names of the layers that made it, each perhaps with a number.
-        is_of_layer = re.compile(rf"(^|/){re.escape(layer.name)}(_\d+)?/").search
-        is_nested = any(is_of_layer(node.name) for node in nested)
-        if layer.weights and is_nested and not any(map(is_of_layer, reads)):
-            return layer
-    return None
+def _ops_of(layer: keras.Layer, nodes: list[Any]) -> set[str]:
+    """The types of the ops that `layer` made. Keras names an op after its layers, with a number."""
+    scope = re.compile(rf"(^|/){re.escape(layer.name)}(_\d+)?/")
+    return {node.op for node in nodes if scope.search(node.name)}

@@ -21,6 +21,11 @@ def layers_within(layer: keras.Layer, kind: type) -> list[Any]:
     return [value for value in found.values() if isinstance(value, kind) and value is not layer]
 
 
+def with_sublayers(layer: keras.Layer) -> list[Any]:
+    """`layer`, and then every layer within it."""
+    return [layer, *layers_within(layer, keras.Layer)]
+
+
 def is_of_keras(value: Any) -> bool:
     """Whether a class, a function or an object's class is defined by Keras itself."""
     return getattr(inspect.getmodule(value), "__name__", "").startswith("keras.")

@@ -32,28 +32,37 @@ def fresh_seed() -> tf.Tensor:
     if tf.executing_eagerly() or not tf.compat.v1.executing_eagerly_outside_functions():
         return _for_this_replica(random_int64())
     # XLA's random ops ignore the global seed. So each draw in a traced function gets a counter,
-    # and the counter's start follows the global seed.
+    # whose start follows the global seed. It can't be a variable, which `tf.function` forbids.
     with tf.init_scope():
-        counter = _GraphCounter(random_int64())
+        counter = SeedState(random_int64())
     tf.compat.v1.add_to_collection("tf_policy_dists", counter)  # The graph keeps it alive.
     return _read_and_advance(counter.resource_handle)
 
 
-class _GraphCounter(tf.saved_model.experimental.TrackableResource):
-    """The counter of one draw in a `tf.function`, where no `tf.Variable` may be made.
+class SeedState(tf.saved_model.experimental.TrackableResource):
+    """The state of a counter, which gets a random value at each load of a SavedModel that holds it.
 
-    No layer owns this counter, so TensorFlow refuses to save a function that uses it. That is
-    right: every load of the file would replay the same draws.
+    A variable would be restored instead, and every load would replay the same draws. If a saved
+    function uses a state that the saved object doesn't hold, TensorFlow refuses to save it.
     """
 
-    def __init__(self, start: tf.Tensor) -> None:
+    def __init__(self, start: int | tf.Tensor) -> None:
         super().__init__()
         tf.raw_ops.AssignVariableOp(resource=self.resource_handle, value=counter_state(start))
+
+    def read(self) -> tf.Tensor:
+        """The count, an int64."""
+        state = tf.raw_ops.ReadVariableOp(resource=self.resource_handle, dtype=tf.int64)
+        return tf.ensure_shape(state, [3])[0]
 
     def _create_resource(self) -> tf.Tensor:
         # TensorFlow's refusal quotes this name, so the name gives the cause and the remedies.
         name = f"a draw has no seed: give it one, or use tpd.export_saved_model ({uuid.uuid4()})"
         return tf.raw_ops.VarHandleOp(dtype=tf.int64, shape=[3], shared_name=name)
+
+    def _initialize(self) -> None:
+        from_the_system = tf.raw_ops.NonDeterministicInts(shape=[3], dtype=tf.int64)
+        tf.raw_ops.AssignVariableOp(resource=self.resource_handle, value=from_the_system)
 
     def _destroy_resource(self) -> None:
         tf.raw_ops.DestroyResourceOp(resource=self.resource_handle)

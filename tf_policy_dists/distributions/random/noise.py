@@ -86,13 +86,15 @@ class UnseededNoise(SeededNoise):
                 "Rematerialisation runs a draw again for the gradient, and without a seed it "
                 "draws a different action, so the gradient would be wrong. Rematerialise only the "
                 "layers before the head; or, inside the rematerialised function, give the head a "
-                "`seed` or a `given_action`. The same holds inside `tf.init_scope`."
+                "`seed` or a `given_action`. An eager `tf.init_scope` gets this error too."
             )
         return super().uniform(like, width)
 
 
 def _is_gradient_recording_off() -> bool:
     """Whether even a new tape records nothing, as in the first pass of `keras.remat`."""
+    if tf.executing_eagerly() and tf.inside_function():
+        return False  # A trace has paused for `tf.init_scope`, as it does to build a model.
     probe = tf.constant(0.0)
     with tf.GradientTape() as tape:
         tape.watch(probe)

@@ -14,7 +14,7 @@ from tf_policy_dists.layers.interception import HeadCall
 from tf_policy_dists.layers.structured.composite import CompositeHead
 from tf_policy_dists.mlagents.scaled_gaussian import ScaledGaussianHead
 from tf_policy_dists.model import graphs
-from tf_policy_dists.model.export_copy import for_export
+from tf_policy_dists.model.export_adjustments import for_export
 from tf_policy_dists.model.graphs import Specs, Tensors
 from tf_policy_dists.model.policy_model import deployed_contract
 from tf_policy_dists.specs.names import leaves

@@ -1,5 +1,6 @@
 """Exports a policy as a versioned SavedModel for TF Serving."""
 
+import contextlib
 import math
 import re
 from collections.abc import Callable, Mapping
@@ -14,6 +15,7 @@ from tensorflow_serving.apis import prediction_log_pb2
 from tf_policy_dists.acting.actions import output_names
 from tf_policy_dists.acting.runtime import Arrays
 from tf_policy_dists.distributions.math.session_ops import tracing_for_session
+from tf_policy_dists.distributions.random.counter import SeedState
 from tf_policy_dists.distributions.random.noise import SeededNoise
 from tf_policy_dists.distributions.random.runtime_noise import StatefulNoise
 from tf_policy_dists.model import graphs, naming
@@ -179,12 +181,15 @@ def _trace_servable(
 def _archive(served: ServedModel, greedy: Any) -> keras.export.ExportArchive:
     """Traces every signature for saving. `greedy` is `deterministic`, traced on the variables."""
     model, signatures = served.traced_model, _signatures(served)
+    functions = None
     if _can_use_constants(model, greedy):
-        # Reading variables is a tenth of a small request. This scope puts their values in the
-        # graph instead. It also hides assignments, but tracing `greedy` has refused those.
-        with keras.StatelessScope([(weight, weight.numpy()) for weight in model.weights]):
+        # Reading variables is a tenth of a small request, so this scope makes them constants. It
+        # would also hide a write to a variable, but tracing `greedy` outside it has refused those.
+        scope = keras.StatelessScope([(weight, weight.numpy()) for weight in model.weights])
+        # A layer that calls a method which only a variable has, such as `read_value`, needs them.
+        with contextlib.suppress(AttributeError), scope:
             functions = {name: _trace_servable(served, *x) for name, x in signatures.items()}
-    else:
+    if functions is None:
         functions = {
             name: greedy if name == "deterministic" else _trace_servable(served, *signature)
             for name, signature in signatures.items()
@@ -193,10 +198,12 @@ def _archive(served: ServedModel, greedy: Any) -> keras.export.ExportArchive:
     for name, function in functions.items():
         specs = served.input_specs | signatures[name][1]
         archive.add_endpoint(name, _caller_of(function), [specs])
+    archive.add_variable_collection("variables", [weight.value for weight in model.weights])
     if any(map(_uses_tables, functions.values())):
-        archive.track(model)  # It finds the tables, but traces the model once more to do so.
-    else:
-        archive.add_variable_collection("variables", [weight.value for weight in model.weights])
+        for found in tf.train.TrackableView(model).descendants():
+            is_resource = isinstance(found, tf.saved_model.experimental.TrackableResource)
+            if is_resource and not isinstance(found, SeedState):  # An export has noise of its own.
+                archive.track(found)
     return archive
 
 
@@ -222,7 +229,7 @@ def _caller_of(function: Any) -> Callable[[Tensors], Tensors]:
 
 
 def _check_runs_without_xla(folder: Path, example: Arrays, outputs: list[str]) -> None:
-    """The checks so far ran a part of the model under XLA, which the export no longer uses."""
+    """Runs the written export once. Earlier checks ran with the XLA that it has since lost."""
     try:
         SavedModelRuntime(folder).run(example, outputs, "deterministic")
     except (ValueError, tf.errors.OpError) as error:
