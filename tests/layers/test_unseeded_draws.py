@@ -44,6 +44,25 @@ def test_rematerialising_is_harmless_without_noise():
     assert_close(value_and_gradient(keras.remat(lambda x: head(x)["sample"]), PARAMS)[1], 1)
 
 
+def test_a_head_made_in_a_remat_scope_has_the_gradient_of_the_draw_that_it_returned():
+    with keras.RematScope():
+        draw = head_draw()
+    sample, gradient = value_and_gradient(draw, PARAMS)
+    assert_close(gradient, np.hstack([np.ones([3, 1]), sample - 0.5]))
+
+
+def test_a_traced_function_may_build_its_model_in_an_init_scope():
+    model = keras.Sequential([tpd.GaussianHead(1)])
+
+    @tf.function(autograph=False)
+    def draw():
+        with tf.init_scope():
+            model(tf.zeros([1, 2]))
+        return model(tf.zeros([1, 2]))["sample"]
+
+    assert draw() != draw()
+
+
 def save_with_keras(model, path):
     model.export(path, verbose=False)
 
@@ -81,3 +100,19 @@ def test_a_bare_draw_that_every_load_would_replay_is_refused(save, tmp_path):
     model = keras.Sequential([keras.Input((2,)), keras.layers.Lambda(bare_draw(), (1,))])
     with pytest.raises(AssertionError, match="a draw has no seed: give it one, or use"):
         save(model, str(tmp_path))
+
+
+@pytest.mark.slow
+def test_a_saved_head_loads_under_a_strategy(tmp_path):
+    save_with_keras(keras.Sequential([keras.Input((2,)), tpd.GaussianHead(1)]), str(tmp_path))
+    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+        loaded = tf.saved_model.load(tmp_path)
+    assert loaded.serve(PARAMS)["sample"].shape == (3, 1)
+
+
+def test_saving_a_heads_variables_without_the_head_is_refused(tmp_path):
+    model, module = keras.Sequential([keras.Input((2,)), tpd.GaussianHead(1)]), tf.Module()
+    module.state = [variable.value for variable in model.variables]
+    module.serve = tf.function(lambda x: model(x)["sample"], [tf.TensorSpec([None, 2])])
+    with pytest.raises(AssertionError, match="a draw has no seed"):
+        tf.saved_model.save(module, str(tmp_path))

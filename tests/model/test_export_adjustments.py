@@ -1,5 +1,7 @@
 """An export adjusts a copy of the model's layers, and never the layers themselves."""
 
+import gc
+
 import keras
 import numpy as np
 import pytest
@@ -111,6 +113,41 @@ def test_an_op_for_which_keras_asks_for_xla_is_exported_without_it(tmp_path):
     pooled = behind(keras.layers.GlobalAveragePooling1D(dtype="mixed_float16"))
     exported = tpd.load_policy(tpd.export_saved_model(pooled, tmp_path / "pooled"))
     np.testing.assert_allclose(exported.run(STEPS)["params"], pooled(STEPS)["params"], atol=2e-3)
+
+
+@pytest.mark.parametrize("difference", ["wiring", "order of weights"])
+def test_a_copy_with_the_same_ops_and_weights_in_other_places_is_refused(difference, tmp_path):
+    class Pair(keras.layers.Layer):
+        def __init__(self, names=("a", "b"), **kwargs):
+            super().__init__(**kwargs)
+            self.parts = {name: keras.layers.SimpleRNN(2, dropout=0.2) for name in names}
+            self.order = ("a", "b")
+
+        def call(self, x):
+            first, second = (self.parts[name](x) for name in self.order)
+            return first - second
+
+        def get_config(self):
+            return {**super().get_config(), "names": sorted(self.parts)}
+
+    pair = Pair(("b", "a") if difference == "order of weights" else ("a", "b"))
+    if difference == "wiring":
+        pair.order = ("b", "a")
+    with pytest.raises(ValueError, match="computes something else"):
+        tpd.export_saved_model(behind(pair), tmp_path)
+
+
+@pytest.mark.slow
+def test_a_rebuilt_layer_keeps_an_unregistered_function_and_is_freed_afterwards(tmp_path):
+    def count_of_layers():
+        gc.collect()
+        return sum(isinstance(x, keras.layers.SimpleRNN) for x in gc.get_objects())
+
+    steps = keras.Input((2, 3))
+    features = 2 * keras.layers.SimpleRNN(2, lambda x: x * keras.ops.sigmoid(x))(steps)
+    model, before = keras.Model(steps, tpd.GaussianHead(1, **LIVELY)(features)), count_of_layers()
+    assert_converts(model, tmp_path)
+    assert count_of_layers() <= before
 
 
 def test_a_copy_that_would_compute_something_else_is_refused(tmp_path):

@@ -216,6 +216,21 @@ def test_a_graph_that_keras_traced_before_the_weights_existed_is_refused():
     assert acting.act([1.0]).tolist() == [0.25, -0.5]
 
 
+def test_a_tf_function_may_hold_a_layer_that_computes_without_reading_its_weights():
+    class Trunk(keras.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.normalization = keras.layers.Normalization()
+            self.normalization.adapt(np.float32([[6], [10]]))
+
+        @tf.function
+        def call(self, x):
+            return self.normalization(x)
+
+    layers = [keras.Input((1,)), Trunk(), tpd.DeterministicHead(1, project=False)]
+    assert tpd.PolicyModel(keras.Sequential(layers)).act([9]) == [0.5]
+
+
 def test_a_new_model_may_make_tensors_as_it_is_built():
     layers = [
         keras.layers.Normalization(mean=1.0, variance=4.0),

@@ -247,10 +247,16 @@ class PolicyHead(AssignsToVariables, KeepsTrainingRecord, abc.ABC):
         self._output_count = len(keras.tree.flatten(output))
         return output
 
+    def rematerialized_call(self, layer_call: Any, *args: Any, **kwargs: Any) -> Any:
+        """A head made in a `keras.RematScope` isn't rematerialised: a second run would redraw."""
+        return layer_call
+
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
         return None if previous_mask is None else [previous_mask] * self._output_count
 
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
+        if len(args) < 4 and kwargs.get("seed") is None:
+            kwargs["seed"] = 0  # Only shapes and dtypes are wanted, so the random state stays out.
         # Traces `call`. The `Layer` version would give every output the same dtype.
         return keras.Operation.compute_output_spec(self, *args, **kwargs)
 
