@@ -144,10 +144,43 @@ def test_a_rebuilt_layer_keeps_an_unregistered_function_and_is_freed_afterwards(
         return sum(isinstance(x, keras.layers.SimpleRNN) for x in gc.get_objects())
 
     steps = keras.Input((2, 3))
-    features = 2 * keras.layers.SimpleRNN(2, lambda x: x * keras.ops.sigmoid(x))(steps)
+    features = 1 + keras.layers.SimpleRNN(2, lambda x: x * keras.ops.sigmoid(x))(steps)
     model, before = keras.Model(steps, tpd.GaussianHead(1, **LIVELY)(features)), count_of_layers()
     assert_converts(model, tmp_path)
     assert count_of_layers() <= before
+
+
+@pytest.mark.slow
+def test_layers_that_are_called_by_keyword_or_twice_or_hold_functions_convert(tmp_path):
+    def ones(shape, dtype=None):
+        return keras.ops.ones(shape, dtype)
+
+    steps, relu = keras.Input((2, 3)), keras.layers.ReLU()
+    attended = keras.layers.MultiHeadAttention(1, 2)(query=steps, value=steps)
+    each_step = keras.layers.TimeDistributed(keras.layers.Dense(2), dtype="mixed_bfloat16")
+    memory = keras.layers.RNN(keras.layers.SimpleRNNCell(2, kernel_initializer=ones))
+    features = keras.Sequential([memory, relu, keras.layers.Dense(2), relu])(attended)
+    outputs = tpd.GaussianHead(1, **LIVELY)(features) | {"other": each_step(steps)}
+    assert_converts(keras.Model(steps, outputs), tmp_path)
+
+
+def test_a_users_head_whose_copy_would_have_another_greedy_action_is_refused(tmp_path):
+    class Shifted(tpd.Gaussian):
+        def deterministic_draw(self):
+            return self.score(self.mu + self.shift)
+
+    class ShiftedHead(tpd.GaussianHead):
+        shift = 0.0
+
+        def make_distribution(self, params, action_mask):
+            distribution = Shifted.from_params(params)
+            distribution.shift = self.shift
+            return distribution
+
+    head = ShiftedHead(1, dtype="mixed_bfloat16")
+    head.shift = 1.0
+    with pytest.raises(ValueError, match="computes something else"):
+        tpd.export_onnx(keras.Sequential([keras.Input((2,)), head]), tmp_path / "policy.onnx")
 
 
 def test_a_copy_that_would_compute_something_else_is_refused(tmp_path):

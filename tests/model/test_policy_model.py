@@ -167,7 +167,9 @@ def test_steering_stays_on_its_thread():
 
 
 @pytest.mark.parametrize("is_cached", [False, True])
-@pytest.mark.parametrize("hidden", ["head", "seeded head", "bare draw"])
+@pytest.mark.parametrize(
+    "hidden", ["head", "seeded head", "bare draw", "head that is also outside"]
+)
 def test_a_draw_that_a_graph_of_the_models_own_hides_is_refused(hidden, is_cached):
     class Hides(keras.Model):
         def __init__(self):
@@ -178,6 +180,8 @@ def test_a_draw_that_a_graph_of_the_models_own_hides_is_refused(hidden, is_cache
         def draw(self, x):
             if hidden == "bare draw":
                 return tpd.Gaussian.from_params(x).sample()
+            if hidden == "head that is also outside":
+                return self.first(x, seed=1)["sample"]
             return self.second(x, seed=1 if hidden == "seeded head" else None)["sample"]
 
         def call(self, x):
@@ -190,7 +194,7 @@ def test_a_draw_that_a_graph_of_the_models_own_hides_is_refused(hidden, is_cache
         with pytest.raises(ValueError, match="compile the caller"):
             tpd.PolicyModel(model, input_signature=keras.Input((2,)))
     # The refused inspection has left no seed of its own in the model's graph.
-    assert (model(x)["other"] == model(x)["other"]) == (hidden == "seeded head")
+    assert (model(x)["other"] == model(x)["other"]) == (hidden not in ("head", "bare draw"))
 
 
 def test_a_graph_that_keras_traced_before_the_weights_existed_is_refused():
@@ -205,7 +209,9 @@ def test_a_graph_that_keras_traced_before_the_weights_existed_is_refused():
 
     def policy(trunk):
         head = tpd.DeterministicHead(2, project=False)
-        return tpd.PolicyModel(keras.Sequential([keras.Input((1,)), trunk, head]))
+        # Keras would also give this name to the ops of a second call of "hidden".
+        after = keras.layers.Dense(2, kernel_initializer="identity", name="hidden_1")
+        return tpd.PolicyModel(keras.Sequential([keras.Input((1,)), trunk, after, head]))
 
     with pytest.raises(ValueError, match="ignores the weights of 'hidden'"):
         policy(Trunk())

@@ -19,6 +19,9 @@ from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.random.noise import Seed
 from tf_policy_dists.layers.outputs import HeadOutput
 
+# The name of an op that does nothing. It marks a graph in which a head ran without interceptors.
+UNSTEERED = "unsteered_head"
+
 
 @dataclasses.dataclass(frozen=True)
 class HeadCall:
@@ -67,6 +70,8 @@ def run_intercepted(call: HeadCall, run: Callable[[HeadCall], HeadOutput]) -> He
     """Returns `run(call)`, after the active interceptors have changed `call`."""
     graph = tf.compat.v1.get_default_graph()
     listeners = [listener for listener in _listeners.get() if listener.graph is graph]
+    if not listeners and tf.inside_function():
+        tf.no_op(name=UNSTEERED)
     for listener in listeners:
         call = listener.interceptor(call)
     output = run(call)

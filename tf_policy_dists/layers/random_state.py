@@ -52,7 +52,7 @@ class CallCounter(keras.random.SeedGenerator):
         is_replica = replicas is not None and replicas.num_replicas_in_sync > 1
         if tf.executing_eagerly() or not tf.inside_function() or is_replica:
             return next_seed(state)
-        return next_seed(state) + self.load_offset.read()
+        return next_seed(state) + self.load_offset.read_in_graph()
 
 
 class CountedNoise(Noise):

@@ -21,7 +21,12 @@ from tf_policy_dists.model import graphs, naming
 from tf_policy_dists.model.graphs import Specs, Tensors
 from tf_policy_dists.model.heads import ModelHeads
 from tf_policy_dists.model.roles import find_roles
-from tf_policy_dists.model.steering import SteeredCall, call_steered, check_steerable
+from tf_policy_dists.model.steering import (
+    SteeredCall,
+    call_steered,
+    check_steerable,
+    check_weights_are_read,
+)
 from tf_policy_dists.model.sublayers import layers_within, with_sublayers
 from tf_policy_dists.specs.description import Description
 from tf_policy_dists.specs.names import leaves, tensor_name
@@ -229,7 +234,8 @@ class Contract:
         # During a symbolic build, a `tf.function` in the model would cache the initial weights as
         # constants. So such a model is built on real tensors.
         self.build_model(eagerly=not self.model.built and _holds_tf_function(self.model))
-        graphs.trace(trace_once, self._declared)
+        traced = graphs.trace(trace_once, self._declared)
+        check_weights_are_read(self.model, traced.get_concrete_function())
 
 
 class ModelRun:

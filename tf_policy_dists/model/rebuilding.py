@@ -4,12 +4,14 @@ A config may leave out what a layer depends on, such as an attribute that was se
 copy's graph is compared with the model's, op by op and weight by weight.
 """
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 import keras
 
+from tf_policy_dists.layers.head import PolicyHead
 from tf_policy_dists.model import graphs
 from tf_policy_dists.model.contract import Contract
 from tf_policy_dists.model.sublayers import is_of_keras, with_sublayers
@@ -28,15 +30,19 @@ def rebuilt_copy(contract: Contract, must_be_new: Callable[[keras.Layer], bool])
     """
     rebuilt: dict[keras.Layer, keras.Layer] = {}
 
+    def needs_copy(layer: keras.Layer) -> bool:
+        return any(map(must_be_new, with_sublayers(layer)))
+
     def copy_of(layer: Any) -> Any:
         if not isinstance(layer, keras.Layer):  # An op of `keras.ops`, in a functional model.
             return type(layer).from_config(layer.get_config())
-        if not any(map(must_be_new, with_sublayers(layer))):
+        if not needs_copy(layer):
             return _Shared(layer)
         if _is_plain_model(layer):
             return _cloned(layer, copy_of)
         if type(layer) is keras.layers.TimeDistributed:
-            return type(layer)(copy_of(layer.layer), name=layer.name, dtype=layer.dtype_policy)
+            inner = copy_of(layer.layer) if needs_copy(layer.layer) else layer.layer
+            return type(layer)(inner, name=layer.name, dtype=layer.dtype_policy)
         if layer not in rebuilt:
             rebuilt[layer] = _from_config(layer)
         return rebuilt[layer]
@@ -46,7 +52,9 @@ def rebuilt_copy(contract: Contract, must_be_new: Callable[[keras.Layer], bool])
     copy.build_model(eagerly=has_fixed_sizes and not _is_plain_model(copy.model))
     for layer, new_layer in rebuilt.items():
         _copy_state(layer, new_layer)
-    if _fingerprint(copy) != _fingerprint(contract):
+    inside = [x for layer in rebuilt for x in with_sublayers(layer)]
+    has_users_head = any(isinstance(x, PolicyHead) and not _is_ours(x) for x in inside)
+    if _fingerprint(copy, has_users_head) != _fingerprint(contract, has_users_head):
         raise ValueError("rebuilt from its config, it computes something else.")
     return copy
 
@@ -61,8 +69,9 @@ class _Shared(keras.layers.Layer):
         super().__init__(name=layer.name, dtype="float32", autocast=False)
         self.layer, self.supports_masking, self.built = layer, True, True
 
-    def call(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        return self.layer(inputs, *args, **kwargs)
+    def call(self, inputs: Any = None, *args: Any, **kwargs: Any) -> Any:
+        # Keras passes on sequence masks only if the first argument has a name.
+        return self.layer(**kwargs) if inputs is None else self.layer(inputs, *args, **kwargs)
 
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
         return self.layer.compute_output_spec(*args, **kwargs)
@@ -77,13 +86,18 @@ def _is_plain_model(layer: keras.Layer) -> bool:
     return isinstance(layer, keras.Function | keras.Sequential) and is_of_keras(type(layer).call)
 
 
+def _is_ours(layer: keras.Layer) -> bool:
+    return type(layer).__module__.startswith("tf_policy_dists.")
+
+
 def _cloned(model: Any, copy_of: Callable[[Any], Any]) -> keras.Model:
     def new_input(x: keras.KerasTensor) -> keras.KerasTensor:
-        return keras.Input(batch_shape=x.shape, dtype=x.dtype)
+        return keras.Input(batch_shape=x.shape, dtype=x.dtype, sparse=x.sparse)
 
     if isinstance(model, keras.Sequential):
         inputs = map(new_input, getattr(model, "inputs", ()))
-        clone = keras.Sequential([*inputs, *map(copy_of, model.layers)], name=model.name)
+        layers = map(functools.cache(copy_of), model.layers)  # A layer may be listed twice.
+        clone = keras.Sequential([*inputs, *layers], name=model.name)
     else:
         # `clone_model` would also compile the clone, which fails for an unregistered loss.
         uncompiled = keras.Model(model.input, model.output, name=model.name)
@@ -105,13 +119,16 @@ def _from_config(layer: Any) -> keras.Layer:
         # Keras adds these to every config, but many a user's constructor doesn't take them.
         for key in {"name", "trainable", "dtype"} - parameters.keys():
             config.pop(key, None)
-    if is_of_keras(type(layer)):
+    if is_of_keras(type(layer)) or _is_ours(layer):
         # A config names a function, and Keras can't find one that the user hasn't registered.
         keys = (key for key in config if key.endswith(_FUNCTION_KEYS) and hasattr(layer, key))
         config |= {key: getattr(layer, key) for key in keys}
     classes = {type(x).__name__: type(x) for x in with_sublayers(layer)}
     with keras.saving.custom_object_scope(classes):
-        new_layer = type(layer).from_config(config)
+        if type(layer) is keras.layers.RNN:  # Its cell may hold such functions too.
+            new_layer = keras.layers.RNN(**config | {"cell": _from_config(layer.cell)})
+        else:
+            new_layer = type(layer).from_config(config)
     new_layer.name, new_layer.trainable = layer.name, layer.trainable
     for old, new in _normalizations(layer, new_layer):
         new.build_from_config(old.get_build_config())  # Its build must not run inside a graph.
@@ -140,6 +157,14 @@ def _normalizations(layer: keras.Layer, new_layer: keras.Layer) -> list[tuple[An
     return [pair for pair in zip(old, new, strict=False) if pair[0].built]
 
 
-def _fingerprint(contract: Contract) -> list[str]:
-    traced = graphs.trace(lambda inputs: contract.run(inputs, seed=0).named, contract.input_specs)
-    return graphs.fingerprint(traced.get_concrete_function())
+def _fingerprint(contract: Contract, every_mode: bool) -> list[str]:
+    """Of a draw; with `every_mode`, also of the greedy action and of scoring a given one."""
+
+    def outputs(inputs: graphs.Tensors) -> list[graphs.Tensors]:
+        runs = [contract.run(inputs, seed=0)]
+        if every_mode:
+            action = contract.heads.join(output["sample"] for output in runs[0].head_outputs)
+            runs += [contract.run(inputs, 0, True), contract.run(inputs, 0, False, action)]
+        return [run.named for run in runs]
+
+    return graphs.fingerprint(graphs.trace(outputs, contract.input_specs).get_concrete_function())

@@ -11,11 +11,11 @@ import tensorflow as tf
 
 from tf_policy_dists.distributions.random.noise import as_noise, unseeded_draws_from
 from tf_policy_dists.layers.head import PolicyHead
-from tf_policy_dists.layers.interception import HeadCall, intercept_heads
+from tf_policy_dists.layers.interception import UNSTEERED, HeadCall, intercept_heads
 from tf_policy_dists.model import graphs
 from tf_policy_dists.model.sublayers import layers_within, with_sublayers
 
-_VARIABLE_READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd"}
+_REMEDY = "remove the `tf.function`, and compile the caller instead, as in tf.function(policy)"
 
 
 class SteeredCall(NamedTuple):
@@ -60,33 +60,21 @@ def call_steered(
 
 
 def check_steerable(model: keras.Model, steered: SteeredCall) -> None:
-    """Raises unless the call that was just traced reached every head, draw and weight in use.
+    """Raises unless the call that is being traced has reached a head, and missed no head or draw.
 
     Steering stops at a nested graph, such as a `tf.function`'s. A cached graph runs no Python, so
     only its ops show what it holds.
     """
-    graph = tf.compat.v1.get_default_graph()
-    nested = graphs.nodes(graph, nested_only=True)
-    remedy = "remove the `tf.function`, and compile the caller instead, as in tf.function(policy)"
-    called = {x for call in steered.head_calls for x in with_sublayers(call.head)}
-    missed = [head for head in layers_within(model, PolicyHead) if head not in called]
+    nested = graphs.nodes(tf.compat.v1.get_default_graph(), nested_only=True)
+    marks = [node for node in nested if UNSTEERED in node.name]
+    hides_head = any(_has_op_among(head, marks) for head in layers_within(model, PolicyHead))
     # The op RngReadAndSkip advances the counter of a draw without a seed.
-    if any(_ops_of(head, nested) for head in missed) or "RngReadAndSkip" in {x.op for x in nested}:
+    if hides_head or any(node.op == "RngReadAndSkip" for node in nested):
         raise ValueError(
             f"{model.name!r} calls a head, or draws without a seed, inside a `tf.function`, "
             "`tf.cond` or loop of its own. That graph can't take a seed, a given action or "
-            f"`deterministic` from outside. Draw outside any `tf.cond` or loop; {remedy}."
+            f"`deterministic` from outside. Draw outside any `tf.cond` or loop; {_REMEDY}."
         )
-    if any(op.type.endswith("PartitionedCall") for op in graph.get_operations()):
-        everywhere = graphs.nodes(graph)
-        for layer in with_sublayers(model):
-            is_nested = layer.trainable_weights and _ops_of(layer, nested)
-            if is_nested and _VARIABLE_READS.isdisjoint(_ops_of(layer, everywhere)):
-                raise ValueError(
-                    f"A `tf.function` in {model.name!r} ignores the weights of {layer.name!r}: "
-                    "Keras traced it before they existed, so its graph holds their initial values. "
-                    f"Build that layer before its first use. Or {remedy}."
-                )
     if not steered.head_calls:
         raise ValueError(
             "`model` must end in a policy head, such as GaussianHead, but "
@@ -94,7 +82,24 @@ def check_steerable(model: keras.Model, steered: SteeredCall) -> None:
         )
 
 
-def _ops_of(layer: keras.Layer, nodes: list[Any]) -> set[str]:
-    """The types of the ops that `layer` made. Keras names an op after its layers, with a number."""
+def check_weights_are_read(model: keras.Model, function: Any) -> None:
+    """Raises if a layer runs in a `tf.function` within the concrete `function`, without weights."""
+    if not any(op.type.endswith("PartitionedCall") for op in function.graph.get_operations()):
+        return
+    nested, read = graphs.nodes(function.graph, nested_only=True), set(map(id, function.variables))
+    for layer in with_sublayers(model):
+        weights = [x.value for x in layer.trainable_weights if isinstance(x.value, tf.Variable)]
+        # Under a strategy, a graph may hold a weight's copies and not the weight itself.
+        copies = [copy for weight in weights for copy in getattr(weight, "values", ())]
+        if weights and read.isdisjoint(map(id, weights + copies)) and _has_op_among(layer, nested):
+            raise ValueError(
+                f"A `tf.function` in {model.name!r} ignores the weights of {layer.name!r}: Keras "
+                "traced it before they existed, so its graph holds their initial values. Build "
+                f"that layer before its first use. Or {_REMEDY}."
+            )
+
+
+def _has_op_among(layer: keras.Layer, nodes: list[Any]) -> bool:
+    """Keras names an op after the layers that made it, and may add a number to each name."""
     scope = re.compile(rf"(^|/){re.escape(layer.name)}(_\d+)?/")
-    return {node.op for node in nodes if scope.search(node.name)}
+    return any(scope.search(node.name) for node in nodes)

@@ -50,8 +50,9 @@ class SeedState(tf.saved_model.experimental.TrackableResource):
         super().__init__()
         tf.raw_ops.AssignVariableOp(resource=self.resource_handle, value=counter_state(start))
 
-    def read(self) -> tf.Tensor:
-        """The count, an int64."""
+    def read_in_graph(self) -> tf.Tensor:
+        """The count, an int64. The graph that is being traced keeps this state alive."""
+        tf.compat.v1.add_to_collection("tf_policy_dists", self)
         state = tf.raw_ops.ReadVariableOp(resource=self.resource_handle, dtype=tf.int64)
         return tf.ensure_shape(state, [3])[0]
 
