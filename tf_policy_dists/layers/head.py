@@ -255,7 +255,7 @@ class PolicyHead(AssignsToVariables, KeepsTrainingRecord, abc.ABC):
         return None if previous_mask is None else [previous_mask] * self._output_count
 
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
-        if len(args) < 4 and kwargs.get("seed") is None:
+        if len(args) < 4 and kwargs.get("seed") is None:  # `seed` is the fourth argument of `call`.
             kwargs["seed"] = 0  # Only shapes and dtypes are wanted, so the random state stays out.
         # Traces `call`. The `Layer` version would give every output the same dtype.
         return keras.Operation.compute_output_spec(self, *args, **kwargs)

@@ -13,8 +13,8 @@ CASTS = ("Cast", "Identity")
 # Ops that change the layout of a tensor and keep its values.
 LAYOUT_OPS = (*CASTS, "Reshape", "Squeeze", "ExpandDims", "StridedSlice")
 _KEEP_INFINITY = {
-    *CASTS,
-    *("Reshape", "Squeeze", "ExpandDims", "Transpose", "StridedSlice", "Slice", "Split", "SplitV"),
+    *LAYOUT_OPS,
+    *("Transpose", "Slice", "Split", "SplitV"),
     *("ConcatV2", "Pack", "Unpack", "Pad", "ReverseV2", "SpaceToBatchND"),
     *("AddV2", "BiasAdd", "Sub", "Mul", "RealDiv", "Neg", "Sum", "Mean", "AvgPool"),
 }

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import keras
 
 from tf_policy_dists.layers.head import PolicyHead
-from tf_policy_dists.model.sublayers import layers_within
+from tf_policy_dists.model.sublayers import with_sublayers
 from tf_policy_dists.spaces.actions import head_for_space
 from tf_policy_dists.storage import local_path
 from tf_policy_dists.training.algorithms.algorithm import Algorithm, Setup
@@ -98,7 +98,7 @@ def make_algorithm(
             "the settings or the state from `model`, or use PPO."
         )
     # As in Keras, one layer that XLA can't compile turns XLA off.
-    if not all(x.supports_jit for x in [policy.model, *layers_within(policy.model, keras.Layer)]):
+    if not all(x.supports_jit for x in with_sublayers(policy.model)):
         settings = settings.model_copy(update={"jit_compile": False})
     setup = SignalSetup(behavior.action_space, policy, builder, cluster, settings.jit_compile)
     signals = [REWARD_SIGNALS[key](block, setup) for key, block in signal_settings.items()]

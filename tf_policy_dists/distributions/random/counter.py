@@ -35,8 +35,7 @@ def fresh_seed() -> tf.Tensor:
     # whose start follows the global seed. It can't be a variable, which `tf.function` forbids.
     with tf.init_scope():
         counter = SeedState(random_int64())
-    tf.compat.v1.add_to_collection("tf_policy_dists", counter)  # The graph keeps it alive.
-    return _read_and_advance(counter.resource_handle)
+    return _read_and_advance(counter.handle_in_graph())
 
 
 class SeedState(tf.saved_model.experimental.TrackableResource):
@@ -50,10 +49,14 @@ class SeedState(tf.saved_model.experimental.TrackableResource):
         super().__init__()
         tf.raw_ops.AssignVariableOp(resource=self.resource_handle, value=counter_state(start))
 
-    def read_in_graph(self) -> tf.Tensor:
-        """The count, an int64. The graph that is being traced keeps this state alive."""
+    def handle_in_graph(self) -> tf.Tensor:
+        """The state's handle, for the graph that is being traced, which then keeps it alive."""
         tf.compat.v1.add_to_collection("tf_policy_dists", self)
-        state = tf.raw_ops.ReadVariableOp(resource=self.resource_handle, dtype=tf.int64)
+        return self.resource_handle
+
+    def read_in_graph(self) -> tf.Tensor:
+        """The count, an int64."""
+        state = tf.raw_ops.ReadVariableOp(resource=self.handle_in_graph(), dtype=tf.int64)
         return tf.ensure_shape(state, [3])[0]
 
     def _create_resource(self) -> tf.Tensor:

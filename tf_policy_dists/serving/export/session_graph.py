@@ -25,8 +25,7 @@ def optimize_for_sessions(folder: Path) -> None:
     for name in sorted(meta_graph.signature_def):
         if name != "__saved_model_init_op":
             _separate_outputs(meta_graph, name)
-    _unpin_from_gpus(meta_graph.graph_def)
-    _drop_xla(meta_graph.graph_def)
+    _drop_gpu_pins_and_xla(meta_graph.graph_def)
     file.write_bytes(saved_model.SerializeToString(deterministic=True))
 
 
@@ -44,17 +43,14 @@ def _separate_outputs(meta_graph: Any, name: str) -> None:
         output.name = f"{node.name}:0"
 
 
-def _unpin_from_gpus(graph: Any) -> None:
-    """A `tf.device` inside the model would stop a server without that GPU from loading it."""
-    for nodes in (graph.node, *(function.node_def for function in graph.library.function)):
-        for node in nodes:
-            if "GPU" in node.device:
-                node.device = ""
-
-
-def _drop_xla(graph: Any) -> None:
-    """A server has no XLA by default. Keras asks for it in a few ops, as `jit_compile` does."""
+def _drop_gpu_pins_and_xla(graph: Any) -> None:
     functions = graph.library.function
-    for item in (*graph.node, *functions, *(x for each in functions for x in each.node_def)):
+    nodes = [*graph.node, *(node for function in functions for node in function.node_def)]
+    # A `tf.device` inside the model would stop a server without that GPU from loading it.
+    for node in nodes:
+        if "GPU" in node.device:
+            node.device = ""
+    # A server has no XLA by default. Keras asks for it in a few ops, as `jit_compile` does.
+    for item in (*nodes, *functions):
         if XLA_ATTRIBUTE in item.attr:
             del item.attr[XLA_ATTRIBUTE]
