@@ -171,3 +171,25 @@ def test_one_seed_in_a_list_is_never_shared_by_a_batch_of_unknown_size():
     draw = tf.function(lambda mu, seed: tpd.Gaussian(mu, 0.0).sample(seed=seed), specs)
     with pytest.raises(tf.errors.InvalidArgumentError):
         draw(tf.zeros([3, 2]), tf.constant([1], tf.int64))
+
+
+class PerItem(tpd.Distribution):
+    """Shows the noise of each item as its sample."""
+
+    def __init__(self, params):
+        self.params = params
+
+    def draw_from(self, noise, pathwise):
+        values = noise.for_items(self.params).uniform(self.params[..., None], 2)
+        return tpd.Draw(values, values, values[..., 0])
+
+    deterministic_draw = score = None
+
+
+@pytest.mark.parametrize("sample_shape", [(), (2,)])
+@pytest.mark.parametrize("seed", [3, [3, 4], [[3, 4, 5], [6, 7, 8]], [[[3]] * 3, [[4]] * 3]])
+def test_an_items_noise_ignores_the_items_after_it(seed, sample_shape):
+    short, long = (PerItem(tf.zeros([2, 3, n])).sample(sample_shape, seed) for n in (4, 9))
+    assert np.array_equal(short, long[..., :4, :])
+    if np.ndim(seed) < 3:
+        assert len(np.unique(long)) == np.size(long)

@@ -41,6 +41,14 @@ class Noise(abc.ABC):
         """Standard normal values [..., width], in the dtype of `like`."""
         return tf.math.ndtri(self.uniform(like, width))
 
+    def for_items(self, like: tf.Tensor) -> "Noise":
+        """The source for the items, such as candidates or units, in each row of `like` [..., X].
+
+        Ask it for values as if the items were rows: for [..., N, 1], where N may be unknown. With
+        a seed, an item's values don't depend on how many items come after it.
+        """
+        return self
+
 
 class SeededNoise(Noise):
     """Counter-based noise: a value depends only on its seed and its place under that seed.
@@ -57,6 +65,19 @@ class SeededNoise(Noise):
         self._used = 0
 
     def uniform(self, like: tf.Tensor, width: int) -> tf.Tensor:
+        return unit_interval(self._bits(like, width, self._sample_shape), like.dtype)
+
+    def for_items(self, like: tf.Tensor) -> Noise:
+        # A column of seeds, [B, 1], would be read as one seed for each item.
+        self._seed = per_row(self._seed, like, "seed")
+        if self._seed.shape.rank == like.shape.rank - 1 and not self._sample_shape:
+            return self
+        # Items that share a seed are numbered across rows and draws, so a longer list would shift
+        # the noise of all but the first. Give each row a seed, and each draw columns, of its own.
+        return as_noise(SeededNoise(self._bits(like, 1, [])[..., 0]), self._sample_shape)
+
+    def _bits(self, like: tf.Tensor, width: int, sample_shape: list[int]) -> tf.Tensor:
+        """The next `width` uint64 of each row."""
         seed = per_row(self._seed, like, "seed")
         rows = leading_shape(like)
         seeded, shared = rows[: seed.shape.rank], rows[seed.shape.rank :]
@@ -66,13 +87,13 @@ class SeededNoise(Noise):
 
         position = tf.constant(np.arange(self._used + 1, self._used + width + 1, dtype=np.uint64))
         self._used += width
-        if shared or self._sample_shape:
-            places = [*self._sample_shape, *[1] * len(seeded), *shared, 1]
+        if shared or sample_shape:
+            places = [*sample_shape, *[1] * len(seeded), *shared, 1]
             place = tf.cast(tf.reshape(tf.range(math.prod(places)), places), tf.uint64)
             # Advance the state by each row's offset. Adding the offsets to `position` instead would
             # make XLA store a constant as large as the result.
             state = advance(state, place * tf.constant(_ROW_STRIDE, tf.uint64))
-        return unit_interval(splitmix64(state, position), like.dtype)
+        return splitmix64(state, position)
 
 
 class UnseededNoise(SeededNoise):
@@ -89,6 +110,9 @@ class UnseededNoise(SeededNoise):
                 "`seed` or a `given_action`. An eager `tf.init_scope` gets this error too."
             )
         return super().uniform(like, width)
+
+    def for_items(self, like: tf.Tensor) -> Noise:
+        return self
 
 
 def _is_gradient_recording_off() -> bool:
@@ -159,6 +183,9 @@ class _RepeatedNoise(Noise):
 
     def normal(self, like: tf.Tensor, width: int) -> tf.Tensor:
         return self._to_front(self._source.normal, like, width)
+
+    def for_items(self, like: tf.Tensor) -> Noise:
+        return _RepeatedNoise(self._source.for_items(like), self._sample_shape)
 
     def _to_front(self, supply: Any, like: tf.Tensor, width: int) -> tf.Tensor:
         count, rows = math.prod(self._sample_shape), leading_shape(like)
