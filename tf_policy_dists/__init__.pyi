@@ -3,10 +3,12 @@ from . import mlagents as mlagents
 from .acting.policy import Policy as Policy
 from .distributions.base import Distribution as Distribution
 from .distributions.continuous.beta import Beta as Beta
+from .distributions.continuous.binned import Binned as Binned
 from .distributions.continuous.clipped_gaussian import ClippedGaussian as ClippedGaussian
 from .distributions.continuous.deterministic import Deterministic as Deterministic
 from .distributions.continuous.dirichlet import Dirichlet as Dirichlet
 from .distributions.continuous.gaussian import Gaussian as Gaussian
+from .distributions.continuous.mixture import MixtureGaussian as MixtureGaussian
 from .distributions.continuous.state_dependent import (
     StateDependentGaussian as StateDependentGaussian,
 )
@@ -22,10 +24,12 @@ from .distributions.structured.composite import Composite as Composite
 from .distributions.structured.parameterized import Parameterized as Parameterized
 from .evaluation import evaluate as evaluate
 from .layers.continuous.beta import BetaHead as BetaHead
+from .layers.continuous.binned import BinnedHead as BinnedHead
 from .layers.continuous.clipped_gaussian import ClippedGaussianHead as ClippedGaussianHead
 from .layers.continuous.deterministic import DeterministicHead as DeterministicHead
 from .layers.continuous.dirichlet import DirichletHead as DirichletHead
 from .layers.continuous.gaussian import GaussianHead as GaussianHead
+from .layers.continuous.mixture import MixtureGaussianHead as MixtureGaussianHead
 from .layers.continuous.row_bounds import RowBoundsHead as RowBoundsHead
 from .layers.continuous.state_dependent import (
     StateDependentGaussianHead as StateDependentGaussianHead,

@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_policy_dists.distributions.math.numerics import is_finite, keep_where
+from tf_policy_dists.distributions.math.numerics import clamp, is_finite, keep_where
 
 # Shares of the range. An action at most ROUNDING past a bound, or NEAR short of it, ends up MARGIN
 # inside. NEAR covers a 16-bit controller, whose full deflection is 32767 / 32768.
@@ -31,6 +31,12 @@ def off_ends(action: tf.Tensor, low: Any, high: Any) -> tf.Tensor:
 
     action = tf.where(is_on_bound(action - low), low + MARGIN * unit, action)
     return tf.where(is_on_bound(high - action), high - MARGIN * unit, action)
+
+
+def onto_ends(action: tf.Tensor, low: Any, high: Any) -> tf.Tensor:
+    """For finite bounds that have a mass: moves only what rounding put past a bound, onto it."""
+    inside = clamp(action, low, high)
+    return tf.where(tf.abs(action - inside) <= ROUNDING * (high - low), inside, action)
 
 
 def off_faces(shares: tf.Tensor) -> tf.Tensor:

@@ -31,6 +31,7 @@ def head_for_space(space: "gymnasium.Space", family: Any = None, **options: Any)
     | space | families, the default first |
     |---|---|
     | float Box | gaussian, clipped_gaussian, beta, state_dependent, deterministic, uniform |
+    | float Box, for several modes | mixture (`components=5`), binned (`bins=31`) |
     | Discrete, MultiDiscrete, integer Box | categorical, epsilon_greedy, gumbel_softmax, uniform |
     | MultiBinary | bernoulli, uniform |
 

@@ -5,11 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from tf_policy_dists.distributions.continuous.binned import BinGrid
 from tf_policy_dists.distributions.continuous.uniform import MAX_INTEGERS
 from tf_policy_dists.layers.continuous.beta import BetaHead
+from tf_policy_dists.layers.continuous.binned import BinnedHead
 from tf_policy_dists.layers.continuous.clipped_gaussian import ClippedGaussianHead
 from tf_policy_dists.layers.continuous.deterministic import DeterministicHead
 from tf_policy_dists.layers.continuous.gaussian import GaussianHead
+from tf_policy_dists.layers.continuous.mixture import MixtureGaussianHead
 from tf_policy_dists.layers.continuous.state_dependent import StateDependentGaussianHead
 from tf_policy_dists.layers.discrete.bernoulli import BernoulliHead
 from tf_policy_dists.layers.discrete.categorical import MultiCategoricalHead
@@ -32,6 +35,8 @@ FAMILIES: dict[str, dict[str, type[PolicyHead]]] = {
         "gaussian": GaussianHead,
         "clipped_gaussian": ClippedGaussianHead,
         "beta": BetaHead,
+        "mixture": MixtureGaussianHead,
+        "binned": BinnedHead,
         "state_dependent": StateDependentGaussianHead,
         "deterministic": DeterministicHead,
         "uniform": UniformBoxHead,
@@ -48,6 +53,8 @@ NAMES = list(dict.fromkeys(name for families in FAMILIES.values() for name in fa
 
 MAX_SIZE = 2**20
 
+# For arguments that a head's constructor requires. An odd number of bins has a centre mid-range.
+_DEFAULT_OPTIONS = {"components": 5, "bins": 31}
 _ARGUMENTS_SET_BY_SPACE = {"self", "kwargs", "size", "branches", "low", "high"}
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
@@ -76,6 +83,7 @@ def flat_head(
 ) -> PolicyHead:
     """A head of `family` over the flattened `members`, with those of `options` that it takes."""
     head_class: Any = FAMILIES[kind][family]
+    options = _DEFAULT_OPTIONS | options
     options = {key: value for key, value in options.items() if key in _arguments(head_class)}
     if kind == BINARY:
         return head_class(members.size, **options)
@@ -90,6 +98,8 @@ def flat_head(
         if not (is_bounded or options["tanh_squash"]):
             return head_class(len(low), **options)
     try:
+        if head_class is BinnedHead:  # The space's dtype, too, must keep each centre in its bin.
+            BinGrid(len(low), options["bins"], low, high, members.dtype.name)
         return head_class(len(low), low=low, high=high, **options)
     except ValueError as error:
         raise ValueError(f"The {family} head for `{place}` can't be made. {error}") from None

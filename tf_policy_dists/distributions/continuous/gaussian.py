@@ -24,6 +24,7 @@ from tf_policy_dists.distributions.math.numerics import (
     exp_remainder,
     is_finite,
     keep_where,
+    normal_log_density,
     normal_quadrature,
 )
 from tf_policy_dists.distributions.math.squash import Squash
@@ -157,7 +158,7 @@ class Gaussian(Distribution):
         return self._terms((raw - self.mu) * tf.exp(-self.log_sigma), raw)
 
     def _terms(self, noise: tf.Tensor, raw: tf.Tensor) -> tf.Tensor:
-        normal = -0.5 * tf.square(noise) - self.log_sigma - HALF_LOG_TWO_PI
+        normal = normal_log_density(noise, self.log_sigma)
         terms = tf.maximum(normal - self._squash.log_derivative(raw), IMPOSSIBLE)  # Never -inf.
         terms = self._squash.drop_fixed(terms)
         return keep_where(self._valid, terms, math.nan)
@@ -190,7 +191,7 @@ class Gaussian(Distribution):
 
     def diagnostics(self, raw_sample: TensorLike) -> dict[str, tf.Tensor]:
         raw = self.as_action(raw_sample, self.size, "raw_sample")
-        correction = tf.reduce_sum(self._squash.drop_fixed(-self._squash.log_derivative(raw)), -1)
+        correction = self._squash.correction(raw)[..., 0]
         return {"mu": self.mu, "log_sigma": self.log_sigma, "squash_correction": correction}
 
     def mean(self) -> tf.Tensor:

@@ -67,6 +67,11 @@ def smooth_clip(x: tf.Tensor, low: float, high: float) -> tf.Tensor:
     return centre + (high - low) * (x - centre) / roots
 
 
+def normal_log_density(noise: tf.Tensor, log_sigma: tf.Tensor) -> tf.Tensor:
+    """The log-density of a normal, `noise` sigmas from its mean. It is -inf if that overflows."""
+    return -0.5 * tf.square(noise) - log_sigma - HALF_LOG_TWO_PI
+
+
 def normal_quadrature(dtype: tf.DType) -> tuple[tf.Tensor, tf.Tensor]:
     """Nodes and weights, each [513], of the trapezoid rule for E[f(z)] with a standard normal z."""
     nodes = np.linspace(-8, 8, 513)

@@ -114,6 +114,10 @@ class Squash:
             lambda: tf.zeros_like(raw),
         )
 
+    def correction(self, raw: tf.Tensor) -> tf.Tensor:
+        """What the map adds to the log-prob of a whole action, [..., 1]."""
+        return tf.reduce_sum(self.drop_fixed(-self.log_derivative(raw)), -1, keepdims=True)
+
     def expected_log_derivative(self, mu: tf.Tensor, log_sigma: tf.Tensor) -> tf.Tensor:
         """The mean of `log_derivative` over a normal raw value, within 3e-6."""
         return self._by_bounds(

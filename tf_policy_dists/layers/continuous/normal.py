@@ -16,7 +16,10 @@ from tf_policy_dists.specs.numbers import positive_int, python_number
 
 
 class NormalHead(PolicyHead):
-    """A head whose `params` are [..., 2A]: mu, then log-sigma. See `GaussianHead` for arguments."""
+    """A head whose `params` are [..., 2A]: mu, then log-sigma. See `GaussianHead` for arguments.
+
+    A subclass with another layout gives `_log_sigma_start` and `_log_sigma_shape`.
+    """
 
     def __init__(
         self,
@@ -43,14 +46,24 @@ class NormalHead(PolicyHead):
         return 2 * self.size
 
     @property
+    def _log_sigma_shape(self) -> tuple[int, ...]:
+        return (self.size,)
+
+    @property
+    def _log_sigma_start(self) -> int:
+        """How many parameters come before the log-sigmas."""
+        return self.size
+
+    @property
     def projection_size(self) -> int:
-        return 2 * self.size if self.condition_sigma else self.size
+        log_sigmas = math.prod(self._log_sigma_shape) if self.condition_sigma else 0
+        return self._log_sigma_start + log_sigmas
 
     def build(self, features_shape: Any) -> None:
         super().build(features_shape)
         if not self.condition_sigma:
             self.log_sigma = self.add_weight(
-                shape=(self.size,),
+                shape=self._log_sigma_shape,
                 initializer=self.log_sigma_initializer,
                 autocast=False,
                 name="log_sigma",
@@ -58,15 +71,17 @@ class NormalHead(PolicyHead):
 
     def compute_params(self, features: tf.Tensor) -> tf.Tensor:
         params = super().compute_params(features)
+        widths = [self._log_sigma_start, math.prod(self._log_sigma_shape)]
         if not self.condition_sigma:
-            log_sigma = tf.zeros_like(params) + keras.ops.cast(self.log_sigma, self.params_dtype)
-            params = tf.concat([params, log_sigma], -1)
+            log_sigma = tf.reshape(keras.ops.cast(self.log_sigma, self.params_dtype), [-1])
+            rows = params if widths[0] == widths[1] else params[..., :1]
+            params = tf.concat([params, tf.zeros_like(rows) + log_sigma], -1)
         if self.log_sigma_clip == "smooth":
             # Leave `params` unclipped: `_mu_and_log_sigma` applies the smooth clip, and applying
             # it twice would change the value.
             return params
-        low = np.repeat([-math.inf, self.log_sigma_min], self.size).astype(self.params_dtype)
-        high = np.repeat([math.inf, self.log_sigma_max], self.size).astype(self.params_dtype)
+        low = np.repeat([-math.inf, self.log_sigma_min], widths).astype(self.params_dtype)
+        high = np.repeat([math.inf, self.log_sigma_max], widths).astype(self.params_dtype)
 
         def clip(params: tf.Tensor, axis: int) -> tf.Tensor:
             shape = [-1, 1] if axis == 0 else [-1]
