@@ -181,8 +181,8 @@ def test_a_graph_that_runs_but_scores_wrongly_is_refused(suffix, tmp_path):
         models.EXPORTERS[suffix](model, tmp_path / f"p{suffix}")
 
 
-def test_a_wrong_suffix_or_an_unknown_time_axis_is_refused(suffix, tmp_path):
-    model = keras.Sequential([keras.Input((None, 3)), tpd.GaussianHead(1)])
+def test_a_wrong_suffix_or_a_recurrent_layer_over_open_time_is_refused(suffix, tmp_path):
+    model = keras.Sequential([keras.Input((None, 3)), keras.layers.GRU(2), tpd.GaussianHead(1)])
     with pytest.raises(ValueError, match=f"ends in {suffix}"):
         models.EXPORTERS[suffix](model, tmp_path / "policy")
     with pytest.raises(ValueError, match="input_signature"):

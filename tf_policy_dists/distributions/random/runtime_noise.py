@@ -9,6 +9,11 @@ from tf_policy_dists.arguments import leading_shape
 from tf_policy_dists.distributions.random.noise import Noise
 
 _SMALLEST_UNIFORM = 2.0**-24
+# The three largest primes below 2^31, so that the square of a remainder fits int64.
+_PRIMES = (2**31 - 1, 2**31 - 19, 2**31 - 61)
+# The ranges of a hash's keys: where its counter starts, and what each round adds. With so low a
+# start, no two counters sum to the first prime, which would give them the same square.
+_KEY_RANGES = (2**29, *_PRIMES)
 
 
 class StatefulNoise(Noise):
@@ -50,6 +55,9 @@ class BlockNoise(Noise):
     gives unequal ones neighbouring seeds of a linear generator. A single block also lets a caller
     supply all the noise as one input.
 
+    Where a size past the batch's is unknown, as for a list of candidates, the width can't depend on
+    it. Such a draw takes four columns as the keys of a hash, and hashes each value's position.
+
     With no block, every value is 0.5. Tracing a model that way leaves in `columns_used` the width
     that its block needs.
     """
@@ -59,21 +67,38 @@ class BlockNoise(Noise):
         self._block = block
 
     def uniform(self, like: tf.Tensor, width: int) -> tf.Tensor:
-        inner_shape = [*like.shape[1:-1], width]
-        if not all(isinstance(size, int) for size in inner_shape):
-            raise ValueError(
-                "In LiteRT and ONNX, only the batch axis of a head's input may be unknown. "
-                f"Received shape {like.shape}. Fix the other sizes with `input_signature`."
-            )
+        shape = [*leading_shape(like), width]
+        is_open = None in like.shape.as_list()[1:-1]
         start = self.columns_used
-        self.columns_used += math.prod(inner_shape)
+        self.columns_used += len(_KEY_RANGES) if is_open else math.prod(shape[1:])
         if self._block is None:
-            return tf.fill([tf.shape(like)[0], *inner_shape], tf.constant(0.5, like.dtype))
+            return tf.fill(shape, tf.constant(0.5, like.dtype))
         columns = self._block[:, start : self.columns_used]
-        inside = tf.clip_by_value(columns, _SMALLEST_UNIFORM, 1 - _SMALLEST_UNIFORM)
-        return tf.cast(tf.reshape(inside, [-1, *inner_shape]), like.dtype)
+        values = tf.clip_by_value(columns, _SMALLEST_UNIFORM, 1 - _SMALLEST_UNIFORM)
+        if not is_open:
+            return tf.cast(tf.reshape(values, [-1, *shape[1:]]), like.dtype)
+        # Each outer item gets keys of its own, so that no value depends on the size of an axis.
+        for size in shape[1:-2]:
+            values = tf.reshape(_hashed(values, size * len(_KEY_RANGES)), [-1, len(_KEY_RANGES)])
+        return tf.cast(tf.reshape(_hashed(values, shape[-2] * width), shape), like.dtype)
 
     def normal(self, like: tf.Tensor, width: int) -> tf.Tensor:
         # Box-Muller, since neither format has an inverse normal CDF.
         radius = tf.sqrt(-2 * tf.math.log(self.uniform(like, width)))
         return radius * tf.cos(2 * math.pi * self.uniform(like, width))
+
+
+def _hashed(keys: tf.Tensor, count: tf.Tensor | int) -> tf.Tensor:
+    """Stretches the uniforms `keys` [R, 4] into [R, count], in ops that LiteRT and ONNX have.
+
+    Neither has SplitMix64's unsigned bit operations. So a counter goes through three rounds of
+    x^2 + key, each modulo another prime, which leaves no polynomial relation between neighbours.
+    """
+    columns = tf.split(keys * np.float32(_KEY_RANGES), len(_KEY_RANGES), 1)
+    start, *addends = (tf.cast(column, tf.int64) for column in columns)
+    state = start + tf.cast(tf.range(count), tf.int64)
+    for addend, prime in zip(addends, _PRIMES, strict=True):
+        state = (state * state + addend) % prime
+    # Rounding to float32 can give 0 or 1.
+    values = tf.cast(state, tf.float32) * 2.0**-31
+    return tf.clip_by_value(values, _SMALLEST_UNIFORM, 1 - _SMALLEST_UNIFORM)

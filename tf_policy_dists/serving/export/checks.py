@@ -4,9 +4,10 @@ Its graph must hold no op that a server can't run, its weights must be numbers, 
 valid action for some made-up input. That input then serves as the export's example.
 """
 
+import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
@@ -39,6 +40,8 @@ _UNSERVABLE_OPS = {
 # The sizes to try for an axis that the model leaves open. A stack of convolutions needs a large
 # size, a position embedding a small one, and a cut into patches a multiple of the patch.
 _SIZES = (64, 16, 4, 1, 84, 120, 224, 512)
+# Sizes for axes that differ, such as units and candidates, or a mask with one more entry to pass.
+_UNEVEN_SIZES = (4, 5)
 _MOST_SIZE_CHOICES = 256
 _MOST_ENTRIES = 2**24
 # The ranges from which float observations are made up. Zeros alone won't do: a sound model may
@@ -47,6 +50,9 @@ _RANGES = ((0, 0), (0, 1), (1, 1), (-1, 0), *[(-1, 1)] * 4, (1e2, 1e3), (1e11, 1
 # Past this, the product of two weights overflows float32.
 _LARGEST_FACTOR = 2.0**64
 _LONGEST_REASON = 500
+
+# A size for each open axis of each input, in order.
+Sizes = tuple[int, ...]
 
 
 def check_servable(traced: Any) -> None:
@@ -82,14 +88,13 @@ def find_example(served: ServedModel, act_greedily: Callable[[Tensors], Tensors]
     """
     check_weights(served.contract.model)
     failure, unsound = None, []
-    for inputs in _candidates(served):
+    choices = [*_equal_sizes(served), *_uneven_sizes(served), *_sizes_by_input(served)]
+    for inputs in _made_up_rows(served, _RANGES, dict.fromkeys(choices)):
         try:
-            with tf.device("CPU"):  # A GPU overlooks an index that is out of range.
-                outputs = act_greedily(keras.tree.map_structure(tf.constant, inputs))
+            unsound = _unsound_heads(served, act_greedily, inputs)
         except tf.errors.OpError as error:
             failure = failure or error
             continue
-        unsound = [head.label for head in served.contract.heads if not _is_sound(head, outputs)]
         if not unsound:
             return inputs
     if unsound or failure is None:
@@ -102,22 +107,64 @@ def find_example(served: ServedModel, act_greedily: Callable[[Tensors], Tensors]
     ) from failure
 
 
+def resized_examples(
+    served: ServedModel, act_greedily: Callable[[Tensors], Tensors], example: Arrays
+) -> list[Arrays]:
+    """Up to two more rows like `example`: with other open sizes, and with sizes that differ."""
+    used = tuple(example[name].shape[axis] for name, axis in open_axes(served))
+    others = [*_equal_sizes(served), *_sizes_by_input(served)]
+    others = [x for x in others if all(np.not_equal(x, used))] if used else []
+    found = []
+    for choices in (others, _uneven_sizes(served)):
+        for inputs in _made_up_rows(served, [(0, 1)], choices):
+            with contextlib.suppress(tf.errors.OpError):
+                if not _unsound_heads(served, act_greedily, inputs):
+                    found.append(inputs)
+                    break
+    return found
+
+
 def repeated(example: Arrays, rows: int) -> Arrays:
     """A batch of `rows` copies of what `find_example` returned."""
     return {name: array.repeat(rows, axis=0) for name, array in example.items()}
 
 
-def _candidates(served: ServedModel) -> Iterator[Arrays]:
+def open_axes(served: ServedModel) -> list[tuple[str, int]]:
+    """The input's name and the axis, for each size past the batch's that a call decides."""
+    return [
+        (name, axis)
+        for name, spec in served.input_specs.items()
+        for axis, size in enumerate(spec.shape)
+        if axis and size is None
+    ]
+
+
+def _equal_sizes(served: ServedModel) -> list[Sizes]:
+    """Open axes are often one and the same, such as those of candidates and their mask."""
+    return [(size,) * len(open_axes(served)) for size in _SIZES]
+
+
+def _uneven_sizes(served: ServedModel) -> list[Sizes]:
+    choices = itertools.product(_UNEVEN_SIZES, repeat=len(open_axes(served)))
+    return [x for x in itertools.islice(choices, _MOST_SIZE_CHOICES) if len(set(x)) > 1]
+
+
+def _sizes_by_input(served: ServedModel) -> list[Sizes]:
+    """One size for all the open axes of each input, such as for a sequence beside an image."""
+    names = [name for name, _ in open_axes(served)]
+    distinct = list(dict.fromkeys(names))
+    choices = itertools.islice(itertools.product(_SIZES, repeat=len(distinct)), _MOST_SIZE_CHOICES)
+    return [tuple(sizes[distinct.index(name)] for name in names) for sizes in choices]
+
+
+def _made_up_rows(
+    served: ServedModel, ranges: Iterable[tuple[float, float]], choices: Iterable[Sizes]
+) -> Iterator[Arrays]:
     """Yields rows of inputs, with masks that allow all, the lowest indices and a state of zeros."""
-    contract, specs = served.contract, served.input_specs
+    contract, specs, axes = served.contract, served.input_specs, open_axes(served)
     fixed = {name: bounds["low"] for name, bounds in contract.bounds.items()}
     fixed |= dict.fromkeys(contract.roles.states, 0)
     fixed |= {name: x.allow_all for name, x in MaskReader(contract.describe()).slots.items()}
-    opened = [name for name, spec in specs.items() if None in spec.shape.as_list()[1:]]
-    # Inputs with an open axis usually share one time axis, so equal sizes are tried first.
-    equal = [(size,) * len(opened) for size in _SIZES]
-    mixed = itertools.islice(itertools.product(_SIZES, repeat=len(opened)), _MOST_SIZE_CHOICES)
-    choices = dict.fromkeys([*equal, *mixed])
     generator = np.random.default_rng(0)
 
     def made_up(name: str, shape: list[int], low: float, high: float) -> np.ndarray:
@@ -125,14 +172,20 @@ def _candidates(served: ServedModel) -> Iterator[Arrays]:
         value = generator.uniform(low, high, shape) if dtype.is_floating else int(high > 0)
         return np.full(shape, fixed.get(name, value), dtype.as_numpy_dtype)
 
-    for (low, high), sizes in itertools.product(_RANGES, choices):
-        size_of = dict(zip(opened, sizes, strict=True))
-        shapes = {
-            name: [1, *(size_of[name] if size is None else size for size in spec.shape[1:])]
-            for name, spec in specs.items()
-        }
-        if all(math.prod(shapes[name]) <= _MOST_ENTRIES for name in opened):
+    for (low, high), sizes in itertools.product(ranges, choices):
+        shapes = {name: [1, *spec.shape[1:]] for name, spec in specs.items()}
+        for (name, axis), size in zip(axes, sizes, strict=True):
+            shapes[name][axis] = size
+        if all(math.prod(shapes[name]) <= _MOST_ENTRIES for name, _ in axes):
             yield {name: made_up(name, shape, low, high) for name, shape in shapes.items()}
+
+
+def _unsound_heads(
+    served: ServedModel, act_greedily: Callable[[Tensors], Tensors], inputs: Arrays
+) -> list[str]:
+    with tf.device("CPU"):  # A GPU overlooks an index that is out of range.
+        outputs = act_greedily(keras.tree.map_structure(tf.constant, inputs))
+    return [head.label for head in served.contract.heads if not _is_sound(head, outputs)]
 
 
 def _is_sound(head: ModelHead, outputs: Tensors) -> bool:

@@ -1,6 +1,7 @@
 """What LiteRT and ONNX exports share: tracing one graph, and trying its file in the runtime."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
@@ -17,13 +18,20 @@ from tf_policy_dists.model.graphs import Specs, Tensors
 from tf_policy_dists.model.heads import ModelHead
 from tf_policy_dists.model.policy_model import deployed_contract
 from tf_policy_dists.model.served import ServedModel
-from tf_policy_dists.serving.export.checks import check_servable, find_example, repeated
+from tf_policy_dists.serving.export.checks import (
+    check_servable,
+    find_example,
+    open_axes,
+    repeated,
+    resized_examples,
+)
 from tf_policy_dists.specs.checksums import BLANK_CHECKSUM, seal_file
 from tf_policy_dists.specs.description import Description, encode_description
 from tf_policy_dists.specs.names import tensor_name
 from tf_policy_dists.storage import PathLike, local_path, raise_if_disk_is_full
 
-# A converter may fix the batch size by mistake, so a file is tried at two sizes other than 1.
+# A converter may fix a size by mistake, so a file is tried at two batch sizes other than 1, and at
+# several sizes of each open axis.
 _TRIAL_BATCH_SIZES = (2, 3)
 # The tolerance is wide, because the trial looks for a wrong graph and not for rounding.
 _TRIAL_CLOSENESS: dict[str, Any] = {"rtol": 1e-2, "atol": 1e-2, "equal_nan": True}
@@ -74,23 +82,23 @@ class Conversion:
             )
         contract = deployed_contract(model, input_signature, state)
         self.served = served = ServedModel(contract, convertible=True)
-        for name, spec in served.input_specs.items():
-            if not spec.shape[1:].is_fully_defined():
-                raise ValueError(
-                    f"In {file_format.name}, only the batch size may be unknown, but input "
-                    f"{name!r} has shape {spec.shape}. Fix its other sizes with `input_signature`."
-                )
         # Entropies are left out: acting needs none, and they use the ops that converters most lack.
         entropies = ("entropy", "entropy_estimate", "part_entropies")
         left_out = {name for head in contract.heads for name in self.outputs_of(head, entropies)}
         self._outputs = [name for name in served.output_specs if name not in left_out]
         counter = BlockNoise()
-        self._act_greedily = graphs.trace(
-            lambda inputs: served(inputs, counter, tf.fill([graphs.batch_size(inputs)], True)),
-            served.input_specs,
-        )
+        try:
+            self._act_greedily = graphs.trace(
+                lambda inputs: served(inputs, counter, tf.fill([graphs.batch_size(inputs)], True)),
+                served.input_specs,
+            )
+        except ValueError as error:
+            if not open_axes(served):
+                raise
+            raise self._refusal("The model", error) from error
         check_servable(self._act_greedily)
         self.example = find_example(served, self._act_greedily)
+        self._resized_examples = resized_examples(served, self._act_greedily, self.example)
         self._noise_width = counter.columns_used
         self._added_inputs: Specs = {
             "deterministic": tf.TensorSpec([None], tf.bool, "deterministic")
@@ -105,16 +113,24 @@ class Conversion:
         try:
             return self._convert(self._outputs, probes)
         except _ConversionError as error:
-            raise ValueError(
-                f"{self._find_culprit()} can't be converted to {self._format.name} with "
-                "built-in ops, so nothing was written. export_saved_model takes every head and "
-                f"layer. The cause: {str(error)[:_LONGEST_REASON]}"
-            ) from error.__cause__
+            raise self._refusal(self._find_culprit(), error) from error.__cause__
 
     def outputs_of(self, head: ModelHead, keys: Collection[str]) -> list[str]:
         """The flat names of the tensors that `head` returns under `keys`."""
         starts = tuple(tensor_name((head.prefix, key)) + "/" for key in keys)
         return [name for name in self.served.output_specs if f"{name}/".startswith(starts)]
+
+    def _refusal(self, culprit: str, cause: Exception) -> ValueError:
+        remedy = "export_saved_model takes every head and layer."
+        if names := list(dict.fromkeys(name for name, _ in open_axes(self.served))):
+            remedy += (
+                f" If a layer needs to know the open sizes of {names}, as a recurrent layer needs "
+                "its number of steps, fix them with `input_signature`."
+            )
+        return ValueError(
+            f"{culprit} can't be converted to {self._format.name} with built-in ops, so nothing "
+            f"was written. {remedy} The cause: {str(cause)[:_LONGEST_REASON]}"
+        )
 
     def _describe(self, outputs: Collection[str]) -> Description:
         specs = {name: self.served.output_specs[name] for name in outputs}
@@ -141,7 +157,8 @@ class Conversion:
                 # own check. So `valid` also tests the parameters before those kernels run.
                 params, valid = (tensor_name((head.prefix, key)) for key in ("params", "valid"))
                 for part in _before_clipping(tensors[params]):
-                    tensors[valid] &= tf.reduce_all(part <= math.inf, axis=-1)
+                    inner_axes = list(range(tensors[valid].shape.rank, part.shape.rank))
+                    tensors[valid] &= tf.reduce_all(part <= math.inf, inner_axes)
             return {name: tensors[name] for name in outputs} | (probes(calls) if probes else {})
 
         traced = graphs.trace(act, served.input_specs | self._added_inputs)
@@ -173,8 +190,9 @@ class Conversion:
 
     def _try_out(self, runtime: Runtime, outputs: list[str]) -> None:
         """Raises unless the file runs, and scores its greedy action as TensorFlow does."""
-        for batch_size in _TRIAL_BATCH_SIZES:
-            inputs = repeated(self.example, batch_size)
+        examples = [self.example, *(self._resized_examples or [self.example])]
+        for example, batch_size in zip(examples, itertools.cycle(_TRIAL_BATCH_SIZES)):
+            inputs = repeated(example, batch_size)
             expected = self._act_greedily(inputs)
             for name, spec in self._added_inputs.items():
                 inputs[name] = np.ones([batch_size, *spec.shape[1:]], spec.dtype.as_numpy_dtype)

@@ -72,7 +72,7 @@ class LiteRTRuntime:
 
 
 class _Interpreter:
-    """A LiteRT interpreter that takes any batch size, from one thread at a time."""
+    """A LiteRT interpreter that takes inputs of any size, from one thread at a time."""
 
     def __init__(self, content: bytes) -> None:
         from ai_edge_litert.interpreter import Interpreter
@@ -87,14 +87,15 @@ class _Interpreter:
         self._outputs = {
             name: entry["index"] for name, entry in runner.get_output_details().items()
         }
-        self._batch_size = 0
+        self._shapes: list[tuple[int, ...]] = []
         self._lock = threading.Lock()
 
     def run(self, inputs: Arrays, outputs: Sequence[str]) -> Arrays:
         interpreter, batch_size = self._interpreter, len(inputs["deterministic"])
+        shapes = [inputs[name].shape for name in self._inputs]
         with self._lock:
-            if batch_size != self._batch_size:
-                self._resize(inputs, batch_size)
+            if shapes != self._shapes:
+                self._resize(shapes, batch_size)
             for name, index in self._inputs.items():
                 interpreter.set_tensor(index, inputs[name])
             for index, shape in self._noise_shapes.items():
@@ -103,14 +104,14 @@ class _Interpreter:
             interpreter.invoke()
             return {name: interpreter.get_tensor(self._outputs[name]) for name in outputs}
 
-    def _resize(self, inputs: Arrays, batch_size: int) -> None:
-        self._batch_size = 0  # If a step below fails, the next call must resize again.
-        for name, index in self._inputs.items():
-            self._interpreter.resize_tensor_input(index, inputs[name].shape)
+    def _resize(self, shapes: list[tuple[int, ...]], batch_size: int) -> None:
+        self._shapes = []  # If a step below fails, the next call must resize again.
+        for index, shape in zip(self._inputs.values(), shapes, strict=True):
+            self._interpreter.resize_tensor_input(index, shape)
         for index, shape in self._noise_shapes.items():
             self._interpreter.resize_tensor_input(index, (batch_size, *shape))
         self._interpreter.allocate_tensors()
-        self._batch_size = batch_size
+        self._shapes = shapes
 
 
 def _read_description(content: bytes) -> bytes | None:
