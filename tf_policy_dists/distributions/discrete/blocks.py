@@ -167,7 +167,8 @@ def _row_shape(columns: np.ndarray) -> tuple[int, ...]:
 
 
 def _split(tensor: tf.Tensor, sizes: Sequence[int] | np.ndarray, axis: int) -> list[tf.Tensor]:
-    return tf.split(tensor, sizes, axis) if len(sizes) > 1 else [tensor]
+    # LiteRT can't split by int64 sizes.
+    return tf.split(tensor, np.asarray(sizes, np.int32), axis) if len(sizes) > 1 else [tensor]
 
 
 def _reorder(matrix: tf.Tensor, order: np.ndarray, axis: int) -> tf.Tensor:
