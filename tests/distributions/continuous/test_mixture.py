@@ -67,7 +67,9 @@ def test_a_draw_has_the_score_function_gradient(compiled):
 
     def draw(x):
         drawn = mixture(x, (2.0, 12.0)).draw(seed=[1, 2])
-        gradient = value_and_gradient(lambda x: mixture(x, (2.0, 12.0)).draw(seed=[1, 2]).log_prob, x)
+        gradient = value_and_gradient(
+            lambda x: mixture(x, (2.0, 12.0)).draw(seed=[1, 2]).log_prob, x
+        )
         return drawn.raw_sample, *gradient
 
     for own, raw, value, gradient in zip(params, *compiled(draw)(params), strict=True):

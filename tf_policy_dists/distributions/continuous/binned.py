@@ -151,7 +151,7 @@ class Binned(Distribution):
         precision = tf.float32 if given.dtype == tf.float32 else dtype
         low, high = (tf.cast(x.astype(precision.name), dtype) for x in (grid.low, grid.high))
         # Counting edges is exact. Dividing by the width of a bin could round across an edge.
-        index = tf.reduce_sum(tf.cast(action[..., None] >= grid.inner_edges, tf.int32), -1)
+        index = tf.reduce_sum(tf.cast(tf.expand_dims(action, -1) >= grid.inner_edges, tf.int32), -1)
         index = tf.where((action >= low) & (action <= high), index, -1)
         return self.choice.score(index)._replace(sample=action)
 

@@ -108,20 +108,21 @@ class MixtureGaussian(Distribution):
 
     def _of_component(self, values: tf.Tensor, index: tf.Tensor) -> tf.Tensor:
         """`values` [..., C, A] at `index` [..., 1], as [..., A] with no gradient."""
-        is_chosen = tf.equal(index, np.arange(self.choice.branches[0]))
-        return tf.stop_gradient(tf.reduce_sum(keep_where(is_chosen[..., None], values, 0.0), -2))
+        is_chosen = tf.equal(_for_each_component(index), np.arange(values.shape[-2])[:, None])
+        return tf.stop_gradient(tf.reduce_sum(keep_where(is_chosen, values, 0.0), -2))
 
     def _from_component(self, index: tf.Tensor, offset: tf.Tensor) -> Draw:
         """The draw whose raw value lies `offset` [..., A] from the mean of component `index`."""
         centre = self._of_component(self.mu, index)
         raw = keep_where(self._valid, centre + offset, 0.0)
         # Subtract the means first: at a tiny sigma, `raw` has rounded the offset away.
-        deviations = (centre[..., None, :] - self.mu) + offset[..., None, :]
+        deviations = (_for_each_component(centre) - self.mu) + _for_each_component(offset)
         return Draw(self._squash.action(raw), raw, self._term(raw, deviations))
 
     def score_raw(self, raw_sample: TensorLike) -> Draw:
         raw = self.as_action(raw_sample, self.size, "raw_sample")
-        return Draw(self._squash.action(raw), raw, self._term(raw, raw[..., None, :] - self.mu))
+        term = self._term(raw, _for_each_component(raw) - self.mu)
+        return Draw(self._squash.action(raw), raw, term)
 
     def score(self, action: TensorLike) -> Draw:
         action = self.as_action(action, self.size)
@@ -129,7 +130,7 @@ class MixtureGaussian(Distribution):
         is_inside = tf.reduce_all(self._squash.contains(action) & is_number, -1, keepdims=True)
         # An infinity or a NaN would spoil the gradient even where `choose` drops its term.
         usable = keep_where(is_number, raw, 0.0)
-        term = self._term(usable, usable[..., None, :] - self.mu)
+        term = self._term(usable, _for_each_component(usable) - self.mu)
         return Draw(action, raw, choose(~is_inside & self._valid, IMPOSSIBLE, term))
 
     def _term(self, raw: tf.Tensor, deviations: tf.Tensor) -> tf.Tensor:
@@ -180,7 +181,7 @@ class MixtureGaussian(Distribution):
         """The action's variance, [..., A]: that within the components, plus that between them."""
         components = self._components()
         means = components.mean()
-        between = tf.square(means - self._average(means)[..., None, :])
+        between = tf.square(means - _for_each_component(self._average(means)))
         return self._average(components.variance() + between)
 
     def to_tfp(self) -> Any:
@@ -203,6 +204,11 @@ def split_mixture(params: TensorLike, components: int) -> tuple[tf.Tensor, tf.Te
     logits, mu, log_sigma = tf.split(params, [count, count * size, count * size], -1)
     shape = [*leading_shape(params), count, size]
     return logits, tf.reshape(mu, shape), tf.reshape(log_sigma, shape)
+
+
+def _for_each_component(values: tf.Tensor) -> tf.Tensor:
+    """[..., A] as [..., 1, A]. LiteRT can't convert `[..., None, :]` with several open sizes."""
+    return tf.expand_dims(values, -2)
 
 
 def _less_peak(values: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
