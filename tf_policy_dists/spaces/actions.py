@@ -45,6 +45,7 @@ def head_for_space(space: "gymnasium.Space", family: Any = None, **options: Any)
             ready head. Or these nested like the space, where None or no entry means the default.
         options: Arguments of the heads, such as `reparameterize` or `dtype`. Each part gets those
             that it takes. An option of a default family is accepted whatever the space.
+            A list of `optional_branches` counts the entries of the one discrete part, row by row.
 
     Raises:
         TypeError: For Text, Graph or Sequence, or an option that no family takes.
@@ -62,6 +63,7 @@ def head_for_space(space: "gymnasium.Space", family: Any = None, **options: Any)
     for place, part in arrays:
         _check_array_space(part, place)
     _check_options(options, family)
+    _check_branch_indices(options.get("optional_branches"), arrays)
     options = {**options, "dtype": _dtype_for(arrays, options.get("dtype"))}
     return _head(space, family, "space", options)
 
@@ -89,6 +91,16 @@ def _check_options(options: dict[str, Any], family: Any) -> None:
         owners = [name for name in families.NAMES if option in families.options_of(name)]
         remedy = f"It needs `family` to be one of {owners}" if owners else f"Use {sorted(taken)}"
         raise TypeError(f"No part of the space takes the option `{option}`. {remedy}.")
+
+
+def _check_branch_indices(optional_branches: Any, arrays: list[tuple[str, Any]]) -> None:
+    discrete = [place for place, part in arrays if _kind(part) != families.CONTINUOUS]
+    if len(discrete) > 1 and np.ndim(optional_branches) and len(optional_branches):
+        raise ValueError(
+            f"`optional_branches` lists indices, but each of {discrete} has branches. Give True; "
+            "or, as a part's `family`, a head such as MultiCategoricalHead([3, 2], "
+            "optional_branches=[1])."
+        )
 
 
 def _dtype_for(arrays: list[tuple[str, Any]], dtype: Any) -> Any:
@@ -164,6 +176,7 @@ def _container_head(space: Any, family: Any, place: str, options: dict[str, Any]
     if not isinstance(space, spaces.OneOf):
         return CompositeHead(nesting.pack(heads), **_layer_options(options))
     index = spaces.MultiDiscrete([len(heads)])
+    inner.pop("optional_branches", None)  # One of the alternatives must be chosen.
     choice = _head(index, inherited(index), place, inner)
     return ParameterizedHead(heads, choice, **_layer_options(options))
 

@@ -71,10 +71,10 @@ def options_of(family: str) -> set[str]:
 
 
 def _arguments(head_class: type[PolicyHead]) -> set[str]:
-    if issubclass(head_class, UniformHead):
-        return {"dtype", "trainable", "name", "validate_args"}
     bases = [base for base in head_class.__mro__ if issubclass(base, PolicyHead)]
     names = {name for base in bases for name in inspect.signature(base.__init__).parameters}
+    if issubclass(head_class, UniformHead):
+        names &= {"validate_args", "optional_branches"}
     return (names - _ARGUMENTS_SET_BY_SPACE) | {"dtype", "trainable", "name"}
 
 
@@ -112,6 +112,7 @@ def _discrete_head(
     if sum(counts) <= MAX_SIZE:
         return head_class(counts, **options)
     if head_class is UniformCategoricalHead and max(counts) <= MAX_INTEGERS:
+        options.pop("optional_branches", None)  # This head takes no mask.
         return UniformBoxHead([0] * len(counts), [count - 1 for count in counts], **options)
     raise ValueError(
         f"`{place}` needs {sum(counts)} logits, one for each value of each entry, and the limit is "

@@ -11,9 +11,10 @@ from tf_policy_dists.arguments import (
     leading_shape,
     parameter_vector,
 )
+from tf_policy_dists.distributions.discrete.branches import OptionalBranches, optional_indices
 from tf_policy_dists.distributions.discrete.categorical import MultiCategorical
 from tf_policy_dists.distributions.math.numerics import choose
-from tf_policy_dists.masks.parser import flatten_bits
+from tf_policy_dists.masks.parser import flatten_bits, is_per_bit
 from tf_policy_dists.masks.tensors import TENSORS
 from tf_policy_dists.specs.numbers import IMPOSSIBLE
 
@@ -33,6 +34,8 @@ class Bernoulli(MultiCategorical):
             [..., A], that says whether the bit may be 1. In int8 alone, [..., A] is Gymnasium's
             mask: 0 forces 0, 1 forces 1, and 2 leaves the bit free.
         validate_args: Whether to raise for an invalid row. See `assert_valid`.
+        optional_branches: True, or the indices of the bits that the pair (0, 0) puts out of play.
+            See `MultiCategorical`.
 
     Example:
         >>> dist = tpd.Bernoulli([0.0, 9.0, -9.0], action_mask=[1, 1, 1, 0, 0, 1])
@@ -41,15 +44,22 @@ class Bernoulli(MultiCategorical):
     """
 
     def __init__(
-        self, logits: TensorLike, action_mask: TensorLike = None, validate_args: bool = False
+        self,
+        logits: TensorLike,
+        action_mask: TensorLike = None,
+        validate_args: bool = False,
+        optional_branches: OptionalBranches = False,
     ) -> None:
         logits = parameter_vector(logits, "logits")
         size = logits.shape[-1]
+        optional = optional_indices(optional_branches, size)
+        if is_per_bit(action_mask, (size,)):
+            optional = ()  # Such a mask allows nothing only where its codes are wrong.
         if action_mask is not None:
             action_mask = flatten_bits(action_mask, (size,), TENSORS.for_rows_of(logits))
         pairs = tf.stack([tf.zeros_like(logits), logits], -1)
         pairs = tf.reshape(pairs, [*leading_shape(logits), 2 * size])
-        super().__init__(pairs, [2] * size, action_mask, validate_args=validate_args)
+        super().__init__(pairs, [2] * size, action_mask, None, validate_args, optional)
         self.params = logits
 
     @classmethod

@@ -47,6 +47,10 @@ class Block:
     def _orient(self, per_action: np.ndarray) -> np.ndarray:
         return per_action.T[:, :, None] if self.is_transposed else per_action
 
+    def is_among(self, branches: Sequence[int]) -> np.ndarray:
+        """A bool for each of the block's branches: whether its index is one of `branches`."""
+        return self._orient(np.isin(self.members, branches)[:, None])
+
     def cap(self, logits: tf.Tensor) -> tf.Tensor:
         """`logits` with -inf in the padding and the largest float for +inf. NaN stays NaN."""
         largest = logits.dtype.max

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,9 @@ from tf_policy_dists.arguments import leading_shape
 from tf_policy_dists.distributions.discrete.blocks import Arrangement, Block
 from tf_policy_dists.distributions.math import large_batches
 from tf_policy_dists.distributions.math.numerics import choose, keep_where
-from tf_policy_dists.specs.numbers import positive_int
+from tf_policy_dists.specs.numbers import positive_int, python_number
+
+OptionalBranches = bool | Sequence[int]
 
 # Up to this width, padding costs less than a further block does.
 _TINY_WIDTH = 8
@@ -118,6 +121,25 @@ def branch_sizes(branches: Any) -> tuple[int, ...]:
     if len(branches) == 0:
         raise ValueError("`branches` must hold at least one size, such as [3]. Received: [].")
     return tuple(positive_int(size, f"branches[{i}]") for i, size in enumerate(branches))
+
+
+def optional_indices(optional_branches: Any, count: int) -> tuple[int, ...]:
+    """The indices that `optional_branches` names among `count` branches, in ascending order."""
+    value = python_number(optional_branches)
+    if isinstance(value, bool):
+        return tuple(range(count)) if value else ()
+    rule = (
+        "`optional_branches` must be True, False or a list of branch indices from 0 to "
+        f"{count - 1}, such as [{count - 1}]. Received: {optional_branches!r}."
+    )
+    if not isinstance(value, Sequence | np.ndarray) or isinstance(value, str):
+        raise TypeError(rule)
+    indices = list(map(python_number, value))
+    if any(isinstance(i, bool) or not isinstance(i, numbers.Integral) for i in indices):
+        raise TypeError(rule)
+    if not all(0 <= i < count for i in indices):
+        raise ValueError(rule)
+    return tuple(sorted(set(indices)))
 
 
 branch_layout = functools.lru_cache(maxsize=256)(Branches)

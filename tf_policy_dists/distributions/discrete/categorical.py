@@ -18,7 +18,12 @@ from tf_policy_dists.arguments import (
     with_width,
 )
 from tf_policy_dists.distributions.base import Distribution
-from tf_policy_dists.distributions.discrete.branches import branch_sizes, softmax_layout
+from tf_policy_dists.distributions.discrete.branches import (
+    OptionalBranches,
+    branch_sizes,
+    optional_indices,
+    softmax_layout,
+)
 from tf_policy_dists.distributions.discrete.softmax import BlockSoftmax, search_depth
 from tf_policy_dists.distributions.draw import Draw
 from tf_policy_dists.distributions.math.numerics import choose, keep_where
@@ -52,6 +57,9 @@ class MultiCategorical(Distribution):
     the row invalid: its branch gives an allowed action, with a log-prob of NaN. Greedy ties go to
     the lowest index.
 
+    An optional branch is out of play where it is wholly masked, and the row stays valid. Whatever
+    a scored action holds for it, such as -1, is read as 0.
+
     Args:
         logits: [..., N], the branches' logits side by side.
         branches: The K branch sizes, which sum to N. By default there is one branch.
@@ -60,6 +68,7 @@ class MultiCategorical(Distribution):
         temperature: A positive scalar, by default 1. It may be a variable; one that has left this
             range makes every row invalid.
         validate_args: Whether to raise for an invalid row. See `assert_valid`.
+        optional_branches: True if every branch is optional, or a list of branch indices.
 
     Example:
         >>> dist = tpd.MultiCategorical([30.0, 2.0, 0.0], action_mask=[0, 1, 1])
@@ -74,9 +83,11 @@ class MultiCategorical(Distribution):
         action_mask: TensorLike = None,
         temperature: TensorLike = None,
         validate_args: bool = False,
+        optional_branches: OptionalBranches = False,
     ) -> None:
         logits = float_tensor(logits, "logits")
         self.branches = branch_sizes([logits.shape[-1]] if branches is None else branches)
+        self._optional = optional_indices(optional_branches, len(self.branches))
         self._layout = softmax_layout(self.branches, logits)
         meaning = f"the sum of the branches {list(self.branches)}"
         self.params = logits = with_width(logits, self._layout.total, "logits", meaning)
@@ -161,7 +172,13 @@ class MultiCategorical(Distribution):
         sample = tf.cast(_broadcast_rows(action, dist._logits), tf.int64)
         indices = self._layout.split_branches(as_index(sample, action))
         terms = [each.log_prob(i) for each, i in zip(dist._softmaxes, indices, strict=True)]
+        if self._optional:
+            sample = choose(dist._per_branch(dist._out_of_play()), 0, sample)
         return Draw(sample, sample, dist._per_branch(terms))
+
+    def _out_of_play(self) -> list[tf.Tensor]:
+        """For each block, whether each of its branches is optional and allows nothing."""
+        return [each.empty & each.block.is_among(self._optional) for each in self._softmaxes]
 
     def log_probs(self) -> tf.Tensor:
         """The log-prob of every action, [..., N]."""
@@ -205,7 +222,10 @@ class MultiCategorical(Distribution):
         return tf.reduce_sum(p._per_branch(terms), -1)
 
     def valid_terms(self) -> tf.Tensor:
-        return self._per_branch([softmax.valid for softmax in self._softmaxes])
+        valid = [softmax.valid for softmax in self._softmaxes]
+        if self._optional:
+            valid = list(map(tf.logical_or, valid, self._out_of_play()))
+        return self._per_branch(valid)
 
     def head_outputs(self, draw: Draw) -> dict[str, Any]:
         return {
@@ -217,7 +237,8 @@ class MultiCategorical(Distribution):
     def enumerate_support(self) -> tf.Tensor:
         """Every joint action, masked ones too, as int64 [M, 1, ..., 1, K] for `log_prob`.
 
-        M is the product of the branch sizes, and may be at most 2^20.
+        M is the product of the branch sizes, and may be at most 2^20. Actions that differ only
+        in a branch that is out of play all have the log-prob of the one action that they stand for.
         """
         count = math.prod(self.branches)
         if count > MAX_SUPPORT:

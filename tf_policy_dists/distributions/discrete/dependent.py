@@ -15,7 +15,12 @@ from tf_policy_dists.arguments import (
     rows_of,
     with_width,
 )
-from tf_policy_dists.distributions.discrete.branches import branch_layout, branch_sizes
+from tf_policy_dists.distributions.discrete.branches import (
+    OptionalBranches,
+    branch_layout,
+    branch_sizes,
+    optional_indices,
+)
 from tf_policy_dists.distributions.discrete.categorical import MultiCategorical
 from tf_policy_dists.distributions.discrete.chain import Chain
 from tf_policy_dists.distributions.discrete.mask_tables import MaskTables, table_parents
@@ -54,6 +59,9 @@ class DependentCategorical(Chain):
         embeddings: [..., N - last size, H], a row for each action of every branch but the last.
         kernel: [..., H, N - first size], a column for each action of every branch but the first.
         validate_args: Whether to raise for an invalid row. See `assert_valid`.
+        optional_branches: True, or the indices of the branches that may be out of play, as in
+            `MultiCategorical`. A row of such a branch's table that allows nothing is no dead end,
+            and later branches are conditioned on its action 0.
 
     Example:
         >>> squares = [[1, 0, 1], [0, 1, 0]]  # For each piece.
@@ -71,9 +79,11 @@ class DependentCategorical(Chain):
         embeddings: TensorLike = None,
         kernel: TensorLike = None,
         validate_args: bool = False,
+        optional_branches: OptionalBranches = False,
     ) -> None:
         params = float_tensor(params, "params")
         self.branches = branch_sizes(branches)
+        self._optional = optional_indices(optional_branches, len(self.branches))
         self._starts = [0, *itertools.accumulate(self.branches)]
         self._weights = _checked_weights(embeddings, kernel, self.branches, params)
         total = sum(self.branches)
@@ -92,7 +102,9 @@ class DependentCategorical(Chain):
             logits = tf.where(is_usable, logits, tf.constant(math.nan, logits.dtype))
         self._branch_logits = tf.split(logits, self.branches, -1)
         parents = table_parents(mask_parents, self.branches)
-        self._tables = MaskTables(action_mask, self.branches, parents, self._branch_logits)
+        self._tables = MaskTables(
+            action_mask, self.branches, parents, self._branch_logits, self._optional
+        )
         ever_allowed = tf.concat(self._tables.ever_allowed, -1)
         super().__init__(self.branches, choose(~ever_allowed, -math.inf, logits))
         if validate_args:
@@ -130,8 +142,15 @@ class DependentCategorical(Chain):
         """Each branch's distribution, given the earlier branches' entries of `action` [..., K]."""
         index = self._as_indices(action, "one index per branch")[1]
         index = tf.clip_by_value(index, 0, np.array(self.branches, np.int32) - 1)
-        logits = [self._next_logits(index[..., :branch]) for branch in range(len(self.branches))]
-        return MultiCategorical(tf.concat(logits, -1), self.branches)
+        logits, count = [], len(self.branches)
+        for branch in range(count):
+            logits.append(self._next_logits(index[..., :branch]))
+            if branch in self._optional:
+                is_out = tf.reduce_all(tf.equal(logits[-1], -math.inf), -1, keepdims=True)
+                index = choose(is_out & (np.arange(count) == branch), 0, index)
+        return MultiCategorical(
+            tf.concat(logits, -1), self.branches, optional_branches=self._optional
+        )
 
     def score(self, action: TensorLike) -> Draw:
         """Scores indices [..., K]. One that is masked, out of range or fractional is impossible."""

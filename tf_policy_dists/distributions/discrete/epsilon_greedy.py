@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists.arguments import TensorLike, float_tensor, scalar_like
-from tf_policy_dists.distributions.discrete.branches import branch_layout
+from tf_policy_dists.distributions.discrete.branches import OptionalBranches, branch_layout
 from tf_policy_dists.distributions.discrete.categorical import MultiCategorical
 from tf_policy_dists.distributions.draw import Draw
 from tf_policy_dists.distributions.math.numerics import choose
@@ -43,6 +43,8 @@ class EpsilonGreedy(MultiCategorical):
         epsilon: A scalar from 0 (greedy) to 1 (uniform). It may be a variable; one that has left
             this range makes every row invalid.
         validate_args: Whether to raise for an invalid row. See `assert_valid`.
+        optional_branches: True, or the indices of the branches that may be out of play. See
+            `MultiCategorical`.
 
     Example:
         >>> dist = tpd.EpsilonGreedy([5.0, 2.0, 1.0], action_mask=[0, 1, 1], epsilon=0.2)
@@ -59,6 +61,7 @@ class EpsilonGreedy(MultiCategorical):
         action_mask: TensorLike = None,
         epsilon: TensorLike = 0.1,
         validate_args: bool = False,
+        optional_branches: OptionalBranches = False,
     ) -> None:
         check_epsilon(epsilon)
         scores = float_tensor(scores, "scores")
@@ -74,7 +77,8 @@ class EpsilonGreedy(MultiCategorical):
         usable = ranked.valid_terms() & (epsilon >= 0) & (epsilon <= 1)
         share = layout.spread(choose(~usable, math.nan, epsilon / count))
         probs = share + (1 - epsilon) * layout.one_hot(self._best, scores.dtype)
-        super().__init__(tf.math.log(probs), ranked.branches, allowed, validate_args=validate_args)
+        logits = tf.math.log(probs)
+        super().__init__(logits, ranked.branches, allowed, None, validate_args, optional_branches)
         self.params = scores
 
     def deterministic_draw(self) -> Draw:

@@ -14,7 +14,7 @@ from tf_policy_dists.arguments import (
     with_width,
 )
 from tf_policy_dists.distributions.base import Distribution
-from tf_policy_dists.distributions.discrete.branches import branch_layout
+from tf_policy_dists.distributions.discrete.branches import OptionalBranches, branch_layout
 from tf_policy_dists.distributions.discrete.categorical import MultiCategorical, check_temperature
 from tf_policy_dists.distributions.draw import Draw
 from tf_policy_dists.distributions.math.numerics import choose
@@ -46,6 +46,8 @@ class GumbelSoftmax(MultiCategorical):
             this range makes every row invalid.
         reparameterize: Whether gradients flow through `raw_sample`.
         validate_args: Whether to raise for an invalid row. See `assert_valid`.
+        optional_branches: True, or the indices of the branches that may be out of play. See
+            `MultiCategorical`.
 
     Example:
         >>> dist = tpd.GumbelSoftmax([0.0, 0.0, 1.0], action_mask=[1, 0, 1], temperature=0.5)
@@ -64,6 +66,7 @@ class GumbelSoftmax(MultiCategorical):
         temperature: TensorLike = 1.0,
         reparameterize: bool = True,
         validate_args: bool = False,
+        optional_branches: OptionalBranches = False,
     ) -> None:
         check_temperature(temperature)
         logits = float_tensor(logits, "logits")
@@ -72,7 +75,9 @@ class GumbelSoftmax(MultiCategorical):
         # range, the base class gets 0 instead, which makes every row invalid.
         is_usable = (self.temperature > 0) & (self.temperature < math.inf)
         one_or_zero = tf.cast(is_usable, logits.dtype)
-        super().__init__(logits, branches, action_mask, one_or_zero, validate_args)
+        super().__init__(
+            logits, branches, action_mask, one_or_zero, validate_args, optional_branches
+        )
         self.reparameterize = reparameterize
 
     def draw_from(self, noise: Noise, pathwise: bool) -> Draw:
@@ -99,6 +104,9 @@ class GumbelSoftmax(MultiCategorical):
 
     def _score_vector(self, sample: tf.Tensor, vector: tf.Tensor) -> Draw:
         scored = super().score(sample)
+        if self._optional:
+            is_ignored = self._layout.spread(self._per_branch(self._out_of_play()))
+            vector = tf.where(is_ignored, self._one_hot(scored.sample), vector)
         log_probs = tf.stop_gradient(self.log_probs())
         # `through_sample` is 0, and has the gradient of sum(vector * log_probs) in the vector.
         weights = choose(log_probs <= IMPOSSIBLE, 0.0, log_probs)

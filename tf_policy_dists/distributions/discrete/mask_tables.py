@@ -75,6 +75,7 @@ class MaskTables:
         branches: The branch sizes.
         parents: For each branch, the earlier branches that index its table.
         logits: One tensor [..., size] per branch, in which -inf acts as a mask.
+        optional: The branches for which a row that allows nothing is no dead end, but action 0.
 
     Attributes:
         ever_allowed: For each branch, bool [..., size]: what at least one row of its table allows.
@@ -88,6 +89,7 @@ class MaskTables:
         branches: Sequence[int],
         parents: Parents,
         logits: Sequence[tf.Tensor],
+        optional: Sequence[int],
     ) -> None:
         if action_mask is None:
             action_mask, parents = np.ones(sum(branches), bool), ((),) * len(branches)
@@ -103,15 +105,19 @@ class MaskTables:
             axes = (*self._scopes[branch], branch)
             table = self._broadcast(tables[branch], (*parents[branch], branch), axes)
             table &= tf.not_equal(logits[branch], -math.inf)[..., None, :]
+            playable = table
+            if branch in optional:
+                is_first = np.arange(branches[branch]) == 0
+                playable |= ~tf.reduce_any(table, -1, keepdims=True) & is_first
             if later_open is None:
-                is_open = tf.reduce_any(table, -1)
+                is_open = tf.reduce_any(playable, -1)
                 blocked.append(~tf.reduce_any(is_open, -1))
             else:
-                pruned = table & self._broadcast(later_open, self._scopes[branch + 1], axes)
-                is_open = tf.reduce_any(pruned, -1)
+                leads_on = self._broadcast(later_open, self._scopes[branch + 1], axes)
+                is_open = tf.reduce_any(playable & leads_on, -1)
                 blocked.append(~tf.reduce_any(is_open, -1) & tf.reduce_any(later_open, -1))
                 # Where nothing leads to a legal action, use the branch's table without pruning.
-                table = pruned | (table & ~is_open[..., None])
+                table &= leads_on | ~is_open[..., None]
             self._tables.insert(0, table)
             later_open = is_open
         self.blocked = tf.stack(blocked[::-1], -1)

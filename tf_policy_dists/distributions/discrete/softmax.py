@@ -26,7 +26,7 @@ class BlockSoftmax:
     """
 
     def __init__(self, block: Block, logits: tf.Tensor, temperature: tf.Tensor | None) -> None:
-        self._block = block
+        self.block = block
         peak = tf.stop_gradient(block.max(logits))
         # Shifting by -inf or NaN would turn the masked logits into NaN.
         shifted = logits - tf.where(peak > -math.inf, peak, tf.zeros((), peak.dtype))
@@ -40,7 +40,7 @@ class BlockSoftmax:
         # This equals `total > 0`, since a total is 0 or at least 1. It avoids `>` because a graph
         # rewrites `~(total > 0)` as `total <= 0`, which misses NaN.
         self.valid = tf.equal(tf.maximum(total, 0.5), total)
-        self._empty = tf.equal(total, 0)
+        self.empty = tf.equal(total, 0)
         # The peak's weight is 1, so this changes only the total of an empty branch.
         self._total = tf.maximum(total, 1)
         self._log_total = tf.math.log(self._total)
@@ -48,26 +48,26 @@ class BlockSoftmax:
     def log_probs(self) -> tf.Tensor:
         """The log-prob of every action."""
         log_probs = choose(self._impossible, IMPOSSIBLE, self._shifted - self._log_total)
-        return choose(self._empty & (self._block.actions == 0), 0.0, log_probs)
+        return choose(self.empty & (self.block.actions == 0), 0.0, log_probs)
 
     def log_prob(self, action: tf.Tensor) -> tf.Tensor:
         """The log-prob of one int32 action per branch. An index out of range is impossible."""
-        block = self._block
+        block = self.block
         shifted = block.pick(self._shifted, action)
         impossible = (shifted <= IMPOSSIBLE) | (action < 0) | (action >= block.width)
         return choose(impossible & self.valid, IMPOSSIBLE, self._normalized(shifted))
 
     def log_prob_of_allowed(self, action: tf.Tensor) -> tf.Tensor:
         """`log_prob` without its checks, for an action from `draw` or `greedy`."""
-        return self._normalized(self._block.pick_in_range(self._shifted, action))
+        return self._normalized(self.block.pick_in_range(self._shifted, action))
 
     def _normalized(self, shifted: tf.Tensor) -> tf.Tensor:
-        return choose(self._empty, 0.0, shifted - self._log_total)
+        return choose(self.empty, 0.0, shifted - self._log_total)
 
     def entropy(self) -> tf.Tensor:
         """The entropy of each branch."""
         terms = choose(self._impossible, 0.0, self._weights * self._shifted)
-        return self._log_total - self._block.sum(terms) / self._total
+        return self._log_total - self.block.sum(terms) / self._total
 
     def kl(self, other: "BlockSoftmax") -> tf.Tensor:
         """The KL of each branch, as a sum of the terms q - p - p log(q / p), which are all >= 0."""
@@ -78,15 +78,15 @@ class BlockSoftmax:
         near = p * exp_remainder(choose(far, 0.0, log_ratio))
         terms = tf.where(far, q - p - p * log_ratio, near)
         terms = choose(other._impossible & ~self._impossible, math.inf, terms)
-        return choose(self._empty | other._empty, 0.0, self._block.sum(terms))
+        return choose(self.empty | other.empty, 0.0, self.block.sum(terms))
 
     def greedy(self) -> tf.Tensor:
         """The first of each branch's most likely actions."""
-        return self._block.first_except(self._shifted < 0)
+        return self.block.first_except(self._shifted < 0)
 
     def draw(self, uniforms: Sequence[tf.Tensor]) -> tf.Tensor:
         """One action per branch, from the first `search_depth(block.width)` of `uniforms`."""
-        block, weights = self._block, tf.stop_gradient(self._weights)
+        block, weights = self.block, tf.stop_gradient(self._weights)
         depth = search_depth(block.width)
         if depth == 1:
             return _invert_cdf(weights, uniforms[0], block.axis, block.actions_in_range)
@@ -98,7 +98,7 @@ class BlockSoftmax:
 
     def draw_stateful(self, noise: StatefulNoise) -> tf.Tensor:
         """`draw`, with uniforms that are made in the block's layout and so need no rearranging."""
-        depth = search_depth(self._block.width)
+        depth = search_depth(self.block.width)
         return self.draw([noise.uniform_like(self._total) for _ in range(depth)])
 
 

@@ -134,6 +134,8 @@ class Reshaped(Distribution):
     def score(self, action: TensorLike) -> Draw:
         action = self._as_member(action)
         draw = scored_draw(self.flat, self._as_flat(action))
+        if not self._format.dtype.is_floating:
+            return self._with_member(draw)  # It shows what `flat` read for a branch out of play.
         return draw._replace(sample=tf.cast(action, self._format.dtype))
 
     def off_bounds(self, action: TensorLike) -> tf.Tensor:

@@ -5,6 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_policy_dists.distributions.discrete.bernoulli import Bernoulli
+from tf_policy_dists.distributions.discrete.branches import OptionalBranches, optional_indices
 from tf_policy_dists.layers.head import PolicyHead, register_head
 from tf_policy_dists.specs.numbers import positive_int
 
@@ -19,6 +20,7 @@ class BernoulliHead(PolicyHead):
 
     Args:
         size: The number of bits, A.
+        optional_branches: As for `MultiCategoricalHead`: the pair (0, 0) puts a bit out of play.
 
     Example:
         >>> head = tpd.BernoulliHead(2)
@@ -26,9 +28,12 @@ class BernoulliHead(PolicyHead):
         array([[1, 0]])
     """
 
-    def __init__(self, size: int, **kwargs: Any) -> None:
+    def __init__(
+        self, size: int, optional_branches: OptionalBranches = False, **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
         self.size = positive_int(size, "size")
+        self.optional_branches = optional_indices(optional_branches, self.size)
 
     @property
     def params_size(self) -> int:
@@ -39,10 +44,14 @@ class BernoulliHead(PolicyHead):
         return 2 * self.size
 
     def make_distribution(self, params: tf.Tensor, action_mask: Any) -> Bernoulli:
-        return Bernoulli(params, action_mask)
+        return Bernoulli(params, action_mask, optional_branches=self.optional_branches)
 
     def describe_actions(self) -> dict[str, Any]:
         return {"type": "MultiBinary", "n": self.size}
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "size": self.size}
+        return {
+            **super().get_config(),
+            "size": self.size,
+            "optional_branches": list(self.optional_branches),
+        }

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists.arguments import leading_shape
+from tf_policy_dists.distributions.discrete.branches import OptionalBranches
 from tf_policy_dists.distributions.discrete.dependent import DependentCategorical
 from tf_policy_dists.distributions.discrete.mask_tables import table_parents, table_shapes
 from tf_policy_dists.distributions.math.numerics import choose
@@ -37,6 +38,8 @@ class DependentCategoricalHead(BranchedHead):
         weights_in_params: False leaves the embedding's weights, up to 2 N H numbers a row, out of
             `params`, which makes an export's replies smaller. `distribution` then works only for
             a head that was loaded from a file and not trained since.
+        optional_branches: As for `MultiCategoricalHead`. An earlier action that leaves such a
+            branch nothing is then legal, as a pass that needs no square is.
 
     Example:
         >>> head = tpd.DependentCategoricalHead([2, 3], mask_parents=[[], [0]])
@@ -51,9 +54,10 @@ class DependentCategoricalHead(BranchedHead):
         mask_parents: Sequence[Sequence[int]] | None = None,
         embedding_size: int | None = 32,
         weights_in_params: bool = True,
+        optional_branches: OptionalBranches = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(branches, **kwargs)
+        super().__init__(branches, optional_branches, **kwargs)
         if len(self.branches) < 2:
             raise ValueError(
                 f"`branches` must hold at least two sizes, for one to depend on another. "
@@ -121,7 +125,12 @@ class DependentCategoricalHead(BranchedHead):
     def make_distribution(self, params: tf.Tensor, action_mask: Any) -> DependentCategorical:
         own, weights = params[..., : self.projection_size], self._weights_for(params)
         distribution = DependentCategorical(
-            own, self.branches, action_mask, self.mask_parents, *weights
+            own,
+            self.branches,
+            action_mask,
+            self.mask_parents,
+            *weights,
+            optional_branches=self.optional_branches,
         )
         distribution.params = params
         return distribution

@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_policy_dists.distributions.discrete.branches import OptionalBranches
 from tf_policy_dists.distributions.discrete.epsilon_greedy import EpsilonGreedy, check_epsilon
 from tf_policy_dists.layers.discrete.categorical import BranchedHead
 from tf_policy_dists.layers.head import register_head
@@ -24,6 +25,7 @@ class EpsilonGreedyHead(BranchedHead):
         epsilon: Each branch's probability of a uniform choice among its allowed actions, from 0
             (greedy) to 1. `head.epsilon.assign(value)` changes it without retracing; an export
             keeps the value that it was written with.
+        optional_branches: As for `MultiCategoricalHead`.
 
     Example:
         >>> head = tpd.EpsilonGreedyHead([3], epsilon=0.0, project=False)
@@ -31,12 +33,21 @@ class EpsilonGreedyHead(BranchedHead):
         array([[1]])
     """
 
-    def __init__(self, branches: Sequence[int], epsilon: float = 0.1, **kwargs: Any) -> None:
-        super().__init__(branches, **kwargs)
+    def __init__(
+        self,
+        branches: Sequence[int],
+        epsilon: float = 0.1,
+        optional_branches: OptionalBranches = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(branches, optional_branches, **kwargs)
         self.epsilon = self.add_setting("epsilon", epsilon, check_epsilon)
 
     def make_distribution(self, params: tf.Tensor, action_mask: Any) -> EpsilonGreedy:
-        return EpsilonGreedy(params, self.branches, action_mask, tf.convert_to_tensor(self.epsilon))
+        epsilon = tf.convert_to_tensor(self.epsilon)
+        return EpsilonGreedy(
+            params, self.branches, action_mask, epsilon, optional_branches=self.optional_branches
+        )
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "epsilon": float(self.epsilon.numpy())}

@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_policy_dists.distributions.discrete.branches import OptionalBranches
 from tf_policy_dists.distributions.discrete.categorical import check_temperature
 from tf_policy_dists.distributions.discrete.gumbel_softmax import GumbelSoftmax
 from tf_policy_dists.layers.discrete.categorical import BranchedHead
@@ -26,6 +27,7 @@ class GumbelSoftmaxHead(BranchedHead):
             `head.temperature.assign(value)` changes it without retracing. 0 or less is refused.
         reparameterize: Whether gradients flow through `raw_sample` and `sample_onehot`. If not,
             the log-prob's gradient is the score function.
+        optional_branches: As for `MultiCategoricalHead`.
 
     Example:
         >>> head = tpd.GumbelSoftmaxHead([3], temperature=0.5)
@@ -39,15 +41,23 @@ class GumbelSoftmaxHead(BranchedHead):
         branches: Sequence[int],
         temperature: float = 1.0,
         reparameterize: bool = True,
+        optional_branches: OptionalBranches = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(branches, **kwargs)
+        super().__init__(branches, optional_branches, **kwargs)
         self.temperature = self.add_setting("temperature", temperature, check_temperature)
         self.reparameterize = reparameterize
 
     def make_distribution(self, params: tf.Tensor, action_mask: Any) -> GumbelSoftmax:
         temperature = tf.convert_to_tensor(self.temperature)
-        return GumbelSoftmax(params, self.branches, action_mask, temperature, self.reparameterize)
+        return GumbelSoftmax(
+            params,
+            self.branches,
+            action_mask,
+            temperature,
+            self.reparameterize,
+            optional_branches=self.optional_branches,
+        )
 
     def get_config(self) -> dict[str, Any]:
         return {
