@@ -22,6 +22,7 @@ from .distributions.draw import Draw as Draw
 from .distributions.random.noise import Noise as Noise
 from .distributions.structured.composite import Composite as Composite
 from .distributions.structured.parameterized import Parameterized as Parameterized
+from .distributions.structured.per_unit import PerUnit as PerUnit
 from .evaluation import evaluate as evaluate
 from .layers.continuous.beta import BetaHead as BetaHead
 from .layers.continuous.binned import BinnedHead as BinnedHead
@@ -45,6 +46,7 @@ from .layers.head import PolicyHead as PolicyHead
 from .layers.outputs import HeadOutput as HeadOutput
 from .layers.structured.composite import CompositeHead as CompositeHead
 from .layers.structured.parameterized import ParameterizedHead as ParameterizedHead
+from .layers.structured.per_unit import PerUnitHead as PerUnitHead
 from .layers.tfp import TfpHead as TfpHead
 from .model.policy_model import PolicyModel as PolicyModel
 from .serving.export.litert import export_litert as export_litert

@@ -1,5 +1,6 @@
 """Checks and conversions for the arguments that masks, distributions, losses and heads share."""
 
+import math
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -96,16 +97,22 @@ def rows_of(tensor: tf.Tensor, like: tf.Tensor, name: str, member_rank: int = 1)
             own, first = tf.shape(tensor)[:count], tf.shape(like)[:count]
             is_one = tf.equal(own, 1)
             is_clear = tf.reduce_all(is_one) | tf.reduce_any(~is_one & tf.not_equal(own, first))
-            with tf.control_dependencies([tf.debugging.Assert(is_clear, [message])]):
-                # XLA drops assertions. To fail there too, unclear rows ask for an impossible shape.
-                shape = tf.shape(tensor) + tf.cast(~is_clear, tf.int32)
-                checked = tf.reshape(tensor, shape, name="give_it_every_leading_axis")
-            tensor = tf.ensure_shape(checked, tensor.shape)
+            tensor = checked_when_run(tensor, is_clear, message, "give_it_every_leading_axis")
         elif set(own) != {1} and all(a in (1, b) for a, b in zip(own, first, strict=True)):
             raise ValueError(message)
     one_axis = tensor if member_rank == 1 else tensor[(..., *[0] * member_rank, None)]
     check_rows_broadcast(one_axis, like, name)
     return tensor
+
+
+def checked_when_run(tensor: tf.Tensor, is_right: tf.Tensor, message: str, name: str) -> tf.Tensor:
+    """Returns `tensor`, which raises `message` in a graph unless the scalar `is_right` holds.
+
+    XLA drops assertions. To fail there too, an op called `name` asks for an impossible shape.
+    """
+    with tf.control_dependencies([tf.debugging.Assert(is_right, [message])]):
+        checked = tf.reshape(tensor, tf.shape(tensor) + tf.cast(~is_right, tf.int32), name=name)
+    return tf.ensure_shape(checked, tensor.shape)
 
 
 def check_member_shape(
@@ -144,11 +151,28 @@ def per_row(value: tf.Tensor, like: tf.Tensor, name: str) -> tf.Tensor:
 
 def leading_shape(like: tf.Tensor) -> list[Any]:
     """The sizes of all axes but the last: ints where known, else scalar tensors."""
-    sizes = like.shape.as_list()[:-1]
-    if None not in sizes:
-        return sizes
-    dynamic = tf.shape(like)
-    return [dynamic[axis] if size is None else size for axis, size in enumerate(sizes)]
+    return _sizes(like, like.shape.as_list()[:-1])
+
+
+def all_sizes(tensor: tf.Tensor) -> list[Any]:
+    """Like `leading_shape`, with the last axis."""
+    return _sizes(tensor, tensor.shape.as_list())
+
+
+def _sizes(tensor: tf.Tensor, static: list[Any]) -> list[Any]:
+    if None not in static:
+        return static
+    dynamic = tf.shape(tensor)
+    return [dynamic[axis] if size is None else size for axis, size in enumerate(static)]
+
+
+def merge_last_axes(tensor: tf.Tensor, count: int) -> tf.Tensor:
+    """`tensor` with its last `count` axes flattened into one. Their sizes may be unknown, or 0."""
+    if count == 1:
+        return tensor
+    sizes = all_sizes(tensor)
+    rank = len(sizes) - count
+    return tf.reshape(tensor, [*sizes[:rank], math.prod(sizes[rank:])])
 
 
 def static_bounds(low: Any, high: Any, size: int) -> tuple[np.ndarray, np.ndarray]:

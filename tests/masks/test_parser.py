@@ -81,27 +81,6 @@ def test_only_the_masks_of_bits_become_pairs():
     assert layout.with_bit_pairs(None) is None
 
 
-@pytest.mark.parametrize(
-    ("space", "mask", "expected"),
-    [
-        (TWO, None, False),
-        (TWO, ROWS, [False, True, False]),
-        (spaces.MultiDiscrete([2, 1]), np.array([[0, 1, 1], [1, 1, 0]]), [False, True]),
-        (spaces.MultiDiscrete([[2], [2]]), ((None,), (ROWS,)), [False, True, False]),
-        (spaces.MultiDiscrete([2, 2]), ROWS, [False, True, False]),  # A ranking's mask.
-        (BITS, np.zeros([1, 2], bool), [False]),
-        (BITS, np.array([[1, 0, 0, 0]]), [True]),
-        (spaces.Tuple([BOX, TWO]), (ROWS,), [False, True, False]),
-        (spaces.Dict(a=TWO, b=TWO), {"b": ROWS}, [False, True, False]),
-        (spaces.OneOf([BOX, TWO]), ROWS, [False, True, False]),
-        (spaces.OneOf([BOX, TWO]), (None, ROWS), [False, False, False]),
-        (spaces.OneOf([BOX, TWO]), (None, ROWS, np.array([[0, 1]] * 3)), [False, True, False]),
-    ],
-)
-def test_the_rows_that_allow_nothing_are_found(space, mask, expected):
-    assert mask_layout(describe_space(space)).allows_nothing(mask).tolist() == expected
-
-
 def read_where_no_mask_is_required(space, widths, mask):
     """As the trainer reads a mask, for inputs described as in the first releases' exports."""
     inputs = {
@@ -109,7 +88,7 @@ def read_where_no_mask_is_required(space, widths, mask):
         for part, width in widths.items()
     }
     reader = MaskReader({"action_space": describe_space(space), "inputs": inputs})
-    return [array[0].tolist() for array in reader.read(mask, {}, np.zeros((1, 4))).values()]
+    return [array[0].tolist() for array in reader.read(mask, {}, {"x": np.zeros((1, 4))}).values()]
 
 
 @pytest.mark.parametrize(

@@ -62,11 +62,6 @@ def test_sensors_endings_and_rewards_are_passed_on():
             decisions([0, 1], [[[0], [0]]], mask=[UNAVAILABLE]),
             r"must join to \(2, 6\)",
         ),
-        (
-            behavior_spec(continuous=1, branches=(4, 1)),
-            decisions([7, 3], [[[0], [0]]], mask=[UNAVAILABLE]),
-            "allows agent 7 no action",
-        ),
     ],
 )
 def test_a_behaviour_that_breaks_its_spec_is_named(spec, step, message):

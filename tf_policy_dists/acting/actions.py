@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tf_policy_dists.acting.runtime import Arrays
-from tf_policy_dists.specs.action_spaces import ArraySpace, Space
+from tf_policy_dists.specs.action_spaces import ArraySpace, Space, unit_axes_of
 
 # Takes the outputs, their leading shape, and the index of the row to decode: () for all rows.
 Decoder = Callable[[Arrays, tuple[int, ...], tuple[int, ...]], Any]
@@ -21,8 +21,15 @@ def action_decoder(space: Space, names: Any) -> Decoder:
         parts = list(map(action_decoder, space["spaces"], names))
         return lambda *arguments: tuple(decode(*arguments) for decode in parts)
     if space["type"] == "OneOf":
-        return _one_of_decoder(names[0], list(map(action_decoder, space["spaces"], names[1])))
-    return _array_decoder(space, names)
+        decode = _one_of_decoder(names[0], list(map(action_decoder, space["spaces"], names[1])))
+    else:
+        decode = _array_decoder(space, names)
+    if not (unit_axes := unit_axes_of(space)):
+        return decode
+    first = output_names(names)[0]
+    return lambda outputs, leading, row: decode(
+        outputs, leading + outputs[first].shape[len(leading) :][:unit_axes], row
+    )
 
 
 def output_names(names: Any) -> list[str]:

@@ -186,7 +186,7 @@ class Policy:
         if action_mask is None:
             action_mask = named.get("action_mask")
         if self._masks.slots or action_mask is not None:
-            inputs |= self._masks.read(action_mask, named, first)
+            inputs |= self._masks.read(action_mask, named, inputs)
         for slot in self._next_state:
             inputs[slot.name] = self._read_state(slot, named, len(first))
         return inputs, is_batch

@@ -8,7 +8,8 @@ import numpy as np
 
 from tf_policy_dists.acting.actions import output_names
 from tf_policy_dists.acting.runtime import Arrays
-from tf_policy_dists.specs.action_spaces import ArraySpace, Space
+from tf_policy_dists.masks.parser import shape_of
+from tf_policy_dists.specs.action_spaces import ArraySpace, Space, unit_axes_of
 from tf_policy_dists.specs.description import Description
 from tf_policy_dists.specs.input_slot import InputSlot, flagged_rows
 from tf_policy_dists.specs.names import tensor_name
@@ -28,12 +29,14 @@ class LoggedActions:
         parts: Each part's values, [*leading, *shape of the part].
         is_given: Bool `leading`, for each part: false where a OneOf chose another alternative.
         is_outside: Bool `leading`: true where an integer is outside the space.
+        units: For each part that has unit axes, their sizes. They follow `leading`.
     """
 
     leading: tuple[int, ...]
     is_outside: np.ndarray
     parts: Arrays = dataclasses.field(default_factory=dict)
     is_given: Arrays = dataclasses.field(default_factory=dict)
+    units: dict[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
 
 
 # Stores an action in the `LoggedActions`, at the index of its row: () for all rows.
@@ -56,6 +59,8 @@ class ActionScorer:
             name: _given_action_name(name, prefixes) for name in output_names(description["action"])
         }
         self._step_axes = description["outputs"][description["valid"][0]]["shape"][1:]
+        # If so, only the heads judge an action: they know which of its entries to ignore.
+        self._heads_decide = description.get("heads_score_as_given", False)
         self.outputs = [*self._totals, *self._input_for]
 
     def leading_shape(self, observations: Arrays, slots: list[InputSlot]) -> tuple[int, ...]:
@@ -76,9 +81,11 @@ class ActionScorer:
         """Returns the `given_action` inputs. An alternative that no row chose is all zeros."""
         inputs = {}
         for output, name in self._input_for.items():
-            spec = self._specs[name]
-            shape = (*logged.leading, *spec["shape"][len(logged.leading) :])
+            spec, leading = self._specs[name], logged.leading + logged.units.get(output, ())
+            shape = (*leading, *spec["shape"][len(leading) :])
             part = logged.parts[output] if output in logged.parts else np.zeros(shape)
+            if spec["dtype"] == "int32":  # Saturated, so that it can't wrap into the space.
+                part = part.clip(np.iinfo(np.int32).min, np.iinfo(np.int32).max)
             # A value that overflows becomes infinite, which is outside the space as well.
             with np.errstate(over="ignore"):
                 inputs[name] = part.reshape(shape).astype(spec["dtype"])
@@ -87,9 +94,14 @@ class ActionScorer:
     def log_probs(self, logged: LoggedActions, inputs: Arrays, reply: Arrays) -> np.ndarray:
         """Returns the log-prob of each whole action, in the shape `logged.leading`."""
         total = sum(reply[name].reshape(logged.leading) for name in self._totals)
-        total = np.where(logged.is_outside, IMPOSSIBLE, np.maximum(total, IMPOSSIBLE))
+        total = np.maximum(total, IMPOSSIBLE)
+        if logged.units and (rows := flagged_rows(np.isnan(total))):
+            raise ValueError(f"`action` holds NaN for a unit that is present, in the rows {rows}.")
+        if self._heads_decide:
+            return total
+        total = np.where(logged.is_outside, IMPOSSIBLE, total)
         for output, is_given in logged.is_given.items():
-            given, rows = inputs[self._input_for[output]], is_given & (total > IMPOSSIBLE)
+            given, rows = inputs[self._input_for[output]], (is_given.T & (total > IMPOSSIBLE).T).T
             _check_echo(output, given[rows], reply[output].reshape(given.shape)[rows])
         return total
 
@@ -114,6 +126,8 @@ def _check_echo(output: str, given: np.ndarray, returned: np.ndarray) -> None:
 
 def _encoder(space: Space, names: Any, place: str) -> _Encoder:
     """Returns the encoder for the part of the action space that errors call `place`."""
+    if unit_axes_of(space):
+        return _unit_encoder(space, names, place)
     if space["type"] == "OneOf":
         return _one_of_encoder(space, names, place)
     if "spaces" not in space:
@@ -124,6 +138,26 @@ def _encoder(space: Space, names: Any, place: str) -> _Encoder:
     def encode(action: Any, logged: LoggedActions, row: tuple[int, ...]) -> None:
         for encode_part, part in zip(parts, nesting.unpack(action, place), strict=True):
             encode_part(part, logged, row)
+
+    return encode
+
+
+def _unit_encoder(space: Space, names: Any, place: str) -> _Encoder:
+    """Reads the unit axes as further leading axes, whose sizes the action decides."""
+    count, encode_unit = unit_axes_of(space), _encoder({**space, "unit_axes": 0}, names, place)
+
+    def encode(action: Any, logged: LoggedActions, row: tuple[int, ...]) -> None:
+        units = shape_of(action)[len(logged.leading) - len(row) :][:count]
+        if len(units) < count:
+            raise ValueError(
+                f"`{place}` must have an action for each unit, on {count} axes after any batch "
+                f"axis. Received shape {shape_of(action)}."
+            )
+        logged.units |= dict.fromkeys(output_names(names), units)
+        leading = logged.leading + units
+        by_unit = dataclasses.replace(logged, leading=leading, is_outside=np.zeros(leading, bool))
+        encode_unit(action, by_unit, row)
+        logged.is_outside |= by_unit.is_outside.any(axis=tuple(range(-count, 0)))
 
     return encode
 
@@ -177,7 +211,8 @@ def _array_encoder(space: Space, name: str, place: str) -> _Encoder:
             logged.is_given[name] = np.zeros(logged.leading, bool)
         logged.parts[name][row] = array.reshape(rows + members.shape)
         logged.is_given[name][row] = True
-        if members.is_continuous and np.isnan(array).any():
+        # An absent unit's action may be NaN.
+        if members.is_continuous and name not in logged.units and np.isnan(array).any():
             nan_rows = flagged_rows(np.isnan(logged.parts[name]))
             raise ValueError(f"`{place}` holds NaN in the rows {nan_rows}.")
         if could_wrap:

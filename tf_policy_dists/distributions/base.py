@@ -24,6 +24,7 @@ from tf_policy_dists.distributions.draw import (
     scored_draw,
 )
 from tf_policy_dists.distributions.math.numerics import is_finite
+from tf_policy_dists.distributions.math.rows import select_rows
 from tf_policy_dists.distributions.no_autograph import without_autograph
 from tf_policy_dists.distributions.random.noise import Noise, Seed, as_noise
 from tf_policy_dists.masks.tensors import flat_mask
@@ -144,12 +145,7 @@ class Distribution(abc.ABC):
 
     def draw_or_greedy(self, noise: Noise, greedy_rows: tf.Tensor) -> Draw:
         """The greedy action in the rows where the bool `greedy_rows` is true, else a draw."""
-
-        def by_row(greedy: tf.Tensor, drawn: tf.Tensor) -> tf.Tensor:
-            new_axes = (tf.newaxis,) * (drawn.shape.rank - greedy_rows.shape.rank)
-            return tf.where(greedy_rows[(..., *new_axes)], greedy, drawn)
-
-        return tf.nest.map_structure(by_row, greedy_draw(self), self.draw(seed=noise))
+        return select_rows(greedy_rows, greedy_draw(self), self.draw(seed=noise))
 
     def leaves(self) -> list["Distribution"]:
         """The simple distributions inside, in the order of `tf.nest.flatten(raw_sample)`."""
@@ -264,7 +260,7 @@ class Distribution(abc.ABC):
         XLA drops assertions: check `valid` there.
         """
         valid = checked_valid_terms(self)
-        width = tf.shape(valid, tf.int64)[-1]
+        width = tf.maximum(tf.shape(valid, tf.int64)[-1], 1)
         # The extra entry gives an empty batch something to take the argmin of.
         first = tf.argmin(tf.pad(tf.cast(tf.reshape(valid, [-1]), tf.int32), [[0, 1]]))
         message = tf.strings.format(

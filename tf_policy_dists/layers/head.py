@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import contextvars
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -23,6 +24,9 @@ from tf_policy_dists.layers.variables import AssignsToVariables, Setting
 register_head = keras.saving.register_keras_serializable(package="tf_policy_dists")
 
 _params_are_current = contextvars.ContextVar("params_are_current", default=False)
+_deferred_checks: contextvars.ContextVar[list[Any] | None] = contextvars.ContextVar(
+    "deferred_checks", default=None
+)
 
 
 @contextlib.contextmanager
@@ -38,6 +42,17 @@ def current_params() -> Iterator[None]:
 def params_are_current() -> bool:
     """Whether the caller is inside `current_params`."""
     return _params_are_current.get()
+
+
+@contextlib.contextmanager
+def deferred_validation() -> Iterator[list[Any]]:
+    """Lists the distributions of heads with `validate_args`, which then don't check them."""
+    unchecked: list[Any] = []
+    token = _deferred_checks.set(unchecked)
+    try:
+        yield unchecked
+    finally:
+        _deferred_checks.reset(token)
 
 
 class PolicyHead(AssignsToVariables, KeepsTrainingRecord, abc.ABC):
@@ -213,8 +228,14 @@ class PolicyHead(AssignsToVariables, KeepsTrainingRecord, abc.ABC):
         distribution = self.make_distribution(params, action_mask)
         _check_made(distribution, self)
         if self.validate_args:
-            distribution.assert_valid()
+            self._validate(distribution)
         return distribution
+
+    def _validate(self, distribution: Distribution) -> None:
+        if (unchecked := _deferred_checks.get()) is None:
+            distribution.assert_valid()
+        else:
+            unchecked.append(distribution)
 
     def _check_mask_rows(self, mask: Any, params: tf.Tensor) -> None:
         """Refuses a flat mask that a family which doesn't call `as_mask` would read along time."""
@@ -233,6 +254,14 @@ class PolicyHead(AssignsToVariables, KeepsTrainingRecord, abc.ABC):
         params = self.compute_params(features)
         with current_params():
             distribution = self.distribution(params, action_mask)
+        call = HeadCall(
+            self, distribution, action_mask, given_action, seed, deterministic, features
+        )
+        return self._answer(call, params)
+
+    def _answer(self, call: HeadCall, params: tf.Tensor) -> HeadOutput:
+        """Draws, picks or scores the action, as `call` asks once `PolicyModel` has steered it."""
+        distribution = call.distribution
 
         def run(call: HeadCall) -> HeadOutput:
             draws_action = call.given_action is None and call.deterministic is not True
@@ -240,9 +269,6 @@ class PolicyHead(AssignsToVariables, KeepsTrainingRecord, abc.ABC):
             noise = counted if call.seed is None else as_noise(call.seed)
             return head_output(distribution, params, noise, call.given_action, call.deterministic)
 
-        call = HeadCall(
-            self, distribution, action_mask, given_action, seed, deterministic, features
-        )
         output = run_intercepted(call, run)
         self._output_count = len(keras.tree.flatten(output))
         return output
@@ -255,10 +281,11 @@ class PolicyHead(AssignsToVariables, KeepsTrainingRecord, abc.ABC):
         return None if previous_mask is None else [previous_mask] * self._output_count
 
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
-        if len(args) < 4 and kwargs.get("seed") is None:  # `seed` is the fourth argument of `call`.
-            kwargs["seed"] = 0  # Only shapes and dtypes are wanted, so the random state stays out.
+        bound = inspect.signature(self.call).bind(*args, **kwargs)
+        if bound.arguments.get("seed") is None:
+            bound.arguments["seed"] = 0  # Only shapes are wanted, so the random state stays out.
         # Traces `call`. The `Layer` version would give every output the same dtype.
-        return keras.Operation.compute_output_spec(self, *args, **kwargs)
+        return keras.Operation.compute_output_spec(self, *bound.args, **bound.kwargs)
 
     def compute_output_shape(self, features_shape: Any) -> Any:
         output = self(keras.KerasTensor(features_shape, self.compute_dtype))

@@ -28,6 +28,7 @@ class HeadOutput(TypedDict):
         branch_log_probs: [..., K], of the chosen action in each branch. Discrete heads only.
         part_log_probs: [...] for each part. Composite heads only.
         part_entropies: Likewise.
+        unit_log_probs: [..., U], of each unit's action. `PerUnitHead` only.
     """
 
     sample: Any
@@ -42,6 +43,7 @@ class HeadOutput(TypedDict):
     branch_log_probs: NotRequired[Any]
     part_log_probs: NotRequired[Any]
     part_entropies: NotRequired[Any]
+    unit_log_probs: NotRequired[Any]
 
 
 def head_output(
@@ -53,19 +55,21 @@ def head_output(
 ) -> HeadOutput:
     """Draws, picks or scores an action, and gathers its tensors."""
     deterministic = python_number(deterministic)
+    # The unit axes in the `params` of a `PerUnitHead` aren't rows.
+    rows = min(params, distribution.params, key=lambda each: each.shape.rank)
     if given_action is not None:
         draw = scored_draw(distribution, given_action)
     elif not isinstance(deterministic, bool):
-        draw = distribution.draw_or_greedy(noise, _greedy_rows(deterministic, params))
+        draw = distribution.draw_or_greedy(noise, _greedy_rows(deterministic, rows))
     elif deterministic:
         draw = greedy_draw(distribution)
     else:
         draw = distribution.draw(seed=noise)
 
-    if draw.log_prob_terms.shape.rank > params.shape.rank:
+    if draw.log_prob_terms.shape.rank > rows.shape.rank:
         raise ValueError(
             f"`action_mask` and `given_action` must have no more leading axes than the features, "
-            f"{params.shape[:-1]}. They would score {draw.log_prob_terms.shape[:-1]} rows. "
+            f"{rows.shape[:-1]}. They would score {draw.log_prob_terms.shape[:-1]} rows. "
             "Remove the extra axis."
         )
 

@@ -1,5 +1,6 @@
 """Matches an action mask, flat or nested as Gymnasium gives it, to a model's mask inputs."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -17,6 +18,8 @@ from tf_policy_dists.masks.layouts import (
 from tf_policy_dists.specs.description import Description
 from tf_policy_dists.specs.input_slot import InputSlot
 from tf_policy_dists.specs.names import parent_paths, tensor_name
+
+Arrays = dict[str, np.ndarray]
 
 
 class MaskReader:
@@ -41,6 +44,11 @@ class MaskReader:
         # Only a model of sequences has axes after the batch's in `valid`.
         valid = [description["outputs"][name] for name in description.get("valid", ())]
         self._has_steps = any(len(entry["shape"]) > 1 for entry in valid)
+        self._observation_shapes = {
+            name: entry["shape"]
+            for name, entry in description["inputs"].items()
+            if entry["role"] == "observation"
+        }
         parts = {entries[name]["part"]: slot for name, slot in self.slots.items()}
         # A mask input is found under the part of the action that its head acts in, and also under
         # the path in its own name, as in "action_mask/move".
@@ -53,14 +61,15 @@ class MaskReader:
         self._parents = parent_paths(self._slot_at)
         self._known_paths = {*self._slot_at, *self._parents}
 
-    def read(self, action_mask: Any, named: dict[str, Any], like: np.ndarray) -> dict[str, Any]:
-        """Returns every mask input, with the batch and time axes of the observation `like`.
+    def read(self, action_mask: Any, named: dict[str, Any], observations: Arrays) -> Arrays:
+        """Returns every mask input, with a row for each row of the `observations`, by input name.
 
         `named` holds the masks that came inside the observation, by input name.
         """
+        rows = len(next(iter(observations.values())))
         if isinstance(action_mask, np.ndarray) and len(self.slots) == 1:
             slot = self._slot_at[self._only_part]
-            return {slot.name: slot.read_mask(action_mask, like, self._has_steps)}
+            return {slot.name: slot.read_mask(action_mask, rows, self._has_steps)}
         values = {name: mask for name, mask in named.items() if mask is not None}
         if action_mask is not None:
             # With one mask input, a mask that isn't nested like the space can only be for that.
@@ -71,9 +80,31 @@ class MaskReader:
         if self._is_required and (forgotten := [x for x in self.slots if x not in values]):
             raise parser.forgotten_mask(forgotten)
         return {
-            name: slot.read_mask(values.get(name), like, self._has_steps)
+            name: np.full((rows, *self._sizes_of(slot, observations)), slot.allow_all, slot.dtype)
+            if values.get(name) is None
+            else slot.read_mask(values[name], rows, self._has_steps)
             for name, slot in self.slots.items()
         }
+
+    def _sizes_of(self, slot: "MaskSlot", observations: Arrays) -> list[int]:
+        """The shape of one row of `slot`. Its open sizes are those that the observations have."""
+        if not (count := slot.shape.count(None)):
+            return list(slot.shape)
+        opened = [
+            tuple(n for n, own in zip(observations[name].shape, shape, strict=True) if own is None)
+            for name, shape in self._observation_shapes.items()
+        ]
+        # The first open size of each observation is that of the batch.
+        found = {sizes[1:] for sizes in opened if len(sizes) == count + 1}
+        if self._has_steps and count == 1 and slot.shape[0] is None:
+            found = {next(iter(observations.values())).shape[1:2]}
+        if len(found) != 1:
+            raise ValueError(
+                f"A mask of None can't stand for the input {slot}, since the observation doesn't "
+                "tell its sizes. Give a mask of all Trues."
+            )
+        sizes = iter(found.pop())
+        return [next(sizes) if size is None else size for size in slot.shape]
 
     def _collect(self, mask: Any, path: str, values: dict[str, Any]) -> None:
         """Puts each part of `mask`, which is for the part of the space at `path`, in `values`."""
@@ -150,27 +181,40 @@ class MaskSlot(InputSlot):
         super().__init__(name, entry)
         self._layout = layout
 
-    def read_mask(self, mask: Any, like: np.ndarray, has_steps: bool) -> np.ndarray:
-        """Returns a row of `mask` for each row of the observation `like`. None allows all.
-
-        `has_steps` says whether each row is a sequence.
-        """
-        if mask is None:
-            sizes = [
-                like.shape[i] if size is None else size for i, size in enumerate(self.shape, 1)
-            ]
-            return np.full((len(like), *sizes), self.allow_all, self.dtype)
+    def read_mask(self, mask: Any, rows: int, has_steps: bool) -> np.ndarray:
+        """Returns this many `rows` of `mask`. `has_steps` says whether each row is a sequence."""
+        if isinstance(self._layout, BranchLayout) and self._layout.unit_axes and not has_steps:
+            mask = self._by_unit(self._layout.join_units(mask), self._unit_width())
         mask = self._arranged(mask)
         if self.dtype.kind == "b" and (mask := np.asarray(mask)).dtype.kind in "iuf":
             mask = parser.allowed(mask)  # A cast would allow negative values.
-        if has_steps and len(like) > 1 and len(self.shape) > self._action_axes:
+        if has_steps and rows > 1 and len(self.shape) > self._action_axes:
             shape = parser.shape_of(mask)
-            if len(shape) == len(self.shape) and shape[0] == len(like):
+            if len(shape) == len(self.shape) and shape[0] == rows:
                 raise ValueError(
-                    f"`action_mask` of shape {shape} could hold a mask for each of the {len(like)} "
+                    f"`action_mask` of shape {shape} could hold a mask for each of the {rows} "
                     f"sequences, or one for each step. Give it both axes: {('batch', *self.shape)}."
                 )
-        return self.read_rows(mask, len(like))
+        return self.read_rows(mask, rows)
+
+    def _unit_width(self) -> int | None:
+        return self.shape[-1]
+
+    def _by_unit(self, mask: Any, width: int | None) -> Any:
+        """Gives the input's unit axes to a mask that is flat, or that lists the cells of a grid."""
+        units = self.shape[: -self._action_axes]
+        if not (isinstance(mask, np.ndarray) and mask.ndim and width) or units.count(None) > 1:
+            return mask
+        if mask.shape[-1] != width:
+            rows, count = mask.shape[:-1], mask.shape[-1] / width
+        elif len(units) > 1 and None not in units and mask.shape[-2:-1] == (math.prod(units),):
+            rows, count = mask.shape[:-2], mask.shape[-2]
+        else:
+            return mask
+        known = math.prod(size or 1 for size in units)
+        shape = [size or int(count // known) for size in units]
+        fits = len(rows) < 2 and math.prod(shape) == count
+        return mask.reshape(*rows, *shape, width) if fits else mask
 
     def _arranged(self, mask: Any) -> Any:
         if isinstance(self._layout, BranchLayout) and self.shape:
@@ -193,6 +237,9 @@ class PerBitSlot(MaskSlot):
         usual = {"int32": "int8", "int64": "int64", "bool": "bool"}.get(self.dtype.name)
         self._head_dtype = entry.get("head_dtype", usual)
         self.allow_all = parser.BIT_FREE if self._head_dtype in ("int8", None) else 1
+
+    def _unit_width(self) -> int:
+        return 2 * math.prod(self._bits)
 
     def _arranged(self, mask: Any) -> Any:
         if self._head_dtype is None and getattr(mask, "dtype", None) != np.int8:

@@ -3,13 +3,13 @@
 import functools
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from tf_policy_dists.masks import parser
-from tf_policy_dists.specs.action_spaces import ArraySpace, Space, subspaces
+from tf_policy_dists.specs.action_spaces import ArraySpace, Space, subspaces, unit_axes_of
 from tf_policy_dists.specs.nesting import Nesting
 
 
@@ -17,7 +17,7 @@ def mask_layout(space: Space) -> "MaskLayout":
     """Returns the layout for a described space. Make it once, and use it at every step."""
     if "spaces" not in space:
         members = ArraySpace(space)
-        return BitLayout(members) if members.is_binary else BranchLayout(members)
+        return (BitLayout if members.is_binary else BranchLayout)(members, unit_axes_of(space))
     return OneOfLayout(space) if space["type"] == "OneOf" else PartsLayout(space)
 
 
@@ -39,22 +39,21 @@ class MaskLayout:
         """
         return mask
 
-    def allows_nothing(self, mask: Any) -> np.ndarray | np.bool_:
-        """Returns bool [B], true where a batch of masks leaves no action; or False for no mask."""
-        raise NotImplementedError
-
 
 class BranchLayout(MaskLayout):
     """A space of arrays, with a branch for each entry. A continuous space has no branches.
 
     A space does not say which head acts in it. So a mask of an unexpected width isn't refused here:
     it may be for a `RankingHead`, or hold the tables of a `DependentCategoricalHead`.
+
+    Attributes:
+        unit_axes: How many axes of units stand before a mask's last. All else is of one unit.
     """
 
-    def __init__(self, members: ArraySpace) -> None:
-        self.shape, self.sizes = members.shape, members.branches
+    def __init__(self, members: ArraySpace, unit_axes: int) -> None:
+        self.shape, self.sizes, self.unit_axes = members.shape, members.branches, unit_axes
         self.width = sum(self.sizes)
-        self.takes_mask = bool(self.sizes)
+        self.takes_mask = bool(self.sizes) or members.is_pointer
 
     @functools.cached_property
     def _starts(self) -> np.ndarray:
@@ -68,9 +67,13 @@ class BranchLayout(MaskLayout):
 
     def flatten(self, mask: Any, width: int | None) -> Any:
         """Returns `mask` as one flat array of `width`. A mask that doesn't fit stays as it is."""
+        if width == self.width:
+            mask = parser.merge_grid(mask, self.shape, self.width)
         if not self.shape or not isinstance(mask, list | tuple):
             return mask
         mask = parser.unnest_branches(mask, self.shape, self.width)
+        if not self.sizes:  # Gymnasium puts the mask of a pointer's one branch in a tuple.
+            return mask[0] if isinstance(mask, tuple) and len(mask) == 1 else mask
         if width == self.width:
             return parser.flatten_branches(mask, self.sizes)
         if (tables := self._listed(mask)) and not any(table is None for table in tables):
@@ -81,10 +84,25 @@ class BranchLayout(MaskLayout):
                 return parser.flatten_tables(tables, shapes)
         return mask
 
+    def join_units(self, mask: Any) -> Any:
+        """Joins Gymnasium's tuples, with an array for each branch of each unit, into a flat mask.
+
+        A mask in any other layout is returned as it is.
+        """
+        if not (isinstance(mask, tuple) and self.sizes):
+            return mask
+        arrays = list(_tuple_entries(mask))
+        sizes = self.sizes * (len(arrays) // len(self.sizes))
+        fits = len(arrays) == len(sizes) > len(self.sizes) and all(
+            x is None or parser.shape_of(x)[-1:] == (n,) for x, n in zip(arrays, sizes, strict=True)
+        )
+        return parser.flatten_branches(arrays, sizes) if fits else mask
+
     def split(self, mask: Any) -> list[Any]:
         """Returns a mask or None for each branch, in row-major order."""
         if listed := self._listed(mask):
             return listed
+        mask = parser.merge_grid(mask, self.shape, self.width)
         return np.split(parser.flatten_branches(mask, self.sizes), self._starts[1:], axis=-1)
 
     def split_rows(self, mask: Any) -> list[Any]:
@@ -96,16 +114,6 @@ class BranchLayout(MaskLayout):
             if all(row is None or parser.shape_of(row)[-1:] == (width,) for row, width in rows):
                 return list(mask)
         return np.split(self.flatten(mask, self.width), self._starts[step::step], axis=-1)
-
-    def allows_nothing(self, mask: Any) -> np.ndarray | np.bool_:
-        if mask is None:
-            return np.False_
-        if not isinstance(mask, np.ndarray) and (listed := self._listed(mask)):
-            return _any_of(_is_empty(part) for part in listed if part is not None)
-        mask = np.asarray(mask)
-        if len(self.sizes) < 2 or mask.shape[1:] != (self.width,):
-            return _is_empty(mask)
-        return ~np.logical_or.reduceat(parser.allowed(mask), self._starts, axis=1).all(axis=1)
 
 
 class BitLayout(BranchLayout):
@@ -121,9 +129,6 @@ class BitLayout(BranchLayout):
 
     def split(self, mask: Any) -> list[Any]:
         return super().split(self.with_bit_pairs(mask))
-
-    def allows_nothing(self, mask: Any) -> np.ndarray | np.bool_:
-        return super().allows_nothing(self.with_bit_pairs(mask))
 
 
 class PartsLayout(MaskLayout):
@@ -157,11 +162,6 @@ class PartsLayout(MaskLayout):
         parts = {key: layout.with_bit_pairs(part) for key, layout, part in self._with_layouts(mask)}
         return parts if isinstance(mask, Mapping) else tuple(parts.values())
 
-    def allows_nothing(self, mask: Any) -> np.ndarray | np.bool_:
-        if not parser.has_parts(mask):
-            return np.False_ if mask is None else _is_empty(mask)
-        return _any_of(layout.allows_nothing(part) for _, layout, part in self._with_layouts(mask))
-
 
 class OneOfLayout(PartsLayout):
     """A OneOf. Its `parts` are the alternatives, and last the choice among them."""
@@ -173,19 +173,10 @@ class OneOfLayout(PartsLayout):
     def split(self, mask: Any) -> list[Any]:
         return parser.split_one_of(mask, len(self.parts) - 1)
 
-    def allows_nothing(self, mask: Any) -> np.ndarray | np.bool_:
-        is_keyed = isinstance(mask, Mapping)
-        *alternatives, choice = map(mask.get, self.parts) if is_keyed else self.split(mask)
-        usable = np.True_ if choice is None else parser.allowed(choice)
-        empty = [self.parts[index].allows_nothing(part) for index, part in enumerate(alternatives)]
-        return ~(usable & ~np.stack(np.broadcast_arrays(*empty), -1)).any(axis=-1)
 
-
-def _is_empty(mask: Any) -> np.ndarray | np.bool_:
-    """Bool [B]: whether each row of `mask` [B, ...] forbids everything."""
-    allowed = parser.allowed(mask)
-    return ~allowed.any(axis=tuple(range(1, allowed.ndim)))
-
-
-def _any_of(flags: Any) -> np.ndarray | np.bool_:
-    return functools.reduce(np.logical_or, flags, np.False_)
+def _tuple_entries(mask: Any) -> Iterator[Any]:
+    if isinstance(mask, tuple) and parser.has_parts(mask):
+        for part in mask:
+            yield from _tuple_entries(part)
+    else:
+        yield mask

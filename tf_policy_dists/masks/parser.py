@@ -190,6 +190,19 @@ def unnest_branches(mask: Any, grid: Shape, width: int) -> Any:
     return branches if branches and is_per_branch(branches, len(branches), width) else mask
 
 
+def merge_grid(mask: Any, grid: Shape, width: int, ops: ArrayOps = NUMPY) -> Any:
+    """Flattens an array with a mask for each cell of a MultiDiscrete, such as [H, W, N].
+
+    The cells are all axes of `grid` but the last. A mask in any other layout is returned as it is.
+    """
+    cells = grid[:-1]
+    count = math.prod(cells)
+    if count < 2 or width % count or isinstance(mask, list | tuple):
+        return mask
+    is_by_cell = _ends_with(mask, (*cells, width // count))
+    return ops.merge_last_axes(ops.as_array(mask), len(grid)) if is_by_cell else mask
+
+
 def _grid_entries(mask: Any, grid: Shape) -> list[Any] | None:
     if mask is None:
         return [None] * math.prod(grid)

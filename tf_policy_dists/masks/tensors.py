@@ -9,7 +9,7 @@ import tensorflow as tf
 from tf_policy_dists.arguments import (
     TensorLike,
     check_rows_broadcast,
-    leading_shape,
+    merge_last_axes,
     rows_of,
 )
 from tf_policy_dists.masks import parser
@@ -54,10 +54,7 @@ class _TensorOps(parser.ArrayOps):
         return tf.reduce_any(flags, -1, keepdims=True)
 
     def merge_last_axes(self, array: tf.Tensor, count: int) -> tf.Tensor:
-        if count == 1:
-            return array
-        rank = array.shape.rank - count
-        return tf.reshape(array, [*leading_shape(array)[:rank], array.shape[rank:].num_elements()])
+        return merge_last_axes(array, count)
 
     def stack(self, arrays: Sequence[tf.Tensor]) -> tf.Tensor:
         return tf.stack(arrays, -1)

@@ -15,15 +15,19 @@ from tf_policy_dists.specs.action_spaces import ArraySpace
 
 
 class LegalMoves:
-    """The moves of one action space. A mask may have any layout that `train` takes, or be None."""
+    """The moves of one action space. A mask may have any layout that `train` takes, or be None.
 
-    def __init__(self, space: Space) -> None:
+    Among several branches, one whose mask allows nothing is out of play: any action will do for it.
+    """
+
+    def __init__(self, space: Space, is_whole_action: bool = True) -> None:
+        self._is_whole_action = is_whole_action
         self._space, described = copy.deepcopy(space), describe_space(space)
         self._layout: Any = mask_layout(described)
         self._parts: dict[Any, LegalMoves] = {}
         self._members: Any = None if "spaces" in described else ArraySpace(described)
         if isinstance(space, spaces.Dict | spaces.Tuple):
-            self._parts = {key: LegalMoves(space[key]) for key in self._layout.parts}
+            self._parts = {key: LegalMoves(space[key], False) for key in self._layout.parts}
 
     def allows(self, action: Any, mask: Any) -> bool:
         """Continuous parts aren't checked, since many games clip them."""
@@ -34,7 +38,8 @@ class LegalMoves:
         if np.size(action) != len(branches) or np.asarray(action).dtype.kind not in "biuf":
             return False
         indices = np.ravel(action) - self._members.low
-        return all(index in legal for index, legal in zip(indices, branches, strict=True))
+        pairs = zip(indices, branches, strict=True)
+        return all(index in legal or not len(legal) for index, legal in pairs)
 
     def sample(self, mask: Any, random: np.random.Generator) -> Any:
         """Every legal action is equally likely. A continuous part is the space's own sample."""
@@ -44,7 +49,8 @@ class LegalMoves:
         if not (branches := self._branches(mask)):
             self._space.seed(int(random.integers(2**31)))
             return self._space.sample()
-        action = self._members.low + [legal[random.integers(len(legal))] for legal in branches]
+        indices = [legal[random.integers(len(legal))] if len(legal) else 0 for legal in branches]
+        action = self._members.low + indices
         return action.astype(self._members.dtype).reshape(self._members.shape)[()]
 
     def _split(self, mask: Any) -> list[tuple[Any, LegalMoves, Any]]:
@@ -61,9 +67,9 @@ class LegalMoves:
             range(size) if own is None else np.flatnonzero(allowed(own))
             for size, own in zip(sizes, masks, strict=True)
         ]
-        if not all(map(len, branches)):
+        if self._is_whole_action and list(map(len, branches)) == [0]:
             raise ValueError(
                 "The action mask allows no action, though the game goes on. Allow at least one "
-                "action in every branch, such as one that passes, or end the game."
+                "action, such as one that passes, or end the game."
             )
         return branches

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists.distributions.base import Distribution
+from tf_policy_dists.distributions.math.numerics import is_finite
 from tf_policy_dists.distributions.random.noise import Seed
 from tf_policy_dists.distributions.structured.composite import Composite
 from tf_policy_dists.layers.interception import HeadCall
@@ -49,6 +50,8 @@ class Contract:
         input_specs: The inputs by flat name, in the model's own dtypes.
         bounds: The lowest and highest values of each input that stands for a space of indices.
         finite_inputs: The names of the inputs in which the model can't take an infinity.
+        limit_inputs: The names of the inputs from which a head's mask, or the units that are
+            present, are computed.
         control_inputs: The names of the inputs that only feed a head's `given_action`, `seed` or
             `deterministic`. `run` overrides those arguments, so `input_specs` leaves these out.
         output_specs: The outputs by flat name, with those of the heads that the model drops.
@@ -182,6 +185,7 @@ class Contract:
             "action_space": self.action_space,
             "action": self.heads.join(head.names("sample") for head in self.heads),
             "valid": [tensor_name((head.prefix, "valid")) for head in self.heads],
+            "heads_score_as_given": not any(head.is_action_changed for head in self.heads),
         }
 
     def _argument(self, inputs: Tensors) -> Any:
@@ -212,6 +216,7 @@ class Contract:
             self.heads = ModelHeads(steered.head_calls, steered.head_outputs, named)
             self.output_specs = {name: _spec_of(name, x) for name, x in named.tensors.items()}
             self.finite_inputs = graphs.inputs_that_must_be_finite(inputs)
+            self.limit_inputs = _limit_inputs(steered.head_calls, inputs)
             self.control_inputs = _control_inputs(steered.head_calls, inputs, named.tensors)
             self.input_specs = {
                 name: spec
@@ -272,6 +277,13 @@ class ModelRun:
         """The distribution of the whole action, with the model's masks applied."""
         parts = self._contract.heads.join(call.distribution for call in self.head_calls)
         return parts if isinstance(parts, Distribution) else Composite(parts)
+
+    @property
+    def has_no_action(self) -> tf.Tensor:
+        """Bool for each row: whether a mask leaves a head no action."""
+        # Such a row is invalid with a finite log-prob. NaN parameters give NaN.
+        rows = (~x["valid"] & is_finite(x["total_log_probs"][..., 0]) for x in self.head_outputs)
+        return functools.reduce(tf.logical_or, rows)
 
     @property
     def next_states(self) -> Tensors:
@@ -335,6 +347,11 @@ def _control_inputs(calls: list[HeadCall], inputs: Tensors, outputs: Tensors) ->
     reserved = {name for name in inputs if name.split("/")[0] in CONTROL_NAMES}
     computed = filter(tf.is_symbolic_tensor, outputs.values())
     return (reserved | passed_to_heads) - graphs.inputs_reached(computed, inputs)
+
+
+def _limit_inputs(calls: list[HeadCall], inputs: Tensors) -> set[str]:
+    limits = [(call.action_mask, getattr(call.distribution, "present", None)) for call in calls]
+    return graphs.inputs_reached(filter(tf.is_symbolic_tensor, keras.tree.flatten(limits)), inputs)
 
 
 def _dtype_at_head(name: str, inputs: Tensors, calls: list[HeadCall]) -> str:

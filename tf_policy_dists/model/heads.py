@@ -62,9 +62,9 @@ class ModelHead:
             if not hasattr(part, "shape"):
                 return part
             member, given = spec.shape[self.row_rank :], tuple(part.shape)[row_rank:]
-            if member == [1] and len(part.shape) == row_rank:
+            if member[-1:] == [1] and len(part.shape) == row_rank + member.rank - 1:
                 return part[..., None]
-            return part[..., 0] if member == [] and given == (1,) else part
+            return part[..., 0] if given[member.rank :] == (1,) else part
 
         return shaped(self.sample, action)
 

@@ -14,7 +14,7 @@ from tf_policy_dists.model.contract import CONTROL_NAMES, Contract, describe_spe
 from tf_policy_dists.model.export_adjustments import for_export
 from tf_policy_dists.model.graphs import Specs, Tensors
 from tf_policy_dists.model.heads import ModelHead
-from tf_policy_dists.specs.action_spaces import ArraySpace
+from tf_policy_dists.specs.action_spaces import ArraySpace, unit_axes_of
 from tf_policy_dists.specs.description import Description
 from tf_policy_dists.specs.names import leaves, names_like, tensor_name
 
@@ -132,7 +132,7 @@ def _check_description(head: ModelHead) -> None:
     if "spaces" in head.action_space:
         return
     described = ArraySpace(head.action_space).shape
-    actual = head.sample.shape[head.row_rank :]
+    actual = head.sample.shape[head.row_rank + unit_axes_of(head.action_space) :]
     if actual.num_elements() not in (None, math.prod(described)):
         raise ValueError(
             f"`describe_actions` of {head.label} gives actions of shape {described}, but each row "

@@ -12,7 +12,7 @@ import numpy as np
 from tf_policy_dists.masks.inputs import MaskReader
 from tf_policy_dists.serving.runtime.loading import find_export, load_policy
 from tf_policy_dists.serving.runtime.saved_model import read_description
-from tf_policy_dists.specs.action_spaces import ArraySpace, Space, subspaces
+from tf_policy_dists.specs.action_spaces import ArraySpace, Space, subspaces, unit_axes_of
 from tf_policy_dists.specs.description import Description
 from tf_policy_dists.storage import PathLike
 
@@ -86,7 +86,8 @@ def _observation_space(entry: Mapping[str, Any]) -> str:
 
 def _action_space(space: Space, place: str) -> Iterator[tuple[str, str]]:
     parts = subspaces(space)
-    yield place, space["type"] if parts else _array_space(space)
+    units = f" for each unit, on {axes} more axes" if (axes := unit_axes_of(space)) else ""
+    yield place, (space["type"] if parts else _array_space(space)) + units
     for key, part in parts.items():
         yield from _action_space(part, f"{place}[{key!r}]")
 
@@ -94,11 +95,12 @@ def _action_space(space: Space, place: str) -> Iterator[tuple[str, str]]:
 def _array_space(space: Space) -> str:
     if space["type"] == "MultiBinary":
         return f"MultiBinary({space['n']})"
+    if (members := ArraySpace(space)).is_pointer:
+        return f"{members.size} of the candidates, by index"
     if space["type"] != "Box":
         return _discrete(
             np.array(space.get("nvec", space.get("n"))), np.array(space.get("start", 0))
         )
-    members = ArraySpace(space)
     low, high = (
         _numbers(bound[0] if (bound == bound[0]).all() else bound)
         for bound in (members.low, members.high)

@@ -14,7 +14,7 @@ from tf_policy_dists.layers.structured.parameterized import ParameterizedHead
 from tf_policy_dists.layers.structured.reshaped import ReshapedHead
 from tf_policy_dists.spaces import families
 from tf_policy_dists.spaces.description import describe_space, is_container, parts_of
-from tf_policy_dists.specs.action_spaces import ArraySpace
+from tf_policy_dists.specs.action_spaces import ArraySpace, unit_axes_of
 from tf_policy_dists.specs.nesting import Nesting
 
 if TYPE_CHECKING:
@@ -192,12 +192,31 @@ def _fit_to_space(head: PolicyHead, space: Any, place: str, options: dict[str, A
     # The description of a `BernoulliHead` matches, but its bits are int64 and need a cast to int8.
     if of_head == wanted and not isinstance(head, BernoulliHead):
         return head
-    if is_container(space) or "spaces" in of_head or not _maps_into(of_head, wanted):
+    if of_head == _as_units_of(wanted, of_head):
+        return head
+    if (
+        is_container(space)
+        or {"spaces", "unit_axes"} & of_head.keys()
+        or not _maps_into(of_head, wanted)
+    ):
         raise ValueError(
             f"The head given for `{place}` must act in that space, flattened and counted from 0: "
             f"{space}. Received {type(head).__name__}, whose actions are {of_head}."
         )
     return ReshapedHead(head, wanted, **_layer_options(options))
+
+
+def _as_units_of(wanted: dict[str, Any], of_head: dict[str, Any]) -> dict[str, Any] | None:
+    """`wanted` as a `PerUnitHead` like `of_head` describes it. None if its units aren't alike."""
+    if not (count := unit_axes_of(of_head)) or "spaces" in wanted:
+        return None
+    unit = {**wanted, "unit_axes": count}
+    for key in wanted.keys() & {"nvec", "start", "low", "high"}:
+        values = np.array(wanted[key], object)
+        if values.ndim <= count or (values != values[(0,) * count]).any():
+            return None
+        unit[key] = values[(0,) * count].tolist()
+    return unit | ({"shape": wanted["shape"][count:]} if "shape" in wanted else {})
 
 
 def _maps_into(of_head: dict[str, Any], wanted: dict[str, Any]) -> bool:
@@ -206,7 +225,7 @@ def _maps_into(of_head: dict[str, Any], wanted: dict[str, Any]) -> bool:
     if flat.shape != (members.size,) or flat.is_continuous != members.is_continuous:
         return False
     if not flat.is_continuous:
-        return flat.branches == members.branches and not flat.low.any()
+        return (flat.is_pointer or flat.branches == members.branches) and not flat.low.any()
     bounds = [flat.low, flat.high, *families.working_bounds(members)]
     with np.errstate(over="ignore"):
         head_low, head_high, low, high = np.array(bounds, np.float32)

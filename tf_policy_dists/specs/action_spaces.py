@@ -10,6 +10,8 @@ import numpy as np
 from tf_policy_dists.specs.nesting import Nesting
 
 # What a head's `describe_actions` returns and an export stores: {"type": "Discrete", "n": 3}.
+# A pointer's "nvec" holds None, since each call decides. An array or OneOf with the key "unit_axes"
+# is the action of one unit, and the whole action has that many further axes in front.
 Space = dict[str, Any]
 
 _DEFAULT_DTYPES = {"Box": "float32", "MultiBinary": "int8"}
@@ -34,12 +36,34 @@ def subspaces(space: Space) -> dict[Any, Space]:
     return {key: space["spaces"][key] for key in Nesting.of(space["spaces"], "space").keys}
 
 
+def per_unit(space: Space, unit_axes: int) -> Space:
+    """The space with a member of `space` for each unit. A Dict or Tuple keeps its nesting."""
+    if space["type"] == "Dict":
+        return {**space, "spaces": {k: per_unit(x, unit_axes) for k, x in space["spaces"].items()}}
+    if space["type"] == "Tuple":
+        return {**space, "spaces": [per_unit(part, unit_axes) for part in space["spaces"]]}
+    return {**space, "unit_axes": unit_axes_of(space) + unit_axes}
+
+
+def unit_axes_of(space: Space) -> int:
+    """How many axes of units come before those that an array or OneOf `space` describes."""
+    return space.get("unit_axes", 0)
+
+
+def has_open_sizes(space: Space) -> bool:
+    """Whether any part of `space` leaves its number of candidates or units to each call."""
+    if parts := subspaces(space):
+        return bool(unit_axes_of(space)) or any(map(has_open_sizes, parts.values()))
+    return bool(unit_axes_of(space)) or ArraySpace(space).is_pointer
+
+
 class ArraySpace:
     """A described Box, Discrete, MultiDiscrete or MultiBinary: a space whose members are arrays.
 
     Attributes:
         shape, dtype: The shape and NumPy dtype of one member.
         size: The number of entries in one member.
+        is_pointer: Whether each entry is an index into a list whose length each call decides.
     """
 
     def __init__(self, space: Space) -> None:
@@ -53,6 +77,7 @@ class ArraySpace:
         else:
             self.shape = np.shape(space.get("nvec", 0))
         self.size = math.prod(self.shape)
+        self.is_pointer = len(self.shape) == 1 and None in space.get("nvec", ())
 
     @functools.cached_property
     def low(self) -> np.ndarray:
@@ -66,14 +91,16 @@ class ArraySpace:
         """The flat upper bounds, inclusive, in the dtype of `low`."""
         if self._space["type"] == "Box":
             return self._box_bound("high", np.inf)
+        if self.is_pointer:
+            return np.full(self.size, np.iinfo(np.int64).max)
         counts: Any = 2 if self.is_binary else self._space.get("nvec", self._space.get("n"))
         return self.low + (np.ravel(counts) - 1)
 
     @functools.cached_property
     def branches(self) -> list[int]:
-        """The number of values that each entry can take. Empty if the values are endless."""
+        """The number of values that each entry can take. Empty if they are endless or unknown."""
         bounds = [self._space.get(side, 0) for side in ("low", "high")]
-        if self.is_continuous or np.isnan(np.array(bounds, np.float64)).any():
+        if self.is_continuous or self.is_pointer or np.isnan(np.array(bounds, np.float64)).any():
             return []
         return [int(span) + 1 for span in (self.high - self.low).astype(np.uint64)]
 
@@ -109,7 +136,8 @@ def check_action_spaces_match(policy_space: Space, env_space: Space) -> None:
     """Raises ValueError unless a policy's actions, reshaped, are the environment's.
 
     Both need the same nesting. Integer parts need the same flat bounds, so MultiDiscrete([3])
-    matches Discrete(3). Continuous parts need the same size, whatever their bounds.
+    matches Discrete(3). Continuous parts need the same size, whatever their bounds. A number
+    of candidates or units that the policy leaves open matches any.
     """
     if difference := _first_difference(policy_space, env_space, "action"):
         raise ValueError(
@@ -125,22 +153,23 @@ def _first_difference(policy: Space, env: Space, place: str) -> str | None:
         if policy["type"] == env["type"] and ours.keys() == theirs.keys():
             found = (_first_difference(ours[k], theirs[k], f"{place}[{k!r}]") for k in ours)
             return next(filter(None, found), None)
-    elif _have_same_values(ArraySpace(policy), ArraySpace(env)):
+    elif _have_same_values(ArraySpace(policy), ArraySpace(env), bool(unit_axes_of(policy))):
         return None
     return f"`{place}` is {_summary(policy)} in the policy, and {_summary(env)} in the environment"
 
 
-def _have_same_values(policy: ArraySpace, env: ArraySpace) -> bool:
-    if (policy.size, policy.is_continuous) != (env.size, env.is_continuous):
+def _have_same_values(policy: ArraySpace, env: ArraySpace, is_per_unit: bool) -> bool:
+    units = env.size // policy.size if is_per_unit else 1
+    if (units * policy.size, policy.is_continuous) != (env.size, env.is_continuous):
         return False
-    if policy.branches != env.branches:
+    if not policy.is_pointer and units * policy.branches != env.branches:
         return False
-    return not policy.branches or np.array_equal(policy.low, env.low)
+    return not env.branches or np.array_equal(np.tile(policy.low, units), env.low)
 
 
 def _summary(space: Space) -> str:
     if parts := subspaces(space):
         return f"a {space['type']} with the parts {list(parts)}"
     is_continuous = ArraySpace(space).is_continuous
-    shown = ["shape", "dtype"] if is_continuous else [key for key in space if key != "type"]
+    shown = [key for key in space if key not in ("type", *is_continuous * ("low", "high"))]
     return f"{space['type']}({', '.join(f'{key}={reprlib.repr(space[key])}' for key in shown)})"

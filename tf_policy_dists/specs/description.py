@@ -4,7 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-FORMAT_VERSION = 1
+from tf_policy_dists.specs.action_spaces import has_open_sizes
+
+FORMAT_VERSION = 2
 # Where each format keeps it: a file in a SavedModel, a metadata entry in LiteRT and ONNX.
 DESCRIPTION_FILE = "assets.extra/policy.json"
 METADATA_KEY = "tf_policy_dists"
@@ -16,7 +18,9 @@ _REQUIRED_KEYS = ("inputs", "outputs", "signatures", "action_space", "action", "
 
 def encode_description(description: Description) -> str:
     """Returns strict JSON. Keys keep their order, which is the order of a Dict space's parts."""
-    description = {"format_version": FORMAT_VERSION, **description}
+    # Version 2 only adds open sizes, so an export without them is one that older clients can read.
+    version = FORMAT_VERSION if has_open_sizes(description["action_space"]) else 1
+    description = {"format_version": version, **description}
     try:
         return json.dumps(description, indent=1, allow_nan=False)
     except (TypeError, ValueError) as error:

@@ -1,7 +1,7 @@
 """Orders the parts of a dict or tuple, and matches nested values to those parts."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 
@@ -56,6 +56,18 @@ class Nesting:
 
     def __str__(self) -> str:
         return _describe_nesting(self.pack(self.keys))
+
+
+def map_like(function: Callable[[Any, Any], Any], value: Any, like: Any, name: str) -> Any:
+    """Calls `function` on each array of `like`, after the part of `value` that is nested with it.
+
+    Unlike in `tf.nest`, a list of numbers in `value` may stand for an array.
+    """
+    if not isinstance(like, Mapping | tuple):
+        return function(value, like)
+    nesting = Nesting.of(like, name)
+    pairs = zip(nesting.unpack(value, name), nesting.unpack(like, name), strict=True)
+    return nesting.pack(map_like(function, *pair, name) for pair in pairs)
 
 
 def _describe_nesting(value: Any) -> str:

@@ -114,7 +114,7 @@ def test_a_truncated_file_is_named(tmp_path, name, kept):
 def test_a_newer_format_is_refused(tmp_path, name):
     export = shutil.copytree(FORMAT_1, tmp_path / "copy") / name
     file = export / "1/assets.extra/policy.json" if export.is_dir() else export
-    file.write_bytes(file.read_bytes().replace(b'"format_version": 1', b'"format_version": 2'))
+    file.write_bytes(file.read_bytes().replace(b'"format_version": 1', b'"format_version": 3'))
     with pytest.raises(ValueError, match=r"format version 2, .* up to version 1.*Upgrade"):
         tpd.load_policy(export)
 

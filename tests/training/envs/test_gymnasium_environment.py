@@ -149,19 +149,6 @@ def test_an_action_is_a_member_of_its_space_and_a_copy():
 
 
 @every_opener
-def test_a_mask_that_allows_nothing_is_an_error_unless_the_episode_is_over(kind):
-    def maker(allowed, terminated=False):
-        masks = ({"action_mask": np.array(each)} for each in ([1, 1], allowed))
-        return lambda: Fixed(first_info=next(masks), info=next(masks), terminated=terminated)
-
-    makers = [maker([0, 0], terminated=True), maker([1, 0]), maker([0, 0])]
-    with OPENERS[kind](makers) as environment:
-        environment.reset(0)
-        with pytest.raises(ValueError, match="Fixed allows agent 2 no action"):
-            environment.step({"Fixed": np.zeros(3, int)})
-
-
-@every_opener
 @pytest.mark.parametrize(
     ("mask", "pairs"),
     [

@@ -183,13 +183,6 @@ def test_masks_are_read_and_a_finished_agents_may_allow_nothing(kind, source):
     assert (observations["observation"] if source == "observation" else observations)[0, 0] == 3
 
 
-def test_an_empty_mask_on_an_agents_turn_is_refused_by_name():
-    game = TurnBased(["player_1"], [{}], masks="info")
-    game._mask = lambda agent: np.zeros(3, np.int8)
-    with pytest.raises(ValueError, match="allows agent player_1 no action"):
-        play(game, 0)
-
-
 @pytest.mark.parametrize("subprocesses", [False, True])
 def test_copies_and_agents_share_a_batch_with_ids_of_their_own(subprocesses):
     make = functools.partial(Simultaneous, ["p_0", "p_1"], [{"rewards": {"p_0": 1, "p_1": 2}}])

@@ -19,6 +19,19 @@ def join_parts(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
     return tf.concat(tensors, -1)
 
 
+def select_rows(flags: tf.Tensor, if_true: Any, if_false: Any) -> Any:
+    """`tf.where` on two nests of tensors, by bool `flags` whose shape starts that of each tensor.
+
+    One side may have extra axes in front, for several draws.
+    """
+
+    def select(first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
+        new_axes = min(first.shape.rank, second.shape.rank) - flags.shape.rank
+        return tf.where(flags[(..., *[None] * new_axes)], first, second)
+
+    return tf.nest.map_structure(select, if_true, if_false)
+
+
 def as_index(sample: tf.Tensor, given: tf.Tensor) -> tf.Tensor:
     """`sample`, the int64 cast of `given`, as int32. A fraction or an overflow becomes -1."""
     index = tf.cast(sample, tf.int32)

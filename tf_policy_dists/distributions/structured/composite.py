@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import tensorflow as tf
 
-from tf_policy_dists.arguments import TensorLike, float_tensor, with_width
+from tf_policy_dists.arguments import TensorLike, all_sizes, float_tensor, with_width
 from tf_policy_dists.distributions.base import Distribution, comparable, valid_by_term
 from tf_policy_dists.distributions.draw import (
     Draw,
@@ -97,7 +97,7 @@ class Composite(Distribution):
     def _join_draws(self, draws: Sequence[Draw]) -> Draw:
         samples, raw_samples, terms = zip(*draws, strict=True)
         for part, flags, own_terms in zip(self._parts, self._term_counts, terms, strict=True):
-            if flags != own_terms.shape[-1]:
+            if isinstance(flags, int) and flags != own_terms.shape[-1]:
                 raise ValueError(
                     f"In a composite, `{type(part).__name__}.valid_terms` must have a flag for "
                     f"each log-prob term. Received {flags} flags for {own_terms.shape[-1]} terms. "
@@ -106,9 +106,9 @@ class Composite(Distribution):
         return Draw(self._nesting.pack(samples), self._nesting.pack(raw_samples), join_parts(terms))
 
     @functools.cached_property
-    def _term_counts(self) -> list[int]:
-        """How many log-prob terms each part has. `_join_draws` checks these against its draws."""
-        return [valid_by_term(part).shape[-1] for part in self._parts]
+    def _term_counts(self) -> list[Any]:
+        """How many log-prob terms each part has: a tensor, if its number of units is unknown."""
+        return [all_sizes(valid_by_term(part))[-1] for part in self._parts]
 
     def _split_draw(self, draw: Draw) -> list[Draw]:
         samples = self._nesting.unpack(draw.sample, "sample")

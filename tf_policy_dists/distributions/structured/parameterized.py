@@ -1,5 +1,6 @@
 """A discrete choice among alternatives, each of which has its own action space."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, Self
@@ -16,7 +17,7 @@ from tf_policy_dists.distributions.math.rows import join_parts
 from tf_policy_dists.distributions.structured.composite import Composite
 from tf_policy_dists.distributions.structured.reshaped import Reshaped
 from tf_policy_dists.specs.action_spaces import ArraySpace
-from tf_policy_dists.specs.nesting import Nesting
+from tf_policy_dists.specs.nesting import map_like
 from tf_policy_dists.specs.numbers import IMPOSSIBLE
 
 # An unchosen alternative's action counts as 0 from this size on, because dividing it by a tiny
@@ -105,11 +106,7 @@ class Parameterized(Composite):
                 "index. Fill the entries that weren't chosen with anything of their shape."
             )
 
-        def clean(value: Any, example: Any, used: tf.Tensor) -> Any:
-            if not tf.is_tensor(example):
-                nesting = Nesting.of(example, name)
-                pairs = zip(nesting.unpack(value, name), nesting.unpack(example, name), strict=True)
-                return nesting.pack(clean(*pair, used) for pair in pairs)
+        def clean(used: tf.Tensor, value: Any, example: tf.Tensor) -> Any:
             if not example.dtype.is_floating:
                 return value
             value = tf.cast(tf.convert_to_tensor(value, dtype_hint=example.dtype), example.dtype)
@@ -118,7 +115,8 @@ class Parameterized(Composite):
             is_harmless = tf.abs(tf.cast(value, self.params.dtype)) < _HUGE
             return tf.where(used | is_harmless, value, tf.zeros_like(value))
 
-        return [clean(values[i], like[i], tf.equal(chosen.sample, i)) for i in range(count)]
+        cleaners = (functools.partial(clean, tf.equal(chosen.sample, i)) for i in range(count))
+        return [map_like(*each, name) for each in zip(cleaners, values, like, strict=True)]
 
     def _weighted(self, values: Sequence[Any]) -> tuple[Any, ...]:
         """Each alternative's nested `values` times its probability."""

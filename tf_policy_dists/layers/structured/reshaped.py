@@ -36,7 +36,10 @@ class ReshapedHead(DelegatingHead):
     def make_distribution(self, params: tf.Tensor, action_mask: Any) -> Reshaped:
         shape = self._members.shape
         if self._members.is_binary and parser.is_per_bit(action_mask, shape):
-            action_mask = parser.flatten_bits(action_mask, shape, TENSORS.for_rows_of(params))
+            axes = parser.bit_axes(parser.shape_of(action_mask), shape)
+            action_mask = TENSORS.merge_last_axes(TENSORS.as_array(action_mask), axes)
+        elif isinstance(self.mask_size, int):
+            action_mask = parser.merge_grid(action_mask, shape, self.mask_size, TENSORS)
         action_mask = parser.unnest_branches(action_mask, shape, self.mask_size)
         return Reshaped(self._heads[0].distribution(params, action_mask), self._members)
 

@@ -16,11 +16,9 @@ from tf_policy_dists.extras import install_command
 from tf_policy_dists.layers.continuous.gaussian import GaussianHead
 from tf_policy_dists.layers.discrete.categorical import MultiCategoricalHead
 from tf_policy_dists.layers.structured.composite import CompositeHead
-from tf_policy_dists.masks.layouts import MaskLayout, mask_layout
 from tf_policy_dists.mlagents.scaled_gaussian import ScaledGaussianHead
 from tf_policy_dists.mlagents.unity_onnx.export import export_onnx
 from tf_policy_dists.mlagents.unity_process.side_channels import SideChannels
-from tf_policy_dists.spaces.description import describe_space
 from tf_policy_dists.specs.names import TreePath
 from tf_policy_dists.training.envs.environment import (
     Agents,
@@ -28,7 +26,6 @@ from tf_policy_dists.training.envs.environment import (
     Environment,
     SensorType,
     Steps,
-    refuse_empty_masks,
 )
 from tf_policy_dists.training.settings.parameters import Sampler
 
@@ -55,7 +52,6 @@ class BaseEnvAdapter(Environment):
     def __init__(self, env: Any, notify: Callable[[str], None] = logger.warning) -> None:
         self._env, self._channels = env, SideChannels(env)
         self._specs: dict[str, Any] = {}
-        self._layouts: dict[str, MaskLayout] = {}
         self.name = type(env).__name__
         self.behaviors: dict[str, Behavior] = {}
         self._can_write_onnx = _has_onnx_extra()
@@ -93,14 +89,10 @@ class BaseEnvAdapter(Environment):
         for name, spec in self._env.behavior_specs.items():
             if name not in self.behaviors:
                 self.behaviors[name], self._specs[name] = self._behavior(name, spec), spec
-                self._layouts[name] = mask_layout(describe_space(self.behaviors[name].action_space))
             decision, terminal = self._env.get_steps(name)
             deciding = ended = None
             if len(decision.agent_id):
                 mask = _allowed_actions(name, spec.action_spec, decision)
-                refuse_empty_masks(
-                    self._layouts[name].allows_nothing(mask), decision.agent_id, name
-                )
                 deciding = _agents(name, spec, decision, action_mask=mask)
             if len(terminal.agent_id):
                 ended = _agents(
@@ -171,17 +163,19 @@ def _action_space(action_spec: Any) -> spaces.Space:
 
 
 def _make_head(action_spec: Any, trainer_type: str, **options: Any) -> keras.Layer:
-    """The head that ML-Agents 1.x trains. For hybrid actions, `options` are the Gaussian's."""
+    """The head that ML-Agents 1.x trains. For hybrid actions, most `options` are the Gaussian's."""
     size, branches = action_spec.continuous_size, action_spec.discrete_branches
     if not size:
         return MultiCategoricalHead(branches, **options)
+    optional = options.pop("optional_branches", False)
     if trainer_type == "sac":
         gaussian = GaussianHead(size, **{"tanh_squash": True, "reparameterize": True, **options})
     else:
         gaussian = ScaledGaussianHead(size, **{"condition_sigma": False, **options})
     if not _is_hybrid(action_spec):
         return gaussian
-    return CompositeHead({"continuous": gaussian, "discrete": MultiCategoricalHead(branches)})
+    discrete = MultiCategoricalHead(branches, optional_branches=optional)
+    return CompositeHead({"continuous": gaussian, "discrete": discrete})
 
 
 def _has_onnx_extra() -> bool:

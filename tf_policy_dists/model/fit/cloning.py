@@ -13,9 +13,11 @@ import tensorflow as tf
 
 from tf_policy_dists.distributions.math.numerics import keep_where
 from tf_policy_dists.layers.interception import HeadCall, intercept_heads
+from tf_policy_dists.layers.sequence_mask import sequence_mask
 from tf_policy_dists.losses import cloning_loss
 from tf_policy_dists.model.contract import Contract, ModelRun
 from tf_policy_dists.model.fit.dropped_rows import Cause, RowTally
+from tf_policy_dists.specs.action_spaces import unit_axes_of
 from tf_policy_dists.specs.names import leaves, names_like
 from tf_policy_dists.specs.numbers import IMPOSSIBLE
 
@@ -41,9 +43,8 @@ def unusable_rows(run: ModelRun) -> dict[Cause, tf.Tensor]:
     found = dict.fromkeys(Cause, tf.zeros_like(log_prob, tf.bool))
     for call, output in zip(run.head_calls, run.head_outputs, strict=True):
         own = output["total_log_probs"][..., 0]
-        # A wholly masked branch is invalid with a finite log-prob. NaN parameters give NaN.
-        found[Cause.NO_ACTION] |= ~output["valid"] & tf.math.is_finite(own)
         found[Cause.OUT_OF_RANGE if call.action_mask is None else Cause.MASKED] |= own <= IMPOSSIBLE
+    found[Cause.NO_ACTION] = run.has_no_action
     found[Cause.NO_GRADIENT] = ~tf.math.is_finite(log_prob)
     return found
 
@@ -163,14 +164,18 @@ class Cloning:
             losses -= self.entropy_bonus * entropy
         found[Cause.NO_GRADIENT] |= ~tf.math.is_finite(losses)
 
-        is_step = _SequenceMask()(outputs[0]["valid"])
+        is_step = tf.ones_like(log_prob, tf.bool)
+        if (mask := sequence_mask(outputs[0]["valid"], log_prob.shape.rank)) is not None:
+            is_step &= mask
         dropped, counts = by_first_cause(found, is_step)
         self._update("log_prob", log_prob, counts)
         self._update("entropy", entropy, counts)
         self._update("forbidden_share", ~counts, is_step)
         greedy = [call.distribution.deterministic_sample() for call in run.head_calls]
+        # Unlike `logged`, the heads' samples agree with `greedy` wherever an entry is ignored.
+        scored = [output["sample"] for output in outputs]
         is_correct = _discrete_parts_agree(
-            contract.action_space, contract.heads.join(greedy), logged, log_prob.shape.rank
+            contract.action_space, *map(contract.heads.join, (greedy, scored)), log_prob.shape.rank
         )
         self._has_accuracy = is_correct is not None
         if is_correct is not None:
@@ -262,20 +267,6 @@ def _weighted_parts(
     return tf.stack(parts, -1), tf.stack(weights, -1)
 
 
-class _SequenceMask(keras.layers.Layer):
-    """Gives False at padded steps. It is a layer because only a `call` receives Keras's mask."""
-
-    def __init__(self) -> None:
-        super().__init__(name="sequence_mask")
-        self.supports_masking = True
-
-    def call(self, rows: tf.Tensor, mask: tf.Tensor | None = None) -> tf.Tensor:
-        everywhere = tf.ones_like(rows, tf.bool)
-        if mask is None or mask.shape.rank != rows.shape.rank:
-            return everywhere
-        return everywhere & tf.cast(mask, tf.bool)
-
-
 def _check_trainable(contract: Contract, actions: Any) -> None:
     if actions is None:
         raise ValueError(
@@ -340,11 +331,12 @@ def _per_row(values: Any, rows: tf.Tensor, name: str) -> tf.Tensor:
 def _discrete_parts_agree(space: dict[str, Any], a: Any, b: Any, row_rank: int) -> tf.Tensor | None:
     """Whether two actions agree in every discrete part, for each row. None if no part is."""
     if space["type"] == "OneOf":
-        same = _discrete_parts_agree({"type": "Discrete"}, a[0], b[0], row_rank)
+        rank = row_rank + unit_axes_of(space)
+        same = _discrete_parts_agree({"type": "Discrete"}, a[0], b[0], rank)
         for index, alternative in enumerate(zip(space["spaces"], a[1], b[1], strict=True)):
-            if (agrees := _discrete_parts_agree(*alternative, row_rank)) is not None:
+            if (agrees := _discrete_parts_agree(*alternative, rank)) is not None:
                 same &= agrees | (a[0] != index)
-        return same
+        return tf.reduce_all(same, list(range(row_rank, rank)))
     if "spaces" in space:
         keys = space["spaces"] if space["type"] == "Dict" else range(len(space["spaces"]))
         parts = [_discrete_parts_agree(space["spaces"][k], a[k], b[k], row_rank) for k in keys]

@@ -103,6 +103,7 @@ class Collector:
         # Where each part of a decision is among the actor's flat outputs.
         positions: Any = actor.layout.unflatten(range(actor.layout.num_leaves))
         self._state_positions = positions.next_states
+        self._no_action_position = positions.has_no_action
         self._action_positions, self._action_layout = optree.tree_flatten(
             positions.environment_actions
         )
@@ -129,10 +130,21 @@ class Collector:
         if not self._deciding:
             return None
         outputs = self._actor(self._deciding_inputs, self._noise(), weights)
+        if self._no_action_position is not None:
+            self._check_has_action(outputs[self._no_action_position])
         for agent, decision in zip(self._deciding, _rows(outputs), strict=True):
             agent.decision = decision
         # The environment may change the actions that it is given.
         return self._action_layout.unflatten([outputs[i].copy() for i in self._action_positions])
+
+    def _check_has_action(self, has_no_action: np.ndarray) -> None:
+        if np.count_nonzero(has_no_action):
+            raise ValueError(
+                f"The action mask of {self._name} allows agent "
+                f"{self._deciding[has_no_action.argmax()].id} no action, though its episode goes "
+                "on. Allow at least one action in every branch, or end the episode. If a branch "
+                "may be out of play, give the head `optional_branches`."
+            )
 
     def drain(self) -> Trajectory:
         """Hands over the completed steps. An action that awaits its reward stays behind."""

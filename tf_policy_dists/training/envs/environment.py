@@ -241,13 +241,3 @@ class Environment(abc.ABC):
     def render(self) -> np.ndarray:
         """Returns a picture of the first agent's world, as uint8 [height, width, 3]."""
         raise ValueError(f"{self.name} can't be recorded: it doesn't render frames.")
-
-
-def refuse_empty_masks(allows_nothing: Any, ids: Sequence[int], behavior: str) -> None:
-    """Raises if a deciding agent has no allowed action, as the bools `allows_nothing` [n] say."""
-    if allows_nothing.any():
-        raise ValueError(
-            f"The action mask of {behavior} allows agent {ids[allows_nothing.argmax()]} no action, "
-            "though its episode goes on. Allow at least one action in every branch, such as one "
-            "that does nothing, or end the episode."
-        )

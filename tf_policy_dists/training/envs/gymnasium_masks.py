@@ -13,7 +13,6 @@ from gymnasium import Env, Space, spaces
 from tf_policy_dists.masks.layouts import mask_layout
 from tf_policy_dists.masks.parser import has_parts
 from tf_policy_dists.spaces.description import describe_space
-from tf_policy_dists.training.envs.environment import refuse_empty_masks
 from tf_policy_dists.training.envs.gymnasium_api import stack
 
 MASK_KEY = "action_mask"
@@ -94,9 +93,7 @@ class MaskBatcher:
                     "with every step and reset."
                 )
             rows = self._stacked(rows)
-        mask = self._for_head(rows)
-        refuse_empty_masks(self._layout.allows_nothing(mask), ids, self._name)
-        return mask
+        return self._for_head(rows)
 
     def _stacked(self, rows: Sequence[Any]) -> Any:
         try:

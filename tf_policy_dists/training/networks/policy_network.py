@@ -77,13 +77,16 @@ class PolicyNetwork:
                 "The environment gives action masks, but `model` has no input for them. Add a "
                 "keras.Input, and pass it to the head as `action_mask`."
             )
-        self._mask_reader = MaskReader(self.contract.describe())
         self.input_specs = dict(self.contract.input_specs)
         self.input_specs |= {name: self._observation_spec(name) for name in paths}
         rows = next((len(part) for _, part in leaves(mask)), 1)
-        for name, array in self.read_masks(mask, rows).items():
-            dtype = self.input_specs[name].dtype
-            self.input_specs[name] = tf.TensorSpec([None, *array.shape[1:]], dtype)
+        first = {name: np.empty((rows, *self.input_specs[name].shape[1:])) for name in paths}
+        description = self.contract.describe()
+        for name, array in MaskReader(description).read(mask, {}, first).items():
+            # The first mask fixes any size that the model leaves open.
+            shape = description["inputs"][name]["shape"] = [None, *array.shape[1:]]
+            self.input_specs[name] = tf.TensorSpec(shape, self.input_specs[name].dtype)
+        self._mask_reader = MaskReader(description)
 
     def record_training(self) -> None:
         """Records in the model's heads that it is trained, and behind which normalisers."""
@@ -91,7 +94,7 @@ class PolicyNetwork:
 
     def read_masks(self, mask: Any, rows: int) -> dict[str, np.ndarray]:
         """Each mask input for a batch of `rows` agents. A `mask` of None allows every action."""
-        return self._mask_reader.read(mask, {}, np.empty((rows, 0)))
+        return self._mask_reader.read(mask, {}, {"rows": np.empty(rows)})
 
     def regularization_loss(self) -> tf.Tensor:
         """The sum of the model's own losses, from its latest call."""

@@ -22,6 +22,7 @@ from tf_policy_dists.model.policy_model import PolicyModel
 from tf_policy_dists.model.signature import declared_signature
 from tf_policy_dists.model.sublayers import layers_within
 from tf_policy_dists.spaces.observations import inputs_for_space
+from tf_policy_dists.specs.action_spaces import has_open_sizes
 from tf_policy_dists.training.networks.builder import NetworkBuilder
 from tf_policy_dists.training.networks.design import ModelNormalizers
 from tf_policy_dists.training.networks.policy_network import PolicyNetwork
@@ -70,6 +71,16 @@ def adopt_model(
         for name, part in policy.spaces.items()
         if builder.is_vector(part, policy.observation_paths[name]) and specs[name].dtype.is_floating
     ]
+    if has_open_sizes(policy.contract.action_space):
+        # Statistics for each position would tell candidates or units apart, fix their number, and
+        # change which of them a mask or `present` leaves out.
+        vectors = [
+            name
+            for name in vectors
+            if specs[name].shape[1:].is_fully_defined()
+            and specs[name].shape.rank <= 2
+            and name not in policy.contract.limit_inputs
+        ]
     if layers_within(model, RunningNormalizer):
         return policy
     if choice is ModelNormalizers.KEPT:
