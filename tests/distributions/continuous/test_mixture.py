@@ -78,13 +78,21 @@ def test_a_draw_has_the_score_function_gradient(compiled):
         assert_close(gradient, exact[1][:10])
 
 
-def test_a_draw_is_scored_from_its_noise_where_the_sample_rounds_to_the_mean(compiled):
+def test_a_narrow_component_far_away_leaves_the_gradient_alone():
+    params = np.float32([0, 0, 1e5, 0, -100, 0])
+    value, gradient = value_and_gradient(lambda x: mixture(x).log_prob([3.0]), params)
+    assert_close(value, stats.norm.logpdf(3) - math.log(2))
+    assert_close(gradient, [-0.5, 0.5, 0, 3, 0, 8])
+
+
+@pytest.mark.parametrize("log_sigma", [-20, -100])
+def test_a_draw_is_scored_from_its_noise_where_it_rounds_to_the_mean(log_sigma, compiled):
     def draw(params):
         return mixture(params).draw(20_000, seed=0)
 
-    drawn = compiled(draw)(np.float32([0, 1, 5, 5, -20, -20]))
+    drawn = compiled(draw)(np.float32([0, 1, 5, 5, log_sigma, log_sigma]))
     assert np.all(drawn.sample == 5)
-    squared_noise = -2 * (drawn.log_prob.numpy() - 20) - math.log(2 * math.pi)
+    squared_noise = -2 * (drawn.log_prob.numpy() + log_sigma) - math.log(2 * math.pi)
     assert_follows(squared_noise, stats.chi2(1).cdf)
 
 

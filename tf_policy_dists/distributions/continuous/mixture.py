@@ -21,6 +21,7 @@ from tf_policy_dists.distributions.discrete.categorical import MultiCategorical
 from tf_policy_dists.distributions.draw import Draw
 from tf_policy_dists.distributions.math.numerics import (
     choose,
+    clamp,
     is_finite,
     keep_where,
     normal_log_density,
@@ -29,6 +30,10 @@ from tf_policy_dists.distributions.math.squash import Squash
 from tf_policy_dists.distributions.off_bounds import off_ends
 from tf_policy_dists.distributions.random.noise import Noise
 from tf_policy_dists.specs.numbers import IMPOSSIBLE, positive_int
+
+# This far from its mean, a component's log-density is below IMPOSSIBLE. Stopping here keeps it from
+# overflowing, which would make the gradient NaN though another component explains the action.
+_MOST_SIGMAS = 1e16
 
 
 class MixtureGaussian(Distribution):
@@ -86,6 +91,9 @@ class MixtureGaussian(Distribution):
         self.params = tf.concat([logits, normals], -1)
         bounds = static_bounds(*squash_bounds(tanh_squash, low, high), self.size)
         self._squash = Squash(*bounds, self.mu)
+        # The log-sigma that scales noise. Below this floor, -84 in float32, 1 / sigma overflows.
+        floor = math.log(32 * np.finfo(self.mu.dtype.as_numpy_dtype).tiny)
+        self._log_scale = tf.maximum(self.log_sigma, floor)
         are_finite = tf.reduce_all(is_finite(normals), -1, keepdims=True)
         self._valid = self.choice.valid_terms() & are_finite
         if validate_args:
@@ -98,7 +106,7 @@ class MixtureGaussian(Distribution):
 
     def draw_from(self, noise: Noise, pathwise: bool) -> Draw:
         index = self.choice.sample(seed=noise)
-        sigma = tf.exp(self._of_component(self.log_sigma, index))
+        sigma = tf.exp(self._of_component(self._log_scale, index))
         return self._from_component(index, sigma * noise.normal(self.params, self.size))
 
     def deterministic_draw(self) -> Draw:
@@ -135,11 +143,11 @@ class MixtureGaussian(Distribution):
 
     def _term(self, raw: tf.Tensor, deviations: tf.Tensor) -> tf.Tensor:
         """The log-prob [..., 1] of `raw`, which lies `deviations` [..., C, A] from the means."""
-        normals = normal_log_density(deviations * tf.exp(-self.log_sigma), self.log_sigma)
-        by_component = tf.maximum(tf.reduce_sum(self._squash.drop_fixed(normals), -1), IMPOSSIBLE)
+        noise = clamp(deviations * tf.exp(-self._log_scale), -_MOST_SIGMAS, _MOST_SIGMAS)
+        normals = self._squash.drop_fixed(normal_log_density(noise, self.log_sigma))
         # Far in the tails a log-density is so large that adding a log-weight to it would round the
         # weight away. So the densities lose their peak first, and the sums then lose theirs.
-        best, by_component = _less_peak(by_component)
+        best, by_component = _less_peak(tf.reduce_sum(normals, -1))
         peak, joint = _less_peak(by_component + self.choice.log_probs())
         mixed = best + peak + tf.math.log(tf.reduce_sum(tf.exp(joint), -1, keepdims=True))
         term = choose(mixed <= IMPOSSIBLE, IMPOSSIBLE, mixed + self._squash.correction(raw))
