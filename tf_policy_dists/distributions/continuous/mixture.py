@@ -91,9 +91,9 @@ class MixtureGaussian(Distribution):
         self.params = tf.concat([logits, normals], -1)
         bounds = static_bounds(*squash_bounds(tanh_squash, low, high), self.size)
         self._squash = Squash(*bounds, self.mu)
-        # The log-sigma that scales noise. Below this floor, -84 in float32, 1 / sigma overflows.
-        floor = math.log(32 * np.finfo(self.mu.dtype.as_numpy_dtype).tiny)
-        self._log_scale = tf.maximum(self.log_sigma, floor)
+        # The log-sigma that scales noise. Below a floor, -71 in float32, sigma * noise underflows.
+        limits = np.finfo(self.mu.dtype.as_numpy_dtype)
+        self._log_scale = tf.maximum(self.log_sigma, math.log(limits.tiny / limits.eps))
         are_finite = tf.reduce_all(is_finite(normals), -1, keepdims=True)
         self._valid = self.choice.valid_terms() & are_finite
         if validate_args:
