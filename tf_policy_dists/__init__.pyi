@@ -17,6 +17,7 @@ from .distributions.discrete.categorical import MultiCategorical as MultiCategor
 from .distributions.discrete.dependent import DependentCategorical as DependentCategorical
 from .distributions.discrete.epsilon_greedy import EpsilonGreedy as EpsilonGreedy
 from .distributions.discrete.gumbel_softmax import GumbelSoftmax as GumbelSoftmax
+from .distributions.discrete.pointer import Pointer as Pointer
 from .distributions.discrete.ranking import Ranking as Ranking
 from .distributions.draw import Draw as Draw
 from .distributions.random.noise import Noise as Noise
@@ -41,6 +42,7 @@ from .layers.discrete.categorical import MultiCategoricalHead as MultiCategorica
 from .layers.discrete.dependent import DependentCategoricalHead as DependentCategoricalHead
 from .layers.discrete.epsilon_greedy import EpsilonGreedyHead as EpsilonGreedyHead
 from .layers.discrete.gumbel_softmax import GumbelSoftmaxHead as GumbelSoftmaxHead
+from .layers.discrete.pointer import PointerHead as PointerHead
 from .layers.discrete.ranking import RankingHead as RankingHead
 from .layers.head import PolicyHead as PolicyHead
 from .layers.outputs import HeadOutput as HeadOutput

@@ -61,6 +61,17 @@ def with_width(tensor: tf.Tensor, width: int, name: str, meaning: str) -> tf.Ten
     return tensor
 
 
+def with_width_of(tensor: tf.Tensor, like: tf.Tensor, name: str, meaning: str) -> tf.Tensor:
+    """Returns `tensor` if its last axis is as long as that of `like`, which may be unknown."""
+    if like.shape[-1] is not None or not tensor.shape.rank:
+        return with_width(tensor, like.shape[-1], name, meaning)
+    width = last_size(like)
+    message = f"`{name}` has the wrong width on its last axis ({meaning})."
+    with tf.control_dependencies([tf.debugging.Assert(last_size(tensor) == width, [message])]):
+        # XLA, LiteRT and ONNX drop assertions. There, this reshape fails for another width.
+        return tf.reshape(tensor, [*leading_shape(tensor), width], name=f"{name}_has_wrong_width")
+
+
 def check_rows_broadcast(tensor: tf.Tensor, like: tf.Tensor, name: str) -> None:
     """Raises unless the leading axes of `tensor` and `like` broadcast against each other."""
     try:
@@ -173,6 +184,11 @@ def merge_last_axes(tensor: tf.Tensor, count: int) -> tf.Tensor:
     sizes = all_sizes(tensor)
     rank = len(sizes) - count
     return tf.reshape(tensor, [*sizes[:rank], math.prod(sizes[rank:])])
+
+
+def last_size(like: tf.Tensor) -> Any:
+    """The size of the last axis: an int if it is known, else a scalar tensor."""
+    return tf.shape(like)[-1] if like.shape[-1] is None else like.shape[-1]
 
 
 def static_bounds(low: Any, high: Any, size: int) -> tuple[np.ndarray, np.ndarray]:

@@ -221,7 +221,7 @@ def test_padded_steps_of_a_sequence_do_not_count():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", all_cases(), ids=lambda case: case.name)
+@pytest.mark.parametrize("case", [x for x in all_cases() if x.has_weights], ids=lambda x: x.name)
 def test_fit_raises_the_log_prob_under_every_head_with_a_density(case):
     features = keras.Input((FEATURES,))
     model = keras.Model(features, case.make()(case.inputs(features)))

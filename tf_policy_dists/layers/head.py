@@ -18,6 +18,7 @@ from tf_policy_dists.distributions.random.noise import Seed, as_noise
 from tf_policy_dists.layers.interception import HeadCall, run_intercepted
 from tf_policy_dists.layers.outputs import HeadOutput, head_output
 from tf_policy_dists.layers.random_state import CallCounter, CountedNoise
+from tf_policy_dists.layers.several_inputs import is_input_list
 from tf_policy_dists.layers.training_record import KeepsTrainingRecord
 from tf_policy_dists.layers.variables import AssignsToVariables, Setting
 
@@ -115,7 +116,7 @@ class PolicyHead(AssignsToVariables, KeepsTrainingRecord, abc.ABC):
     @property
     @abc.abstractmethod
     def params_size(self) -> int:
-        """The width P of the `params` output. None until built, if P depends on F."""
+        """The width P of the `params` output. None until built if P depends on F; None if on N."""
 
     @property
     def projection_size(self) -> int:
@@ -124,7 +125,7 @@ class PolicyHead(AssignsToVariables, KeepsTrainingRecord, abc.ABC):
 
     @property
     def mask_size(self) -> Any:
-        """The width of the flat action mask, or None if the head takes none."""
+        """The width of the flat action mask: -1 if each call decides it, None if it takes none."""
         return None
 
     @property
@@ -262,6 +263,7 @@ class PolicyHead(AssignsToVariables, KeepsTrainingRecord, abc.ABC):
     def _answer(self, call: HeadCall, params: tf.Tensor) -> HeadOutput:
         """Draws, picks or scores the action, as `call` asks once `PolicyModel` has steered it."""
         distribution = call.distribution
+        params = self._params_output(params, distribution)
 
         def run(call: HeadCall) -> HeadOutput:
             draws_action = call.given_action is None and call.deterministic is not True
@@ -273,12 +275,21 @@ class PolicyHead(AssignsToVariables, KeepsTrainingRecord, abc.ABC):
         self._output_count = len(keras.tree.flatten(output))
         return output
 
+    def _params_output(self, params: tf.Tensor, distribution: Distribution) -> tf.Tensor:
+        """The `params` to return. A pointer clears the NaN that `distribution` has masked."""
+        return params
+
     def rematerialized_call(self, layer_call: Any, *args: Any, **kwargs: Any) -> Any:
         """A head made in a `keras.RematScope` isn't rematerialised: a second run would redraw."""
         return layer_call
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
-        return None if previous_mask is None else [previous_mask] * self._output_count
+        if isinstance(previous_mask, list | tuple):  # The first input has the rows.
+            inputs, previous_mask = inputs[0], previous_mask[0]
+        # A mask with an entry for each of a pointer's scores marks candidates, and not rows.
+        if previous_mask is None or len(previous_mask.shape) == len(inputs.shape):
+            return None
+        return [previous_mask] * self._output_count
 
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
         bound = inspect.signature(self.call).bind(*args, **kwargs)
@@ -288,7 +299,10 @@ class PolicyHead(AssignsToVariables, KeepsTrainingRecord, abc.ABC):
         return keras.Operation.compute_output_spec(self, *bound.args, **bound.kwargs)
 
     def compute_output_shape(self, features_shape: Any) -> Any:
-        output = self(keras.KerasTensor(features_shape, self.compute_dtype))
+        if is_input_list(features_shape):
+            output = self([keras.KerasTensor(shape) for shape in features_shape])
+        else:
+            output = self(keras.KerasTensor(features_shape, self.compute_dtype))
         return keras.tree.map_structure(lambda tensor: tensor.shape, output)
 
     def get_config(self) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Runs the parser on tensors, and checks a mask's rows against those of the parameters."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from tf_policy_dists.arguments import (
     check_rows_broadcast,
     merge_last_axes,
     rows_of,
+    with_width_of,
 )
 from tf_policy_dists.masks import parser
 
@@ -83,3 +84,17 @@ def flat_mask(action_mask: TensorLike, sizes: Sequence[int], like: tf.Tensor) ->
         like: The parameters, [..., X].
     """
     return parser.flatten_branches(action_mask, sizes, TENSORS.for_rows_of(like))
+
+
+def candidate_mask(action_mask: TensorLike, scores: tf.Tensor) -> tf.Tensor:
+    """`flat_mask` for one branch as wide as `scores` [..., N], where N may be unknown."""
+    if isinstance(action_mask, Mapping):
+        raise TypeError(
+            f"`action_mask` must be an array with one entry per candidate. Received a dict with "
+            f"keys {list(action_mask)}, which suits only a composite head."
+        )
+    if parser.has_parts(action_mask) and len(action_mask) == 1:  # The mask of the one branch.
+        return candidate_mask(action_mask[0], scores)
+    mask = TENSORS.allowed(TENSORS.as_array(action_mask))
+    mask = with_width_of(mask, scores, "action_mask", "one entry per candidate")
+    return rows_of(mask, scores, "action_mask")

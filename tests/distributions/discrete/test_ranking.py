@@ -104,8 +104,8 @@ def test_long_list_with_too_few_allowed_items():
     mask = np.zeros([2, 303], bool)
     mask[0, [1, 302]] = True
     slates = tpd.Ranking(tf.zeros(303), 4, mask).sample(50, seed=[1, 2]).numpy()
-    assert set(map(tuple, slates[:, 0])) == {(1, 302, 0, 2), (302, 1, 0, 2)}
-    assert (slates[:, 1] == [0, 1, 2, 3]).all()
+    assert set(map(tuple, slates[:, 0])) == {(1, 302, -1, -1), (302, 1, -1, -1)}
+    assert (slates[:, 1] == -1).all()
 
 
 def test_greedy_ties_short_rows_and_nan(compiled):
@@ -121,11 +121,11 @@ def test_greedy_ties_short_rows_and_nan(compiled):
     logits = tf.constant([[0, 1, 1, 0], [5, 0, 5, 1], [1, 2, 3, 4], [1, np.nan, np.nan, 2]])
     mask = tf.constant([[1, 1, 1, 1], [0, 1, 0, 1], [0, 0, 0, 0], [0, 1, 1, 1]])
     greedy, drawn, valid, gradient = run(logits, mask)
-    assert greedy.sample[:3].numpy().tolist() == [[1, 2, 0], [3, 1, 0], [0, 1, 2]]
-    assert [sorted(row) for row in drawn[1:].numpy()] == [[0, 1, 3], [0, 1, 2], [1, 2, 3]]
+    assert greedy.sample[:3].numpy().tolist() == [[1, 2, 0], [3, 1, -1], [-1, -1, -1]]
+    assert [sorted(row) for row in drawn[1:].numpy()] == [[-1, 1, 3], [-1, -1, -1], [1, 2, 3]]
     assert_close(greedy.log_prob_terms[1:3], [[np.log(special.expit(1)), 0, 0], [0, 0, 0]])
     assert np.isnan(greedy.log_prob[3])
-    assert valid.numpy().tolist() == [[1, 1, 1], [1, 1, 0], [0, 0, 0], [0, 0, 0]]
+    assert valid.numpy().tolist() == [[1, 1, 1], [1, 1, 1], [0, 0, 0], [0, 0, 0]]
     assert np.isfinite(gradient[:3]).all()
     assert not gradient.numpy()[:3][mask[:3] == 0].any()
 
@@ -134,8 +134,24 @@ def test_unfilled_places_may_hold_anything():
     dist = tpd.Ranking([0.0, 1.0, 2.0, 3.0], 3, [1, 1, 0, 0])
     assert_close(dist.log_prob([[1, 0, 2], [1, 0, -1], [1, 0, 1]]), np.log(special.expit(1)))
     assert_close(dist.entropy(), stats.entropy(special.softmax([0, 1])))
-    with pytest.raises(tf.errors.InvalidArgumentError, match="row 0, branch 2"):
-        dist.assert_valid()
+    assert dist.score([1, 0, 2]).sample.numpy().tolist() == [1, 0, -1]
+    assert dist.log_prob([1, -1, -1]) <= -1e30
+    dist.assert_valid()
+
+
+@pytest.mark.parametrize(("logits", "mask"), [([0.5, 9.0, -1.0], [1, 0, 1]), ([0.5, -1.0], None)])
+def test_entropy_and_kl_of_a_short_slate_are_those_of_its_filled_places(logits, mask):
+    dist, uniform = tpd.Ranking(logits, 3, mask), tpd.Ranking(np.float32(logits) * 0, 3, mask)
+    probs = special.softmax([0.5, -1.0])
+    assert_close(dist.entropy(), stats.entropy(probs))
+    assert_close(dist.kl(uniform), stats.entropy(probs, [0.5, 0.5]))
+    assert (dist.sample(20, seed=0).numpy()[:, 2] == -1).all()
+
+
+def test_kl_between_slates_of_different_lengths_is_infinite():
+    short, full, empty = (tpd.Ranking([0.0, 1.0], 2, mask) for mask in ([1, 0], [1, 1], [0, 0]))
+    assert short.kl(full) == full.kl(short) == np.inf
+    assert empty.kl(full) == full.kl(empty) == 0
 
 
 def test_impossible_slates():
@@ -167,7 +183,7 @@ def test_to_tfp():
 
 def test_bad_arguments():
     with pytest.raises(ValueError, match="`top_k` must be at most the number of items, 5"):
-        tpd.Ranking(LOGITS, 6)
+        tpd.RankingHead(5, 6)
     with pytest.raises(ValueError, match="`action` must have width 2"):
         tpd.Ranking(LOGITS, 2).log_prob([0, 1, 2])
     with pytest.raises(ValueError, match=r"sizes \[5, 5\] and \[5\]"):

@@ -16,6 +16,8 @@ class Case:
     make: Callable
     # False for a head whose draws take no noise.
     is_random: bool = True
+    # False for a head that takes its parameters as its input.
+    has_weights: bool = True
     # For a head with several inputs: maps random features [..., FEATURES] to what it is called on.
     inputs: Callable = lambda features: features
 

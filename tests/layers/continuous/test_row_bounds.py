@@ -85,7 +85,7 @@ def test_output_shape():
     ("inputs", "error", "message"),
     [
         (NORMAL, ValueError, r"head\(\[features, low, high\]\)"),
-        ([NORMAL, LOW], ValueError, "three tensors"),
+        ([NORMAL, LOW], ValueError, "3 tensors"),
         ([NORMAL, LOW[:, 0], HIGH], ValueError, "`low` must have the rank"),
         ([NORMAL, LOW, HIGH[:3]], ValueError, "leading axes of `high`"),
         ([NORMAL, LOW, np.tile(HIGH, 3)], ValueError, "width 4"),

@@ -26,6 +26,7 @@ def mask_for(head, *rows):
     def one(size):
         if size is None:
             return None
+        size = FEATURES if size == -1 else size  # The cases give a pointer this many candidates.
         mask = np.ones((int(np.prod(rows)), size), np.float32)
         mask[::2, 1:2] = 0
         return mask.reshape(*rows, size)

@@ -46,7 +46,7 @@ def test_precision_policies(case, policy):
     assert_close(out["params"], expected["params"], 1e-4 if policy == "float64" else 3e-2)
     assert np.isfinite(flat(out)).all()
     gradients = tape.gradient(loss, head.trainable_weights)
-    if head.distribution(out["params"]).has_density:
+    if case.has_weights and head.distribution(out["params"]).has_density:
         assert_all_present(gradients, head)
     else:
         assert all(each is None or not np.any(each) for each in gradients)

@@ -14,13 +14,11 @@ from tf_policy_dists.arguments import (
     TensorLike,
     check_rows_broadcast,
     leading_shape,
-    rows_of,
-    with_width,
 )
 from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.discrete.categorical import MultiCategorical
 from tf_policy_dists.distributions.math.numerics import choose
-from tf_policy_dists.distributions.math.rows import as_index
+from tf_policy_dists.distributions.math.rows import given_indices
 from tf_policy_dists.specs.numbers import IMPOSSIBLE
 
 # Exact entropy and KL enumerate every joint action, so they stop at this many.
@@ -48,10 +46,7 @@ class Chain(Distribution):
 
     def _as_indices(self, action: TensorLike, meaning: str) -> tuple[tf.Tensor, tf.Tensor]:
         """`action` broadcast to every row: as int64, and as int32 with -1 for what is no index."""
-        action = with_width(tf.convert_to_tensor(action), len(self._sizes), "action", meaning)
-        action = rows_of(action, self._logits, "action")
-        sample = tf.cast(action, tf.int64) + tf.zeros([*leading_shape(self._logits), 1], tf.int64)
-        return sample, as_index(sample, action)
+        return given_indices(action, self._logits, len(self._sizes), meaning)
 
     def entropy(self) -> tf.Tensor:
         """The exact entropy, [...]. It raises unless `has_exact_entropy`."""

@@ -89,7 +89,7 @@ class BlockSoftmax:
         block, weights = self.block, tf.stop_gradient(self._weights)
         depth = search_depth(block.width)
         if depth == 1:
-            return _invert_cdf(weights, uniforms[0], block.axis, block.actions_in_range)
+            return invert_cdf(weights, uniforms[0], block.axis, block.actions_in_range)
         flat = [reshape_rows(uniform, [1]) for uniform in uniforms[:depth]]
         action = _search(reshape_rows(weights, [block.width]), flat)
         action = reshape_rows(action, self._total.shape[1:])
@@ -113,7 +113,7 @@ def _search(weights: tf.Tensor, uniforms: list[tf.Tensor]) -> tf.Tensor:
     One long float32 CDF would be slow, and would round small probabilities away.
     """
     if len(uniforms) == 1:
-        return _invert_cdf(weights, uniforms[0])
+        return invert_cdf(weights, uniforms[0])
     width = weights.shape[1]
     # Chunks that divide the width save a padded copy.
     size = min(range(SHORT_WIDTH, SHORT_WIDTH // 2, -1), key=lambda size: width % size > 0)
@@ -122,10 +122,10 @@ def _search(weights: tf.Tensor, uniforms: list[tf.Tensor]) -> tf.Tensor:
         weights = tf.pad(weights, [[0, 0], [0, count * size - width]])
     chunks = tf.reshape(weights, [-1, count, size])
     chunk = _search(tf.reduce_sum(chunks, 2), uniforms[1:])
-    return chunk * size + _invert_cdf(take_chunks(chunks, chunk), uniforms[0])
+    return chunk * size + invert_cdf(take_chunks(chunks, chunk), uniforms[0])
 
 
-def _invert_cdf(
+def invert_cdf(
     weights: tf.Tensor, uniform: tf.Tensor, axis: int = -1, actions: np.ndarray | None = None
 ) -> tf.Tensor:
     """The last action of nonzero weight whose CDF interval starts at or below uniform * total.

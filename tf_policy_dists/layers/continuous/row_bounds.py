@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
@@ -12,7 +11,10 @@ from tf_policy_dists.distributions.continuous.gaussian import Gaussian
 from tf_policy_dists.distributions.math.rows import join_parts
 from tf_policy_dists.layers.continuous.normal import NormalHead
 from tf_policy_dists.layers.head import register_head
+from tf_policy_dists.layers.several_inputs import named_inputs
 from tf_policy_dists.specs.action_spaces import describe_box
+
+_INPUTS = ("features", "low", "high")
 
 
 @register_head
@@ -49,11 +51,11 @@ class RowBoundsHead(NormalHead):
         return 4 * self.size
 
     def build(self, features_shape: Any) -> None:
-        super().build(_three_inputs(features_shape)[0])
+        super().build(named_inputs(self, features_shape, _INPUTS)[0])
 
     def compute_params(self, features: Sequence[tf.Tensor]) -> tf.Tensor:
         """The parameters [..., 4A] for the inputs `[features, low, high]`."""
-        features, low, high = _three_inputs(features)
+        features, low, high = named_inputs(self, features, _INPUTS)
         params = super().compute_params(features)
         low, high = self._bound(low, "low", params), self._bound(high, "high", params)
         return join_parts([params, low, high])
@@ -84,23 +86,5 @@ class RowBoundsHead(NormalHead):
         infinite = np.full(self.size, np.inf)
         return describe_box(-infinite, infinite, self.params_dtype)
 
-    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
-        return super().compute_mask(inputs, previous_mask and previous_mask[0])
-
-    def compute_output_shape(self, features_shape: Any) -> Any:
-        output = self([keras.KerasTensor(shape) for shape in _three_inputs(features_shape)])
-        return keras.tree.map_structure(lambda tensor: tensor.shape, output)
-
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "reparameterize": self.reparameterize}
-
-
-def _three_inputs(inputs: Any) -> Sequence[Any]:
-    """`inputs`, if they are three tensors or three shapes."""
-    is_list = isinstance(inputs, list | tuple)
-    if not is_list or len(inputs) != 3 or any(x is None or isinstance(x, int) for x in inputs):
-        raise ValueError(
-            "RowBoundsHead takes a list of three tensors: call it as head([features, low, high]). "
-            f"Received: {inputs}."
-        )
-    return inputs

@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_policy_dists.distributions.discrete.ranking import Ranking, slate_length
+from tf_policy_dists.distributions.discrete.ranking import Ranking
 from tf_policy_dists.layers.head import PolicyHead, register_head
 from tf_policy_dists.specs.numbers import positive_int
 
@@ -15,8 +15,9 @@ class RankingHead(PolicyHead):
 
     `params` is the items' logits and `action_mask` their mask, both [..., N]. `log_probs` is
     [..., k], one per place. The output has `entropy` if k is 1 or N^k is at most 4096, and else
-    `entropy_estimate`. With `project=False` the input is the logits. See `PolicyHead` for the call
-    and for further arguments, and `Ranking` for the maths and for too few allowed items.
+    `entropy_estimate`. With fewer than k items allowed, the remaining places hold -1 and add 0.
+    With `project=False` the input is the logits. See `PolicyHead` for the call and for further
+    arguments, and `Ranking` for the maths. For items that differ at each call, use `PointerHead`.
 
     Args:
         size: The number of items, N.
@@ -32,7 +33,12 @@ class RankingHead(PolicyHead):
     def __init__(self, size: int, top_k: int | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.size = positive_int(size, "size")
-        self.top_k = slate_length(top_k, self.size)
+        self.top_k = self.size if top_k is None else positive_int(top_k, "top_k")
+        if self.top_k > self.size:
+            raise ValueError(
+                f"`top_k` must be at most the number of items, {size}. Received: {top_k}. "
+                "Leave it out to rank every item."
+            )
 
     @property
     def params_size(self) -> int:

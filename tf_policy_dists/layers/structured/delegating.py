@@ -8,8 +8,11 @@ from typing import Any, Self
 import keras
 import tensorflow as tf
 
-from tf_policy_dists.arguments import with_width
+from tf_policy_dists.arguments import last_size, with_width
+from tf_policy_dists.distributions.math.rows import join_parts
+from tf_policy_dists.layers.discrete.pointer import PointerHead
 from tf_policy_dists.layers.head import PolicyHead
+from tf_policy_dists.layers.several_inputs import is_input_list, named_inputs
 from tf_policy_dists.layers.variables import variable_of_parts
 
 _DENSE_ARGUMENTS = set(inspect.signature(PolicyHead.__init__).parameters) - {"validate_args"}
@@ -20,6 +23,10 @@ class DelegatingHead(PolicyHead):
 
     A variable that exactly one part has, such as `epsilon`, is this head's attribute too. Setting
     `temperature`, `epsilon` or `noise_sigma` assigns to that variable in every part that has it.
+
+    With a `PointerHead` among the parts the input is `[query, candidates]`, or `[query, scores]`
+    for pointers with `project=False`, and the other parts read only the query. All pointers have
+    the same N, so the width of `params` tells it.
     """
 
     temperature = variable_of_parts("temperature")
@@ -43,6 +50,12 @@ class DelegatingHead(PolicyHead):
                 f"Received: {sorted(dtypes)}. Give each the same `dtype`."
             )
         self._heads = list(heads)
+        if len({pointer.project for pointer in _pointers(self)}) > 1:
+            raise ValueError(
+                f"The pointers in a {type(self).__name__} share one input, the candidates or their "
+                "scores, so they need the same `project`. Received both True and False. For "
+                "different inputs, give the model a head for each."
+            )
 
     @classmethod
     @abc.abstractmethod
@@ -52,7 +65,7 @@ class DelegatingHead(PolicyHead):
     @property
     def params_size(self) -> int:
         sizes: list[Any] = [head.params_size for head in self._heads]
-        # A part's width may depend on the features, and be None until it is built.
+        # A pointer's width is None, and so is one that depends on the features, until built.
         return None if None in sizes else sum(sizes)  # type: ignore[return-value]
 
     @property
@@ -62,32 +75,94 @@ class DelegatingHead(PolicyHead):
     def leaves(self) -> list[PolicyHead]:
         return [leaf for head in self._heads for leaf in head.leaves()]
 
-    def build(self, features_shape: Any) -> None:
-        if not self.project:
-            super().build(features_shape)
-        for head in self._heads:
-            if not head.built:
-                piece_shape = (*features_shape[:-1], head.projection_size)
-                head.build(features_shape if self.project else piece_shape)
+    @property
+    def _has_pointers(self) -> bool:
+        return bool(_pointers(self))
 
-    def compute_params(self, features: tf.Tensor) -> tf.Tensor:
-        inputs = [features] * len(self._heads)
-        if not self.project:
-            features = tf.convert_to_tensor(features)
-            features = with_width(features, self.projection_size, "features", "the parameters")
-            inputs = tf.split(features, [head.projection_size for head in self._heads], -1)
-        pairs = zip(self._heads, inputs, strict=True)
-        return tf.concat([head.compute_params(x) for head, x in pairs], -1)
+    def build(self, features_shape: Any) -> None:
+        features_shape, items_shape = self._features_and_items(features_shape)
+        if self.project:
+            shapes = [features_shape] * len(self._heads)
+        else:
+            if not self._has_pointers:
+                super().build(features_shape)
+            widths = [_input_width(head, 0) for head in self._heads]
+            if items_shape is None:
+                widths = [
+                    None if _pointers(h) else w for h, w in zip(self._heads, widths, strict=True)
+                ]
+            shapes = [(*features_shape[:-1], width) for width in widths]
+        for head, shape in zip(self._heads, shapes, strict=True):
+            if not head.built:
+                head.build(_inputs_of(head, shape, items_shape))
+
+    def compute_params(self, features: Any) -> tf.Tensor:
+        features, items = self._features_and_items(features)
+        if self.project:
+            pieces = [features] * len(self._heads)
+        else:
+            pieces = self._cut_input(features, has_scores=items is None)
+        pairs = zip(self._heads, pieces, strict=True)
+        return _joined([head.compute_params(_inputs_of(head, x, items)) for head, x in pairs])
+
+    def _features_and_items(self, inputs: Any) -> tuple[Any, Any]:
+        """What every part reads; and the candidates or scores that only pointers read, or None."""
+        pointers = _pointers(self)
+        if not pointers or not (self.project or is_input_list(inputs)):
+            return inputs, None
+        second = "candidates" if pointers[0].project else "scores"
+        features, items = named_inputs(self, inputs, ("query", second))
+        return features, items
+
+    def _cut_input(self, features: Any, has_scores: bool) -> list[Any]:
+        """Each head's piece of an input that is the parameters, with or without the scores."""
+        if self._has_pointers and len(self.leaves()) == 1:
+            return [features]  # A cut would lose its Keras mask.
+        features = tf.convert_to_tensor(features)
+        fixed = _input_width(self, 0)
+        if self._has_pointers and has_scores:
+            count = self._count_candidates(features, fixed, "features")
+            return tf.split(features, [_input_width(head, count) for head in self._heads], -1)
+        if not fixed:
+            return [features] * len(self._heads)
+        features = with_width(features, fixed, "features", "the parameters")
+        return tf.split(features, [_input_width(head, 0) for head in self._heads], -1)
+
+    def _count_candidates(self, tensor: tf.Tensor, fixed: int, name: str) -> Any:
+        """N, for a `tensor` that has `fixed` columns, and N more for each pointer."""
+        width, pointers = last_size(tensor), len(_pointers(self))
+        if isinstance(width, int) and (width < fixed or (width - fixed) % pointers):
+            raise ValueError(
+                f"`{name}` must have width {fixed} + {pointers} * N on its last axis, for N "
+                f"candidates. Received shape {tensor.shape}."
+            )
+        return (width - fixed) // pointers
 
     def _split_params(self, params: tf.Tensor) -> list[tf.Tensor]:
         """Each head's piece of `params`."""
-        if self.params_size is None:
+        if any(leaf.params_size is None and not _pointers(leaf) for leaf in self.leaves()):
             raise ValueError(
                 f"A part of this {type(self).__name__} takes the width of its `params` from the "
                 "features, and the head isn't built. Call it on features first, or load it from a "
                 "file."
             )
-        return tf.split(params, [head.params_size for head in self._heads], -1)
+        if len(self._heads) == 1:
+            return [params]
+        count = None
+        if self._has_pointers:
+            count = self._count_candidates(params, _params_width(self, 0), "params")
+        return tf.split(params, [_params_width(head, count) for head in self._heads], -1)
+
+    def _params_output(self, params: tf.Tensor, distribution: Any) -> tf.Tensor:
+        if not self._has_pointers:
+            return params
+        pieces, own = self._split_params(params), self._distributions_of_parts(distribution)
+        parts = zip(self._heads, pieces, own, strict=True)
+        return _joined([head._params_output(piece, each) for head, piece, each in parts])
+
+    @abc.abstractmethod
+    def _distributions_of_parts(self, distribution: Any) -> Sequence[Any]:
+        """What each head made for `distribution`, a result of `make_distribution`."""
 
     def get_config(self) -> dict[str, Any]:
         config = {k: v for k, v in super().get_config().items() if k not in _DENSE_ARGUMENTS}
@@ -97,3 +172,28 @@ class DelegatingHead(PolicyHead):
     def from_config(cls, config: dict[str, Any]) -> Self:
         heads = list(map(keras.saving.deserialize_keras_object, config["heads"]))
         return cls._from_heads(**{**config, "heads": heads})
+
+
+def _pointers(head: PolicyHead) -> list[PointerHead]:
+    return [leaf for leaf in head.leaves() if isinstance(leaf, PointerHead)]
+
+
+def _params_width(head: PolicyHead, candidates: Any) -> Any:
+    """The width of the `params` of `head`, for that many candidates."""
+    return sum(candidates if _pointers(leaf) else leaf.params_size for leaf in head.leaves())
+
+
+def _input_width(head: PolicyHead, candidates: Any) -> Any:
+    """The width of the input of `head` with `project=False`, for that many candidates."""
+    return sum(candidates if _pointers(leaf) else leaf.projection_size for leaf in head.leaves())
+
+
+def _inputs_of(head: PolicyHead, features: Any, items: Any) -> Any:
+    """What the part `head` is called on. `items` are the candidates or scores, or None."""
+    if items is None or not _pointers(head):
+        return features
+    return [features, items] if head.project or isinstance(head, DelegatingHead) else items
+
+
+def _joined(params: Sequence[tf.Tensor]) -> tf.Tensor:
+    return join_parts(params) if len(params) > 1 else params[0]

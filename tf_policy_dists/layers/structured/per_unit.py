@@ -136,6 +136,9 @@ class PerUnitHead(DelegatingHead):
             mask = keras.ops.any(mask, axes) if row_rank > 1 else None
         return None if mask is None else [mask] * self._output_count
 
+    def _distributions_of_parts(self, distribution: Any) -> Sequence[Any]:
+        return [distribution.inner]
+
     def describe_actions(self) -> dict[str, Any]:
         """That of `inner`, in which each array or OneOf also has the key "unit_axes"."""
         return per_unit(self.inner.describe_actions(), self.unit_axes)
