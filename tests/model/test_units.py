@@ -1,0 +1,204 @@
+"""Units and branches out of play in a whole model: acting, scoring, fitting and training."""
+
+import functools
+import json
+
+import gymnasium as gym
+import keras
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import tf_policy_dists as tpd
+from tests.checks import assert_close
+
+RANDOM = np.random.default_rng(0)
+# The first unit is forced to (2, 0), the second is out of play, and the third has four choices.
+MASK = np.array([[0, 0, 1, 1, 0], [0, 0, 0, 0, 0], [1, 1, 0, 1, 1]], bool)
+
+
+def cell_head():
+    return tpd.MultiCategoricalHead([3, 2], optional_branches=True, kernel_initializer="zeros")
+
+
+def list_model(inner, present_dtype="bool"):
+    inputs = {"units": keras.Input((None, 2)), "present": keras.Input((None,), dtype=present_dtype)}
+    head = tpd.PerUnitHead(inner)
+    if isinstance(head.mask_size, int):
+        inputs["action_mask"] = keras.Input((None, head.mask_size))
+    arguments = {key: inputs.get(key) for key in ("present", "action_mask")}
+    return keras.Model(inputs, head(inputs["units"], **arguments))
+
+
+def units(count, absent=0):
+    return {"units": np.zeros((count, 2)), "present": np.arange(count) < count - absent}
+
+
+@pytest.fixture(scope="module", params=["live", pytest.param("saved", marks=pytest.mark.slow)])
+def policy(request, tmp_path_factory):
+    if request.param == "live":
+        return tpd.PolicyModel(list_model(cell_head()))
+    return tpd.load_policy(
+        tpd.export_saved_model(list_model(cell_head()), tmp_path_factory.mktemp("x"))
+    )
+
+
+BY_BRANCH = tuple(tuple(np.split(row, [3])) for row in MASK.astype(np.int8))
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [MASK, MASK.ravel(), (MASK[:, :3], MASK[:, 3:]), BY_BRANCH, sum(BY_BRANCH, ())],
+    ids=["by unit", "flat", "by branch", "gymnasium's grid", "gymnasium's list"],
+)
+def test_every_layout_of_a_mask(policy, mask):
+    action = policy.act(units(3), mask, deterministic=True)
+    assert action.tolist() == [[2, 0], [0, 0], [0, 0]]
+    assert_close(policy.log_prob(units(3), [[2, 0], [-1, -1], [1, 1]], mask), -np.log(4))
+
+
+def test_any_number_of_units(policy):
+    for count, absent in [(0, 0), (1, 0), (7, 2)]:
+        batch = {key: np.stack([x] * 2) for key, x in units(count, absent).items()}
+        action = policy.act(batch, np.ones((2, count, 5)))
+        assert action.shape == (2, count, 2)
+        expected = np.full(2, (absent - count) * np.log(6))
+        assert_close(policy.log_prob(batch, action, np.ones((count, 5))), expected)
+    assert policy.act(units(4), (None,)).shape == (4, 2)
+
+
+def test_wrong_actions_and_masks(policy):
+    assert policy.log_prob(units(3), [[1, 0], [0, 0], [1, 1]], MASK) == np.float32(-1e30)
+    for action in ([[2, 0]], [2, 0], 2, [[2, 0, 0]] * 3):
+        with pytest.raises(ValueError, match=r"action"):
+            policy.log_prob(units(3), action, MASK)
+    with pytest.raises(ValueError, match=r"refused|action_mask"):
+        policy.act(units(4), MASK)
+
+
+def test_nan_is_refused_only_for_a_unit_that_is_present():
+    policy = tpd.PolicyModel(list_model(tpd.GaussianHead(1)))
+    assert_close(policy.log_prob(units(2, 1), [[0], [np.nan]]), -np.log(2 * np.pi) / 2)
+    with pytest.raises(ValueError, match="NaN for a unit that is present"):
+        policy.log_prob(units(2), [[0], [np.nan]])
+
+
+def test_a_one_of_for_each_unit():
+    space = spaces.OneOf([spaces.Discrete(2, start=5), spaces.Discrete(2)])
+    x = keras.Input((None, 2))
+    policy = tpd.PolicyModel(keras.Model(x, tpd.PerUnitHead(tpd.head_for_space(space))(x)))
+    action = policy.act(np.zeros((3, 2)))
+    assert [member in space for member in action] == [True] * 3
+    assert_close(policy.log_prob(np.zeros((3, 2)), action), -3 * np.log(4))
+
+
+def test_a_narrow_space_ignores_a_branch_out_of_play():
+    head = tpd.head_for_space(spaces.MultiDiscrete([2, 2], np.uint8), optional_branches=True)
+    x, mask = keras.Input((1,)), keras.Input((4,))
+    policy = tpd.PolicyModel(keras.Model([x, mask], head(x, action_mask=mask)))
+    scores = policy.log_prob(np.zeros((3, 1)), [[1, -1], [256, 0], [2**32, 0]], [1, 1, 0, 0])
+    assert_close(np.exp(scores), [0.5, 0, 0])
+
+
+@pytest.mark.slow
+def test_fit_learns_from_the_units_in_play():
+    x = RANDOM.choice([-1.0, 1.0], (256, 4, 2))
+    present, mask = RANDOM.random((256, 4)) < 0.7, np.ones((256, 4, 5))
+    mask[x[..., 0] < 0, 3:] = 0
+    actions = np.stack([1 + x[..., 1], np.where(x[..., 0] < 0, -1, 1)], -1).astype(int)
+    actions[~present] = -1
+    policy = tpd.PolicyModel(list_model(cell_head()))
+    policy.compile(keras.optimizers.Adam(0.2))
+    inputs = {"units": x, "present": present, "action_mask": mask}
+    history = policy.fit(inputs, actions, epochs=3, verbose=0, class_weight={1: 2.0}).history
+    assert (history["accuracy"][-1], history["forbidden_share"][-1]) == (1, 0)
+
+
+@pytest.mark.slow
+def test_fit_takes_chunks_that_end_in_nan():
+    present = np.arange(4) < RANDOM.integers(1, 5, (256, 1))
+    actions = np.where(present, RANDOM.normal(0.5, 0.1, (256, 4)), np.nan)
+    policy = tpd.PolicyModel(list_model(tpd.GaussianHead(1, tanh_squash=True)))
+    policy.compile(keras.optimizers.Adam(0.05))
+    inputs = {"units": np.zeros((256, 4, 2)), "present": present}
+    assert policy.fit(inputs, actions, epochs=10, verbose=0).history["forbidden_share"][-1] == 0
+    assert_close(policy.act(units(2), deterministic=True), [[0.5], [0.5]], 0.05)
+
+
+def test_a_ready_head_must_fit_the_grid():
+    head = tpd.PerUnitHead(cell_head())
+    assert tpd.head_for_space(spaces.MultiDiscrete([[3, 2]] * 4), head) is head
+    for nvec in ([[3, 2], [3, 3]], [3, 2]):
+        with pytest.raises(ValueError, match="must act in that space"):
+            tpd.head_for_space(spaces.MultiDiscrete(nvec), head)
+
+
+class Squad(gym.Env):
+    """The third unit earns 1 for (1, 1). The fourth is absent, though its mask allows all."""
+
+    observation_space = spaces.Dict(units=spaces.Box(-1, 1, (4, 2)), present=spaces.Box(0, 1, (4,)))
+    mask = np.concatenate([MASK, np.ones((1, 5), bool)])
+
+    def __init__(self, is_flat=False, as_tuple=False):
+        nvec = np.tile([3, 2], (4, 1))
+        self.action_space = spaces.MultiDiscrete(nvec.ravel() if is_flat else nvec)
+        self.given_mask = self.mask.ravel() if is_flat else self.mask
+        if as_tuple:
+            self.given_mask = tuple(tuple(np.split(x, [3])) for x in self.mask.astype(np.int8))
+
+    def reset(self, *, seed=None, options=None):
+        observation = {key: x.astype(np.float32) for key, x in units(4, absent=1).items()}
+        return observation, {"action_mask": self.given_mask}
+
+    def step(self, action):
+        assert action in self.action_space
+        action = action.reshape(4, 2)
+        assert action[:2].tolist() == [[2, 0], [0, 0]]
+        assert action[2, 0] < 2
+        observation, info = self.reset()
+        return observation, float(action[2].sum() == 2), True, False, info
+
+
+def train(env, tmp_path, model=None, **settings):
+    hyperparameters = {"batch_size": 64, "buffer_size": 64, "learning_rate": 0.05}
+    behavior = {"max_steps": 640, "hyperparameters": hyperparameters, **settings}
+    options = {"results_dir": tmp_path, "export_dir": None, "progress": False, "seed": 0}
+    return tpd.train(env, {"default_settings": behavior}, model=model, **options)["Squad"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [{"is_flat": True}, {"as_tuple": True}], ids=str)
+def test_ppo_trains_a_list_of_units_and_leaves_present_unnormalised(layout, tmp_path):
+    env = functools.partial(Squad, **layout)
+    result = train(env, tmp_path, list_model(cell_head(), "float32"))
+    assert tpd.evaluate(result.model, env, 2).tolist() == [1, 1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trainer_type", ["ppo", "sac"])
+def test_the_head_settings_make_branches_optional(trainer_type, tmp_path):
+    network = {"head": {"optional_branches": [2, 3]}, "hidden_units": 8}
+    hyperparameters = {"batch_size": 32, "buffer_size": 64, "learning_rate": 0.02}
+    settings = {"network_settings": network, "hyperparameters": hyperparameters}
+    result = train(Squad, tmp_path, trainer_type=trainer_type, **settings)
+    assert tpd.evaluate(result.model, Squad, 2).tolist() == [1, 1]
+
+
+@pytest.mark.slow
+def test_the_trainer_refuses_an_empty_branch_that_is_not_optional(tmp_path):
+    with pytest.raises(ValueError, match=r"Squad allows agent 0 no action.*`optional_branches`"):
+        train(Squad, tmp_path, network_settings={"head": {"optional_branches": [2]}})
+
+
+def test_evaluate_refuses_units_of_another_space():
+    other = tpd.MultiCategoricalHead([2, 3], optional_branches=True)
+    with pytest.raises(ValueError, match=r"nvec=\[2, 3\], unit_axes=1"):
+        tpd.evaluate(list_model(other), Squad)
+
+
+@pytest.mark.slow
+def test_the_description_has_a_version_that_older_clients_refuse(tmp_path):
+    path = tpd.export_saved_model(list_model(cell_head()), tmp_path)
+    description = json.loads((path / "assets.extra/policy.json").read_text())
+    assert description["format_version"] == 2
+    assert description["action_space"] == {"type": "MultiDiscrete", "nvec": [3, 2], "unit_axes": 1}
