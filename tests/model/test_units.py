@@ -22,10 +22,13 @@ def cell_head():
 
 
 def list_model(inner, present_dtype="bool"):
-    inputs = {"units": keras.Input((None, 2)), "present": keras.Input((None,), dtype=present_dtype)}
+    inputs = {
+        "units": keras.Input((None, 2), name="units"),
+        "present": keras.Input((None,), dtype=present_dtype, name="present"),
+    }
     head = tpd.PerUnitHead(inner)
     if isinstance(head.mask_size, int):
-        inputs["action_mask"] = keras.Input((None, head.mask_size))
+        inputs["action_mask"] = keras.Input((None, head.mask_size), name="action_mask")
     arguments = {key: inputs.get(key) for key in ("present", "action_mask")}
     return keras.Model(inputs, head(inputs["units"], **arguments))
 
@@ -181,6 +184,13 @@ def test_the_head_settings_make_branches_optional(trainer_type, tmp_path):
     hyperparameters = {"batch_size": 32, "buffer_size": 64, "learning_rate": 0.02}
     settings = {"network_settings": network, "hyperparameters": hyperparameters}
     result = train(Squad, tmp_path, trainer_type=trainer_type, **settings)
+    assert tpd.evaluate(result.model, Squad, 2).tolist() == [1, 1]
+
+
+@pytest.mark.slow
+def test_curiosity_reads_the_action_of_every_unit(tmp_path):
+    signals = {"extrinsic": {}, "curiosity": {"network_settings": {"hidden_units": 8}}}
+    result = train(Squad, tmp_path, list_model(cell_head()), reward_signals=signals)
     assert tpd.evaluate(result.model, Squad, 2).tolist() == [1, 1]
 
 

@@ -95,8 +95,9 @@ class ActionScorer:
         """Returns the log-prob of each whole action, in the shape `logged.leading`."""
         total = sum(reply[name].reshape(logged.leading) for name in self._totals)
         total = np.maximum(total, IMPOSSIBLE)
-        if logged.units and (rows := flagged_rows(np.isnan(total))):
-            raise ValueError(f"`action` holds NaN for a unit that is present, in the rows {rows}.")
+        for output in logged.units:  # A head's sample keeps a given NaN unless the unit is absent.
+            if rows := flagged_rows(np.isnan(reply[output])):
+                raise ValueError(f"`action` holds NaN for a unit that is present, in rows {rows}.")
         if self._heads_decide:
             return total
         total = np.where(logged.is_outside, IMPOSSIBLE, total)

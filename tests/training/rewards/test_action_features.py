@@ -11,7 +11,7 @@ TURN = spaces.Box(10.0, 14.0, (1,))
 
 def features_for(space, pads_one_hots=False):
     policy = PolicyNetwork(sequential(1, tpd.head_for_space(space)), SIGN, None)
-    return ActionFeatures(policy, pads_one_hots)
+    return ActionFeatures(policy, space, pads_one_hots)
 
 
 def test_discrete_parts_are_one_hot_and_continuous_ones_are_scaled():

@@ -163,8 +163,7 @@ class Algorithm(abc.ABC):
 
     def require_memory(self) -> None:
         """Raises if the steps that the run will store can't fit in memory."""
-        samples = tf.nest.flatten([head.sample for head in self.policy.contract.heads])
-        specs = [*self.policy.input_specs.values(), *samples]
+        specs = [*self.policy.input_specs.values(), *tf.nest.flatten(self.policy.action_specs)]
         # A step has the inputs before and after it, and the action as played and as drawn.
         step_bytes = 2 * sum(math.prod(spec.shape[1:]) * spec.dtype.size for spec in specs)
         needed, limit = self.buffer_bytes(step_bytes), memory_limit()

@@ -38,7 +38,9 @@ class GroupValueFunction(Returns):
             logger.warning(
                 "POCA has a critic of its own, so it doesn't train the output 'value' of `model`."
             )
-        self._action_features = ActionFeatures(policy, setup.builder.design.pads_one_hots)
+        self._action_features = ActionFeatures(
+            policy, setup.action_space, setup.builder.design.pads_one_hots
+        )
         self.critic = GroupCritic(setup.builder, policy, self._action_features.size, count)
         self._evaluate = RowScorer(self)
         self._evaluate_next = RowScorer(lambda x: self.critic.values(x.inputs, x.is_present))

@@ -53,8 +53,7 @@ def steps_for(recording: Recording, policy: PolicyNetwork, action_space: Space) 
         )
     inputs = _observations(recording, policy)
     parts = _actions(recording, action_space)
-    heads = policy.contract.heads
-    specs = heads.join(head.sample for head in heads)
+    specs = policy.action_specs
     shaped = [
         part.reshape(-1, *spec.shape[1:]).astype(spec.dtype.as_numpy_dtype)
         for part, spec in zip(parts, tf.nest.flatten(specs), strict=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists.masks.inputs import MaskReader
+from tf_policy_dists.model import graphs
 from tf_policy_dists.model.normalizers import Normalizers, record_training
 from tf_policy_dists.model.policy_model import contract_of
 from tf_policy_dists.specs.names import TreePath, leaves, parent_paths, tensor_name
@@ -87,6 +89,21 @@ class PolicyNetwork:
             shape = description["inputs"][name]["shape"] = [None, *array.shape[1:]]
             self.input_specs[name] = tf.TensorSpec(shape, self.input_specs[name].dtype)
         self._mask_reader = MaskReader(description)
+
+    @functools.cached_property
+    def action_specs(self) -> Any:
+        """The heads' samples, nested like the action, with the sizes that `input_specs` fix."""
+        heads = self.contract.heads
+        specs = heads.join(head.sample for head in heads)
+        if all(spec.shape[1:].is_fully_defined() for spec in tf.nest.flatten(specs)):
+            return specs
+
+        def samples(inputs: Tensors) -> Any:
+            run = self.contract.run(inputs, seed=0, deterministic=True)
+            return heads.join(output["sample"] for output in run.head_outputs)
+
+        traced = graphs.trace(samples, self.input_specs).get_concrete_function()
+        return tf.nest.map_structure(tf.TensorSpec.from_tensor, traced.structured_outputs)
 
     def record_training(self) -> None:
         """Records in the model's heads that it is trained, and behind which normalisers."""

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+import gymnasium
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.specs.action_spaces import ArraySpace, Space, subspaces
+from tf_policy_dists.spaces.description import describe_space
+from tf_policy_dists.specs.action_spaces import ArraySpace, Space, has_open_sizes, subspaces
 from tf_policy_dists.training.networks.policy_network import PolicyNetwork
 
 
@@ -18,18 +20,22 @@ class ActionFeatures:
 
     Args:
         policy: The policy whose actions are read.
+        action_space: The environment's.
         pads_one_hots: Whether every branch of a part is as wide as the largest.
 
     Attributes:
         size: The number of features, F.
     """
 
-    def __init__(self, policy: PolicyNetwork, pads_one_hots: bool) -> None:
+    def __init__(
+        self, policy: PolicyNetwork, action_space: gymnasium.Space, pads_one_hots: bool
+    ) -> None:
         self._pads_one_hots = pads_one_hots
-        self._space, heads = policy.contract.action_space, policy.contract.heads
+        self._space = policy.contract.action_space
+        if has_open_sizes(self._space):  # The environment knows how many candidates or units.
+            self._space = describe_space(action_space)
         zeros = tf.nest.map_structure(
-            lambda spec: tf.zeros([1, *spec.shape[1:]], spec.dtype),
-            heads.join(head.sample for head in heads),
+            lambda spec: tf.zeros([1, *spec.shape[1:]], spec.dtype), policy.action_specs
         )
         self._sizes = [part.shape.num_elements() for part in self._parts(self._space, zeros)]
         self.size: int = sum(self._sizes)

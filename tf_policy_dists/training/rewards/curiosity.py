@@ -33,7 +33,9 @@ class CuriosityReward(LearnedSignal):
     def __init__(self, settings: Any, setup: SignalSetup) -> None:
         super().__init__(settings, setup)
         self._encoder = self.encoder()
-        self._actions = ActionFeatures(setup.policy, setup.builder.design.pads_one_hots)
+        self._actions = ActionFeatures(
+            setup.policy, setup.action_space, setup.builder.design.pads_one_hots
+        )
         features, actions = self._encoder.size, self._actions.size
         self._forward = _Perceptron(features + actions, features)
         self._inverse = _Perceptron(2 * features, actions)

@@ -65,7 +65,9 @@ class GailReward(LearnedSignal):
         self._actions = None
         if settings.use_actions:
             require_unchanged_actions(policy, "GAIL's `use_actions`")
-            self._actions = ActionFeatures(policy, setup.builder.design.pads_one_hots)
+            self._actions = ActionFeatures(
+                policy, setup.action_space, setup.builder.design.pads_one_hots
+            )
         recording = read_recording(settings.demo_path)
         expert = steps_for(recording, policy, describe_space(setup.action_space))
         self._expert = tf.nest.map_structure(tf.constant, self.steps_of(expert))
