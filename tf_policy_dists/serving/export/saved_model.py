@@ -247,13 +247,15 @@ def _warmup_requests(
     outputs = act_greedily(keras.tree.map_structure(tf.constant, inputs))
     given_action = {}
     for head in served.contract.heads:
-        rows = outputs[tensor_name((head.prefix, "valid"))].shape
+        # The parameters have the sizes of the rows, and of any units after them.
+        sizes = outputs[tensor_name((head.prefix, "params"))].shape
         for name, output in zip(
             output_names(given_action_names(head)), output_names(head.names("sample")), strict=True
         ):
             # The model may have squeezed or cast the sample that it returns.
             spec = served.given_action_specs[name]
-            action = tf.reshape(outputs[output], rows + spec.shape[rows.rank :])
+            shape = [sizes[axis] if size is None else size for axis, size in enumerate(spec.shape)]
+            action = tf.reshape(outputs[output], shape)
             given_action[name] = tf.cast(action, spec.dtype).numpy()
     return {
         "serving_default": inputs,
