@@ -1,5 +1,7 @@
 """Times the heads beside TensorFlow Probability, Distrax and Stable-Baselines3, and compares their
 answers on hard inputs. Run it on an idle machine: python -m benchmarks.heads
+
+The pointer and the grid, in a table of their own, are timed beside TensorFlow Probability alone.
 """
 
 import argparse
@@ -12,7 +14,8 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import heads_report
-from benchmarks.contenders.problems import WORKLOADS
+from benchmarks.contenders.problems import SET_WORKLOADS, WORKLOADS
+from benchmarks.heads_report import store
 from benchmarks.peers import add_peer_option, peer_python
 
 ROUNDS, SECONDS_A_ROUND = 21, 0.03
@@ -64,19 +67,19 @@ def time_in_turns(entries):
     return {label: statistics.median(seconds) for label, seconds in times.items()}
 
 
-def measure_speed(pythons, batches):
+def measure_speed(pythons, cases):
+    """`cases` holds the name, the workload and the batch size of each."""
     contenders = [Contender(*each) for each in {"dense": sys.executable, **pythons}.items()]
     entries = {f"{c.name} {mode}": (c, mode) for c in contenders for mode in c.ask("modes")}
     # This also pays each library's one-off start-up, which is no part of a first call.
     prepare(entries, "acting", [4, 5], 2)
     rows = []
-    for batch in batches:
-        for name, workload in WORKLOADS.items():
-            for task in ("training", "acting"):  # Training first: it checks the log-probs.
-                print(f"{name}, {task}, batch {batch}", file=sys.stderr)
-                first_call = prepare(entries, task, workload, batch)
-                row = {"workload": name, "task": task, "batch": batch, "first_call": first_call}
-                rows.append({**row, "seconds": time_in_turns(entries)})
+    for name, workload, batch in cases:
+        for task in ("training", "acting"):  # Training first: it checks the log-probs.
+            print(f"{name}, {task}, batch {batch}", file=sys.stderr)
+            first_call = prepare(entries, task, workload, batch)
+            row = {"workload": name, "task": task, "batch": batch, "first_call": first_call}
+            rows.append({**row, "seconds": time_in_turns(entries)})
     return {"versions": {c.name: c.ask("versions") for c in contenders[1:]}, "rows": rows}
 
 
@@ -94,13 +97,21 @@ if __name__ == "__main__":
     parser.add_argument("--batches", type=int, nargs="+", default=[4096, 256, 1])
     parser.add_argument("--output", type=Path, default=heads_report.RESULTS)
     parser.add_argument("--accuracy-only", action="store_true", help="time and store nothing")
+    parser.add_argument("--sets-only", action="store_true", help="only the pointer and the grid")
     options = parser.parse_args()
-    peers = peer_python(options.peer_python)
     # TFP runs on our own TensorFlow: Distrax brings a nightly TFP that would overwrite it.
-    pythons = {"ours": sys.executable, "tfp": sys.executable, "distrax": peers, "sb3": peers}
-    accuracy = measure_accuracy(pythons)
+    pythons = {"ours": sys.executable, "tfp": sys.executable}
     if not options.accuracy_only:
-        results = {"accuracy": accuracy, **measure_speed(pythons, options.batches)}
-        options.output.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
+        cases = [(k, x, batch) for k, (x, batches) in SET_WORKLOADS.items() for batch in batches]
+        results = measure_speed(pythons, cases)
+        store(results, heads_report.beside_for_sets(options.output))
         heads_report.print_speed(results["rows"])
-    heads_report.print_accuracy(accuracy)
+    if not options.sets_only:
+        pythons |= dict.fromkeys(["distrax", "sb3"], peer_python(options.peer_python))
+        accuracy = measure_accuracy(pythons)
+        if not options.accuracy_only:
+            cases = [(*entry, batch) for batch in options.batches for entry in WORKLOADS.items()]
+            results = {"accuracy": accuracy, **measure_speed(pythons, cases)}
+            store(results, options.output)
+            heads_report.print_speed(results["rows"])
+        heads_report.print_accuracy(accuracy)

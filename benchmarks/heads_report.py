@@ -13,6 +13,15 @@ NAMES = {"dense": "dense alone", "ours": "ours", "tfp": "TFP", "distrax": "Distr
 PEERS = ("tfp", "distrax", "sb3")
 
 
+def beside_for_sets(results):
+    """The file for the pointer and the grid, which are timed in a run of their own."""
+    return results.with_stem(f"{results.stem}_sets")
+
+
+def store(results, path):
+    path.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
+
+
 def is_peer(label):
     return label.startswith(PEERS)
 
@@ -27,15 +36,25 @@ def print_table(header, rows):
     print()
 
 
+def _libraries(row):
+    return [name for name in NAMES if any(label.startswith(name) for label in row["seconds"])]
+
+
 def _speed_cells(row):
-    times = [f"{best_mode(row, library) * 1e6:,.0f}" for library in NAMES]
+    times = [f"{best_mode(row, library) * 1e6:,.0f}" for library in _libraries(row)]
     speed_up = best_mode(row, PEERS) / best_mode(row, "ours")
     return [row["workload"], row["task"], str(row["batch"]), *times, f"{speed_up:.2f}"]
 
 
 def print_speed(rows):
     print("Microseconds a call, in each library's best mode:\n")
-    header = ["workload", "task", "batch", *NAMES.values(), "fastest peer / ours"]
+    header = [
+        "workload",
+        "task",
+        "batch",
+        *map(NAMES.get, _libraries(rows[0])),
+        "fastest peer / ours",
+    ]
     print_table(header, map(_speed_cells, rows))
     print("Seconds of the first call under XLA:\n")
     print_table(
@@ -96,5 +115,6 @@ def draw_chart(results):
 if __name__ == "__main__":
     stored = json.loads(RESULTS.read_text(encoding="utf-8"))
     print_speed(stored["rows"])
+    print_speed(json.loads(beside_for_sets(RESULTS).read_text(encoding="utf-8"))["rows"])
     print_accuracy(stored["accuracy"])
     draw_chart(stored)

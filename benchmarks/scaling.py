@@ -16,11 +16,13 @@ from benchmarks.heads import ROUNDS, SECONDS_A_ROUND
 from benchmarks.heads_report import print_table
 
 RAGGED = [2 + i % 15 for i in range(30)]
-# What grows tenfold: (branches, batch) before and after.
+# What grows tenfold: (workload, batch) before and after.
 PAIRS = {
     "batch, 1,024 to 10,240": [(RAGGED, 1024), (RAGGED, 10240)],
     "branches, 30 to 300": [(RAGGED, 1024), (RAGGED * 10, 1024)],
     "actions, 1,000 to 10,000": [([1000], 1024), ([10000], 1024)],
+    "candidates, 1,000 to 10,000": [({"candidates": 1000}, 64), ({"candidates": 10_000}, 64)],
+    "cells, 20x20 to 64x64": [({"side": 20}, 32), ({"side": 64}, 32)],
 }
 
 
@@ -39,12 +41,12 @@ def time_growth(task, pair):
     return after / before
 
 
-def peak_megabytes(task, branches, batch):
+def peak_megabytes(task, workload, batch):
     """Above what the idle process holds, inputs included."""
     worker = Worker("ours")
     worker.prepare(task, "XLA", [2], 2)
     idle = _megabytes("VmRSS")
-    worker.prepare(task, "XLA", branches, batch)
+    worker.prepare(task, "XLA", workload, batch)
     return _megabytes("VmHWM") - idle
 
 

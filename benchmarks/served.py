@@ -11,8 +11,6 @@ Run it on an idle machine: python -m benchmarks.served
 
 import argparse
 import contextlib
-import json
-import math
 import statistics
 import tempfile
 import time
@@ -24,6 +22,10 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 
 import tf_policy_dists as tpd
+from benchmarks.contenders.problems import CELL_BRANCHES, ITEM_FEATURES, actions_and_mask
+from benchmarks.contenders.tensorflow_steps import pointer_scores
+from benchmarks.contenders.tfp import Branches, squashed_draw
+from benchmarks.heads_report import beside_for_sets, store
 from tests.serving.c_api import Session
 from tf_policy_dists.serving.export.session_graph import optimize_for_sessions
 
@@ -37,52 +39,73 @@ WORKLOADS = {
     "squashed Gaussian, 6": 6,
 }
 BATCHES = [1, 64, 1024]
-OBSERVATION_SIZE, HIDDEN_UNITS, SHARE_ALLOWED = 32, 128, 0.7
+# These have a table of their own, each with its batch sizes. One export serves every size.
+SET_WORKLOADS = {
+    "pointer, 10 candidates": ({"candidates": 10}, [1, 64, 1024]),
+    "pointer, 300 candidates": ({"candidates": 300}, [1, 64]),
+    "pointer, 10,000 candidates": ({"candidates": 10_000}, [1, 16]),
+    "16x16 grid": ({"side": 16}, [1, 16, 64]),
+}
+OBSERVATION_SIZE, HIDDEN_UNITS = 32, 128
 FETCHED = ["sample", "total_log_probs"]
 NAMES = {"network": "network alone", "tfp": "TFP", "tfp_constants": "TFP on constants"}
 TURNS, SECONDS_A_TURN = 61, 0.015
 
-tfd = tfp.distributions
+
+def make_head(workload):
+    """The head, the branches for TFP, and the shapes of the inputs without their batch axis."""
+    options = {"kernel_initializer": "glorot_uniform"}
+    shapes = {"observation": (OBSERVATION_SIZE,)}
+    match workload:
+        case int(size):
+            return tpd.GaussianHead(size, tanh_squash=True, **options), None, shapes
+        case {"candidates": count}:
+            shapes |= {"candidates": (None, ITEM_FEATURES), "action_mask": (None,)}
+            return tpd.PointerHead(**options), [count], shapes
+        case {"side": side}:
+            cell = tpd.MultiCategoricalHead(CELL_BRANCHES, optional_branches=True, **options)
+            widths = {"observation": ITEM_FEATURES, "action_mask": sum(CELL_BRANCHES)}
+            shapes = {name: (side, side, width) for name, width in widths.items()}
+            return tpd.PerUnitHead(cell, unit_axes=2), CELL_BRANCHES, shapes
+    shapes["action_mask"] = (sum(workload),)
+    return tpd.MultiCategoricalHead(workload, **options), workload, shapes
 
 
 def make_models(workload):
     """Our policy, and a model with the same weights that stops at the head's dense product."""
-    inputs = {"observation": keras.Input((OBSERVATION_SIZE,), name="observation")}
+    head, _, shapes = make_head(workload)
+    inputs = {
+        name: keras.Input(shape, dtype="bool" if name == "action_mask" else None, name=name)
+        for name, shape in shapes.items()
+    }
     features = inputs["observation"]
-    for _ in range(2):
-        features = keras.layers.Dense(HIDDEN_UNITS, "tanh")(features)
-    if isinstance(workload, int):
-        head = tpd.GaussianHead(workload, tanh_squash=True, kernel_initializer="glorot_uniform")
-    else:
-        head = tpd.MultiCategoricalHead(workload, kernel_initializer="glorot_uniform")
-        inputs["action_mask"] = keras.Input((sum(workload),), dtype="bool", name="action_mask")
-    policy = keras.Model(inputs, head(features, action_mask=inputs.get("action_mask")))
+    # A grid's network runs for each of its cells, so it is smaller.
+    for units in [HIDDEN_UNITS] * 2 if features.ndim == 2 else [ITEM_FEATURES]:
+        features = keras.layers.Dense(units, "tanh")(features)
+    head_inputs = [features, inputs["candidates"]] if "candidates" in inputs else features
+    policy = keras.Model(inputs, head(head_inputs, action_mask=inputs.get("action_mask")))
     for weight in policy.weights:
         if weight.ndim == 1:  # Biases start at zero, and a session would optimise those away.
             weight.assign(keras.random.normal(weight.shape, stddev=0.1))
-    dense = keras.layers.Dense(head.params_size)
+    dense = keras.layers.Dense(head.projection_size)
     network = keras.Model(inputs["observation"], dense(features))
     dense.set_weights(head.get_weights())
     return policy, network
 
 
-def act_with_tfp(params, action_mask, workload):
+def act_with_tfp(params, action_mask, sizes):
     """One `Categorical` for each branch, or a normal under `Tanh`."""
-    if isinstance(workload, int):
-        mu, log_sigma = tf.split(params, 2, -1)
-        normal = tfd.Independent(tfd.Normal(mu, tf.exp(tf.clip_by_value(log_sigma, -20, 2))), 1)
-        sample, log_prob = tfp.bijectors.Tanh()(normal).experimental_sample_and_log_prob()
+    if sizes is None:
+        sample, log_prob = squashed_draw(params)
     else:
-        logits = tf.split(tf.where(action_mask, params, -math.inf), workload, -1)
-        branches = [tfd.Categorical(each, dtype=tf.int64) for each in logits]
-        actions = [branch.sample() for branch in branches]
-        sample = tf.stack(actions, -1)
-        log_prob = tf.add_n([each.log_prob(a) for each, a in zip(branches, actions, strict=True)])
+        branches = Branches(params, action_mask, sizes)
+        actions = branches.sample()
+        sample, log_prob = tf.stack(actions, -1), branches.log_prob(actions)
     return {"sample": sample, "total_log_probs": log_prob[:, None]}
 
 
 def start_servers(workload, folder):
-    policy, network = make_models(workload)
+    (policy, network), sizes = make_models(workload), make_head(workload)[1]
     specs = {name: tf.TensorSpec(x.shape, x.dtype, name) for name, x in policy.input.items()}
 
     def serve(name, function, on_constants=False):
@@ -96,11 +119,15 @@ def start_servers(workload, folder):
             optimize_for_sessions(folder / name)
         return Session(folder / name)
 
+    def params(inputs):
+        product = network(inputs["observation"])
+        return pointer_scores(product, inputs["candidates"]) if "candidates" in inputs else product
+
     def tfp_policy(inputs):
-        return act_with_tfp(network(inputs["observation"]), inputs.get("action_mask"), workload)
+        return act_with_tfp(params(inputs), inputs.get("action_mask"), sizes)
 
     return {
-        "network": serve("network", lambda inputs: {"params": network(inputs["observation"])}),
+        "network": serve("network", lambda inputs: {"params": params(inputs)}),
         "tfp": serve("tfp", tfp_policy),
         "tfp_constants": serve("tfp_constants", tfp_policy, on_constants=True),
         "ours": Session(tpd.export_saved_model(policy, folder / "ours")),
@@ -109,12 +136,14 @@ def start_servers(workload, folder):
 
 def make_inputs(workload, batch):
     rng = np.random.default_rng(0)
-    inputs = {"observation": rng.standard_normal((batch, OBSERVATION_SIZE), np.float32)}
-    if not isinstance(workload, int):
-        mask = rng.random((batch, sum(workload))) < SHARE_ALLOWED
-        one_of_each = rng.integers(workload, size=(batch, len(workload)))
-        np.put_along_axis(mask, one_of_each + np.cumsum(workload) - workload, True, 1)
-        inputs["action_mask"] = mask
+    _, sizes, shapes = make_head(workload)
+    inputs = {
+        name: rng.standard_normal([batch, *(size or sizes[0] for size in shape)], np.float32)
+        for name, shape in shapes.items()
+        if name != "action_mask"
+    }
+    if sizes:
+        inputs["action_mask"] = actions_and_mask(rng, sizes, inputs["observation"].shape[:-1])[1]
     return inputs
 
 
@@ -125,7 +154,9 @@ def check_agreement(servers, inputs):
         given = inputs | {"given_action": sample}
         scored = servers["ours"].run("evaluate", given)["total_log_probs"]
         # Near a bound, a rounded tanh no longer says which raw value was drawn.
-        is_exact = (np.abs(sample) < 0.999).all(-1) | (sample.dtype == np.int64)
+        is_exact = (np.abs(sample) < 0.999).reshape(len(sample), -1).all(-1) | (
+            sample.dtype == np.int64
+        )
         assert is_exact.mean() > 0.5
         np.testing.assert_allclose(scored[is_exact], log_prob[is_exact], 1e-4, 5e-3, err_msg=name)
 
@@ -147,13 +178,13 @@ def time_in_turns(requests, turns, seconds_a_turn):
     return {name: statistics.median(each[name] for each in rounds) for name in requests}
 
 
-def measure(turns, seconds_a_turn):
+def measure(workloads, turns, seconds_a_turn):
     rows = []
-    for name, workload in WORKLOADS.items():
+    for name, (workload, batches) in workloads.items():
         with tempfile.TemporaryDirectory() as folder:
             servers = start_servers(workload, Path(folder))
-        check_agreement(servers, make_inputs(workload, 256))
-        for batch in BATCHES:
+        check_agreement(servers, make_inputs(workload, min(max(batches), 256)))
+        for batch in batches:
             inputs = make_inputs(workload, batch)
             with contextlib.ExitStack() as stack:
                 requests = {}
@@ -193,9 +224,14 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=TURNS)
     parser.add_argument("--output", type=Path, default=RESULTS)
+    parser.add_argument("--sets-only", action="store_true", help="only the pointer and the grid")
     options = parser.parse_args()
     keras.utils.set_random_seed(0)
     versions = {"tensorflow": tf.__version__, "tensorflow_probability": tfp.__version__}
-    results = {"versions": versions, "rows": measure(options.turns, SECONDS_A_TURN)}
-    options.output.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
-    print_table(results["rows"])
+    tables = {beside_for_sets(options.output): SET_WORKLOADS}
+    if not options.sets_only:
+        tables[options.output] = {name: (each, BATCHES) for name, each in WORKLOADS.items()}
+    for path, workloads in tables.items():
+        rows = measure(workloads, options.turns, SECONDS_A_TURN)
+        store({"versions": versions, "rows": rows}, path)
+        print_table(rows)

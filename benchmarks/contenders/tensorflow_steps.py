@@ -10,10 +10,21 @@ MODES = ["graph", "XLA"]
 
 
 def compile_step(function, mode, *arrays):
-    tensors = [tf.constant(array) for array in arrays if array is not None]
+    tensors = tf.nest.map_structure(tf.constant, [x for x in arrays if x is not None])
     # This hides the default `mask=None`, which `tf.function` would bind again on every call.
     step = tf.function(lambda *inputs: function(*inputs), jit_compile=mode == "XLA")
     return functools.partial(step, *tensors)
+
+
+def dense_params(inputs, kernel, bias):
+    """The product before any distribution: of features, or of a pointer's query and candidates."""
+    if not isinstance(inputs, list):
+        return inputs @ kernel + bias
+    return pointer_scores(inputs[0] @ kernel + bias, inputs[1])
+
+
+def pointer_scores(query, candidates):
+    return tf.linalg.matvec(candidates, query * candidates.shape[-1] ** -0.5)
 
 
 def training_step(score, weights, problem, mode):
@@ -25,4 +36,4 @@ def training_step(score, weights, problem, mode):
             loss = -tf.reduce_mean(log_prob) - ENTROPY_BONUS * tf.reduce_mean(entropy)
         return log_prob, tape.gradient(loss, weights)
 
-    return compile_step(step, mode, problem.features, problem.stored, problem.mask)
+    return compile_step(step, mode, problem.inputs, problem.stored, problem.mask)
