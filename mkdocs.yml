@@ -58,6 +58,7 @@ nav:
       - heads.md
       - spaces.md
       - policy_model.md
+      - units.md
       - dependent.md
       - exploration.md
       - tfp.md

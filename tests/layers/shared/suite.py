@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+import tf_policy_dists as tpd
 from tests.layers.cases import FEATURES, all_cases
+from tests.layers.cases.units import UNITS
 
 CASES = all_cases()
 ROWS = 12
@@ -20,8 +22,14 @@ def features(*rows):
     return np.random.default_rng(0).normal(size=(*rows, FEATURES)).astype(np.float32)
 
 
+def units_of(head):
+    """The sizes of the unit axes that the cases give `head`."""
+    return (UNITS,) if isinstance(head, tpd.PerUnitHead) else ()
+
+
 def mask_for(head, *rows):
     """Forbids the second action in every other row, which leaves every branch a choice."""
+    rows += units_of(head)
 
     def one(size):
         if size is None:

@@ -21,6 +21,7 @@ from tests.layers.shared.suite import (
     features,
     flat,
     mask_for,
+    units_of,
 )
 
 KEYS = {"sample", "raw_sample", "log_probs", "total_log_probs", "params", "valid"}
@@ -37,7 +38,7 @@ def test_outputs_agree_with_the_distribution(case):
     assert type(out) is dict
     assert out.keys() >= KEYS
     assert out["total_log_probs"].shape == (ROWS, 1)
-    assert out["params"].shape.is_compatible_with([ROWS, head.params_size])
+    assert out["params"].shape.is_compatible_with([ROWS, *units_of(head), head.params_size])
     assert entropy_of(out).shape == (ROWS,)
     assert out["valid"].numpy().tolist() == [True] * ROWS
     assert np.isfinite(flat(out)).all()

@@ -60,7 +60,7 @@ def test_saved_model(case, tmp_path):
 
 RELOAD = """
 import pathlib, sys
-import examples.own_distribution, keras, numpy as np
+import examples.own_distribution, tests.layers.cases.units, keras, numpy as np
 folder = pathlib.Path(sys.argv[1])
 for path in folder.glob("*.keras"):
     out = keras.saving.load_model(path)(dict(np.load(folder / "inputs.npz")))
