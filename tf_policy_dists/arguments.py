@@ -72,10 +72,12 @@ def with_width_of(tensor: tf.Tensor, like: tf.Tensor, name: str, meaning: str) -
         return tf.reshape(tensor, [*leading_shape(tensor), width], name=f"{name}_has_wrong_width")
 
 
-def check_rows_broadcast(tensor: tf.Tensor, like: tf.Tensor, name: str) -> None:
+def check_rows_broadcast(
+    tensor: tf.Tensor, like: tf.Tensor, name: str, member_rank: int = 1
+) -> None:
     """Raises unless the leading axes of `tensor` and `like` broadcast against each other."""
     try:
-        tf.broadcast_static_shape(tensor.shape[:-1], like.shape[:-1])
+        tf.broadcast_static_shape(tensor.shape[: -member_rank or None], like.shape[:-1])
     except ValueError:
         raise ValueError(
             f"The leading axes of `{name}` must broadcast against those of the parameters, "
@@ -111,8 +113,7 @@ def rows_of(tensor: tf.Tensor, like: tf.Tensor, name: str, member_rank: int = 1)
             tensor = checked_when_run(tensor, is_clear, message, "give_it_every_leading_axis")
         elif set(own) != {1} and all(a in (1, b) for a, b in zip(own, first, strict=True)):
             raise ValueError(message)
-    one_axis = tensor if member_rank == 1 else tensor[(..., *[0] * member_rank, None)]
-    check_rows_broadcast(one_axis, like, name)
+    check_rows_broadcast(tensor, like, name, member_rank)
     return tensor
 
 

@@ -186,6 +186,20 @@ def test_nested_in_a_composite_and_in_itself():
         tpd.CompositeHead([inside, tpd.GaussianHead(1)])(x)
 
 
+def test_units_point_at_a_shared_or_a_padded_list():
+    head, query = tpd.PerUnitHead(tpd.PointerHead(kernel_initializer="zeros")), features(3, 4)
+    shared, padded = np.ones([3, 1, 5, 2], np.float32), np.ones([3, 4, 5, 2], np.float32)
+    padded[:, :, 2:] = 0
+    for candidates, count in [(shared, 5), (keras.layers.Masking()(padded), 2)]:
+        out = head([query, candidates], present=PRESENT)
+        assert_close(out["unit_log_probs"], -np.log(count) * PRESENT)
+
+
+def test_one_present_for_each_sequence_is_not_read_along_time():
+    with pytest.raises(ValueError, match=r"x\[:, None\]"):
+        tpd.PerUnitHead(tpd.GaussianHead(1))(features(3, 3, 4), present=PRESENT)
+
+
 def test_moments_diagnostics_and_other_forms():
     mu = RANDOM.normal(size=(3, 4, 2)).astype(np.float32)
     dist = tpd.PerUnit(tpd.Gaussian(mu, 0.0), present=PRESENT)

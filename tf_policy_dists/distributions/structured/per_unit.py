@@ -67,7 +67,7 @@ class PerUnit(Distribution):
             )
         self.inner, self.unit_axes = inner, positive_int(unit_axes, "unit_axes")
         check_unit_axes(inner.params, self.unit_axes, "The parameters of `inner`")
-        self.present = None if present is None else presence(present, inner.params)
+        self.present = None if present is None else presence(present, inner.params, unit_axes)
         self.params = merge_last_axes(inner.params, self.unit_axes + 1)
         self.reparameterize = inner.reparameterize
         self.has_density = inner.has_density
@@ -130,9 +130,9 @@ class PerUnit(Distribution):
         def read(part: Any, greedy: tf.Tensor) -> tf.Tensor:
             part, rank = uncast_tensor(part, greedy.dtype), self._member_rank(greedy)
             part = self._with_every_unit(part, rank, name)
+            part = rows_of(part, self.params, name, rank + self.unit_axes)
             if self.present is None:
                 return part
-            part = rows_of(part, self.inner.params, name, rank)
             if not part.shape[part.shape.rank - rank :].is_compatible_with(
                 greedy.shape[greedy.shape.rank - rank :]
             ):
@@ -257,7 +257,19 @@ def check_unit_axes(tensor: tf.Tensor, unit_axes: int, name: str) -> None:
         )
 
 
-def presence(present: TensorLike, like: tf.Tensor) -> tf.Tensor:
+def with_clear_rows(
+    tensor: tf.Tensor, like: tf.Tensor, name: str, unit_axes: int, member_rank: int
+) -> tf.Tensor:
+    """Returns `tensor` [..., U, *member], unless it could be read along time: see `rows_of`.
+
+    For `like` [B, T, U, X], that is [B, U, *member] with B = T.
+    """
+    if not unit_axes + member_rank < tensor.shape.rank < like.shape.rank - 1 + member_rank:
+        return tensor
+    return rows_of(tensor, merge_last_axes(like, unit_axes + 1), name, unit_axes + member_rank)
+
+
+def presence(present: TensorLike, like: tf.Tensor, unit_axes: int) -> tf.Tensor:
     """`present` as bool, with every leading axis of `like` [..., U, X]. Some may have size 1."""
     present = tf.convert_to_tensor(present)
     rank = like.shape.rank - 1
@@ -266,5 +278,6 @@ def presence(present: TensorLike, like: tf.Tensor) -> tf.Tensor:
             f"`present` must hold one bool for each unit, in shape {like.shape[:-1]}. Received "
             f"{present.dtype.name} of shape {present.shape}."
         )
+    present = with_clear_rows(present, like, "present", unit_axes, member_rank=0)
     present = rows_of(TENSORS.allowed(present), like, "present", member_rank=0)
     return present[(None,) * (rank - present.shape.rank)]

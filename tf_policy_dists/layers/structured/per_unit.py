@@ -1,16 +1,20 @@
 """The head for an action with a part for each unit, grid cell or future step."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any, Self
 
 import keras
 import tensorflow as tf
 
-from tf_policy_dists.arguments import TensorLike
+from tf_policy_dists.arguments import TensorLike, merge_last_axes
 from tf_policy_dists.distributions.math.numerics import keep_where
 from tf_policy_dists.distributions.random.noise import Seed
-from tf_policy_dists.distributions.structured.per_unit import PerUnit, check_unit_axes, presence
+from tf_policy_dists.distributions.structured.per_unit import (
+    PerUnit,
+    check_unit_axes,
+    presence,
+    with_clear_rows,
+)
 from tf_policy_dists.layers.head import (
     PolicyHead,
     current_params,
@@ -22,7 +26,7 @@ from tf_policy_dists.layers.outputs import HeadOutput
 from tf_policy_dists.layers.sequence_mask import sequence_mask
 from tf_policy_dists.layers.structured.composite import as_head
 from tf_policy_dists.layers.structured.delegating import DelegatingHead
-from tf_policy_dists.specs.action_spaces import per_unit
+from tf_policy_dists.specs.action_spaces import per_unit, subspaces, unit_axes_of
 from tf_policy_dists.specs.numbers import positive_int
 
 # Every parameter of an absent unit has this value, so that stored `params` still show who was
@@ -87,7 +91,26 @@ class PerUnitHead(DelegatingHead):
         is_absent = tf.reduce_any(tf.equal(params[..., :1], _ABSENT), -1)
         return self._per_unit(params, action_mask, ~is_absent)
 
+    def _inner_unit_axes(self) -> int:
+        """The unit axes of `inner`, if that has units too. They come after this head's."""
+        space = self.inner.describe_actions()
+        while space["type"] in ("Dict", "Tuple"):
+            space = next(iter(subspaces(space).values()))
+        return unit_axes_of(space)
+
     def _per_unit(self, params: tf.Tensor, action_mask: Any, present: Any) -> PerUnit:
+        """`present` is None, or has every leading axis of `params`."""
+        inner_axes = self._inner_unit_axes()
+
+        def checked(mask: Any) -> Any:
+            if not hasattr(mask, "shape"):
+                return mask
+            axes = self.unit_axes + inner_axes
+            return with_clear_rows(tf.convert_to_tensor(mask), params, "action_mask", axes, 1)
+
+        action_mask = keras.tree.map_structure(checked, action_mask)
+        if present is not None and inner_axes:
+            present = tf.reduce_any(present, list(range(-inner_axes, 0)))
         # An absent unit may be invalid, so `inner` mustn't raise for it.
         with deferred_validation() as validating_heads:
             inner = self.inner.distribution(params, action_mask)
@@ -105,17 +128,16 @@ class PerUnitHead(DelegatingHead):
         seed: Seed = None,
         deterministic: TensorLike = False,
     ) -> HeadOutput:
-        first = keras.tree.flatten(features)[0]
-        check_unit_axes(first, self.unit_axes, "`features`")
-        flags = [
-            presence(x, first)
-            for x in (present, sequence_mask(first, first.shape.rank - 1))
-            if x is not None
-        ]
-        if flags:
-            present = functools.reduce(tf.logical_and, flags)
-            cleaned = keras.tree.map_structure(lambda x: _without_absent(x, present), features)
-            params = keep_where(present[..., None], self.compute_params(cleaned), _ABSENT)
+        inputs = keras.tree.flatten(features)
+        present = self._read_present(present, inputs[0])
+        if present is not None:
+            # A pointer's candidates that several units share belong to none of them.
+            cleaned = [
+                x if index and _is_shared(x, present) else _without_absent(x, present)
+                for index, x in enumerate(inputs)
+            ]
+            params = self.compute_params(keras.tree.pack_sequence_as(features, cleaned))
+            params = keep_where(present[..., None], params, _ABSENT)
         else:
             params = self.compute_params(features)
         with current_params():
@@ -127,10 +149,22 @@ class PerUnitHead(DelegatingHead):
         )
         return self._answer(call, params)
 
+    def _read_present(self, present: TensorLike, features: tf.Tensor) -> tf.Tensor | None:
+        """Joins `present` with any Keras mask, as bool with every leading axis of `features`."""
+        inner_axes = self._inner_unit_axes()
+        check_unit_axes(features, self.unit_axes + inner_axes, "`features`")
+        padding = sequence_mask(features, features.shape.rank - 1)
+        if present is None:
+            return padding
+        present = presence(present, merge_last_axes(features, inner_axes + 1), self.unit_axes)
+        present = present[(..., *[None] * inner_axes)]
+        return present if padding is None else present & padding
+
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
         """A step of a sequence is padding if all its units are."""
         mask = next(iter(keras.tree.flatten(previous_mask)), None)
-        row_rank = len(keras.tree.flatten(inputs)[0].shape) - 1 - self.unit_axes
+        row_rank = len(keras.tree.flatten(inputs)[0].shape) - 1
+        row_rank -= self.unit_axes + self._inner_unit_axes()
         if mask is not None and len(mask.shape) > row_rank:
             axes = tuple(range(row_rank, len(mask.shape)))
             mask = keras.ops.any(mask, axes) if row_rank > 1 else None
@@ -151,10 +185,14 @@ class PerUnitHead(DelegatingHead):
         return cls(heads[0], **config)
 
 
+def _is_shared(features: tf.Tensor, present: tf.Tensor) -> bool:
+    return any(own == 1 != size for own, size in zip(features.shape, present.shape, strict=False))
+
+
 def _without_absent(features: tf.Tensor, present: tf.Tensor) -> tf.Tensor:
     """Zeroes the features of absent units: a NaN there would reach the weights' gradient."""
-    sizes = zip(features.shape, present.shape, strict=False)
-    if any(own == 1 != size for own, size in sizes):
-        return features  # Several units share them, as they may share a pointer's candidates.
-    new_axes = features.shape.rank - present.shape.rank
-    return keep_where(present[(..., *[None] * new_axes)], features, 0)
+    flags = present[(..., *[None] * (features.shape.rank - present.shape.rank))]
+    # As a layer, it passes on any Keras mask, which a pointer reads.
+    return keras.layers.Lambda(
+        lambda x: keep_where(flags, x, 0), mask=lambda _, mask: mask, autocast=False, name="present"
+    )(features)
