@@ -3,16 +3,17 @@
 import math
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists.arguments import last_size, leading_shape
 from tf_policy_dists.distributions.discrete.blocks import Block
 from tf_policy_dists.distributions.discrete.softmax import BlockSoftmax, invert_cdf
 from tf_policy_dists.distributions.draw import Draw
-from tf_policy_dists.distributions.math import session_ops
 from tf_policy_dists.distributions.math.numerics import choose
 from tf_policy_dists.distributions.math.rows import gather_in_rows, pad_rows
 from tf_policy_dists.distributions.random.noise import Noise
+from tf_policy_dists.distributions.random.runtime_noise import StatefulNoise
 from tf_policy_dists.specs.numbers import IMPOSSIBLE
 
 # A draw picks a chunk of this many items, and then an item within it.
@@ -38,8 +39,6 @@ class _ListBlock(Block):
         return gather_in_rows(values, tf.clip_by_value(action, 0, self.width - 1))
 
     def pick_in_range(self, values: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
-        if session_ops.is_for_session() and values.shape.rank == action.shape.rank:
-            return super().pick_in_range(values, action)
         return gather_in_rows(values, action)
 
 
@@ -50,11 +49,11 @@ class ListSoftmax(BlockSoftmax):
     """
 
     def __init__(self, logits: tf.Tensor) -> None:
+        self._logits = logits = tf.minimum(logits, logits.dtype.max)
         self._size = last_size(logits)
-        width = _larger(self._size, 1)
-        # An empty list gets one masked item, for the gathers to read. Others aren't copied.
-        logits = pad_rows(logits, width - self._size, -math.inf)
-        super().__init__(_ListBlock(width), tf.minimum(logits, logits.dtype.max), None)
+        if not logits.shape[-1]:  # The list may be empty, so give the gathers an item to read.
+            logits = pad_rows(logits, 1, -math.inf)
+        super().__init__(_ListBlock(last_size(logits)), logits, None)
 
     def drawn(self, noise: Noise) -> Draw:
         """A draw from two uniforms for each row, however long the list is.
@@ -62,6 +61,8 @@ class ListSoftmax(BlockSoftmax):
         One long float32 CDF would be slow, and would round small probabilities away. Chunks start
         at the same items in any list, so masked items at its end change nothing.
         """
+        if isinstance(noise, StatefulNoise) and self._logits.shape.rank == 2:
+            return _served_draw(self._logits)
         weights, size = tf.stop_gradient(self._weights), self.block.width
         of_chunk, of_item = tf.split(noise.uniform(weights, 2), 2, -1)
         if isinstance(size, int) and size <= _CHUNK:
@@ -96,15 +97,20 @@ class ListSoftmax(BlockSoftmax):
         return tf.cast(tf.equal(index, items), self._shifted.dtype)
 
 
-def _larger(size: Any, least: int) -> Any:
-    return max(size, least) if isinstance(size, int) else tf.maximum(size, least)
+def _served_draw(logits: tf.Tensor) -> Draw:
+    """A draw from `logits` [B, N] in the fewest ops, which is what a server's session pays for."""
+    # A column in front stands for "none". It outweighs masked logits, and loses to any other.
+    none = np.nextafter(logits.dtype.as_numpy_dtype(IMPOSSIBLE), 0, dtype=logits.dtype.name)
+    logits = tf.pad(logits, [[0, 0], [1, 0]], constant_values=none)
+    # Its CDF is in float64. Seeds of 0 have the same meaning as in `StatefulNoise`.
+    column = tf.raw_ops.Multinomial(logits=logits, num_samples=1, seed=0, seed2=0)
+    sample = column - 1
+    return Draw(sample, sample, tf.gather(tf.nn.log_softmax(logits), column, batch_dims=1))
 
 
 def _take(chunks: tf.Tensor, index: tf.Tensor) -> tf.Tensor:
     """The chunk [..., w] at each `index` [...], which may have axes of draws in front."""
     *rows, count = leading_shape(chunks)
-    if session_ops.is_for_session() and index.shape.rank == len(rows):
-        return tf.gather(chunks, index, batch_dims=len(rows))
     total = math.prod(rows)
     starts = count * tf.reshape(tf.range(total), rows)
     return tf.gather(tf.reshape(chunks, [total * count, last_size(chunks)]), index + starts)
