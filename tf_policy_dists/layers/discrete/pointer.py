@@ -145,7 +145,7 @@ def _matrix_products(queries: tf.Tensor, candidates: tf.Tensor) -> tf.Tensor:
     """`queries` [..., M, E] times the transpose of `candidates` [..., N, E].
 
     A masked score gets a gradient of 0, but 0 times a NaN feature is NaN. Clearing such features
-    in the gradient alone spares acting a copy of the candidates.
+    takes a copy of the candidates, so only a gradient that isn't finite is computed again that way.
     """
 
     def forward(*inputs: tf.Tensor) -> tuple[tf.Tensor, list[tf.Tensor]]:
@@ -157,8 +157,13 @@ def _matrix_products(queries: tf.Tensor, candidates: tf.Tensor) -> tf.Tensor:
 def _product_gradients(
     queries: tf.Tensor, candidates: tf.Tensor, upstream: tf.Tensor
 ) -> list[tf.Tensor]:
-    finite = keep_where(is_finite(candidates), candidates, 0.0)
-    gradients = tf.matmul(upstream, finite), tf.matmul(upstream, queries, transpose_a=True)
+    plain = tf.matmul(upstream, candidates)
+    of_queries = tf.cond(
+        tf.reduce_all(is_finite(plain)),
+        lambda: plain,
+        lambda: tf.matmul(upstream, keep_where(is_finite(candidates), candidates, 0.0)),
+    )
+    gradients = of_queries, tf.matmul(upstream, queries, transpose_a=True)
     shapes = tf.shape(queries), tf.shape(candidates)
     broadcast_axes = tf.raw_ops.BroadcastGradientArgs(s0=shapes[0][:-2], s1=shapes[1][:-2])
     return [
