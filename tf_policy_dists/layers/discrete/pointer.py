@@ -10,7 +10,7 @@ from tf_policy_dists.distributions.discrete.pointer import Pointer
 from tf_policy_dists.distributions.math.numerics import is_finite, keep_where, with_gradient
 from tf_policy_dists.layers.head import PolicyHead, register_head
 from tf_policy_dists.layers.sequence_mask import sequence_mask
-from tf_policy_dists.layers.several_inputs import is_input_list, named_inputs
+from tf_policy_dists.layers.several_inputs import is_input_list, named_inputs, shapes_of
 from tf_policy_dists.specs.numbers import IMPOSSIBLE, positive_int
 
 
@@ -75,10 +75,10 @@ class PointerHead(PolicyHead):
         return named_inputs(self, inputs, ("query", "candidates"), remedy)
 
     def _check_is_scores(self, inputs: Any) -> None:
-        if is_input_list(inputs) or not len(getattr(inputs, "shape", inputs)):
+        if is_input_list(inputs) or not len(shapes_of(inputs)):
             raise ValueError(
                 "With `project=False` a PointerHead takes one tensor, the scores [..., N]. "
-                f"Received: {inputs}. To call it on [query, candidates], leave `project` out."
+                f"Received: {shapes_of(inputs)}. For [query, candidates], leave `project` out."
             )
 
     def compute_params(self, features: Any) -> tf.Tensor:
