@@ -77,7 +77,8 @@ class EpsilonGreedy(MultiCategorical):
         usable = ranked.valid_terms() & (epsilon >= 0) & (epsilon <= 1)
         share = layout.spread(choose(~usable, math.nan, epsilon / count))
         probs = share + (1 - epsilon) * layout.one_hot(self._best, scores.dtype)
-        logits = tf.math.log(probs)
+        # LiteRT's logarithm turns NaN into a number.
+        logits = tf.where(tf.equal(share, share), tf.math.log(probs), share)
         super().__init__(logits, ranked.branches, allowed, None, validate_args, optional_branches)
         self.params = scores
 

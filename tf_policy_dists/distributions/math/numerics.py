@@ -1,14 +1,38 @@
 """Numerical building blocks, each with its behaviour at the extremes."""
 
+import contextlib
+import contextvars
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+
+_is_for_converter = contextvars.ContextVar("is_for_converter", default=False)
+
+
+@contextlib.contextmanager
+def tracing_for_converter() -> Iterator[None]:
+    """Declares that the graph being traced will be converted to LiteRT or ONNX."""
+    token = _is_for_converter.set(True)
+    try:
+        yield
+    finally:
+        _is_for_converter.reset(token)
+
+
+def is_for_converter() -> bool:
+    """Whether the caller is inside `tracing_for_converter`."""
+    return _is_for_converter.get()
+
+
+def widened(x: tf.Tensor) -> tf.Tensor:
+    """`x` in float64. For a converter it is float32, since LiteRT has no float64 arithmetic."""
+    return tf.cast(x, tf.float32 if is_for_converter() else tf.float64)
 
 
 def choose(condition: tf.Tensor, if_true: tf.Tensor | float, if_false: tf.Tensor) -> tf.Tensor:
