@@ -1,4 +1,4 @@
-"""Gamma draws, from which Beta and Dirichlet actions are made. Everything here is float64."""
+"""Gamma draws, from which Beta and Dirichlet actions are made."""
 
 import tensorflow as tf
 
@@ -21,7 +21,7 @@ def draw_log_gamma(concentration: tf.Tensor, noise: Noise, like: tf.Tensor) -> t
     width = concentration.shape[-1]
 
     def proposals(values: tf.Tensor) -> list[tf.Tensor]:
-        return tf.split(tf.cast(values, tf.float64), values.shape[-1] // width, -1)
+        return tf.split(tf.cast(values, concentration.dtype), values.shape[-1] // width, -1)
 
     normals = proposals(noise.normal(like, _PROPOSALS * width))
     uniforms = proposals(noise.uniform(like, (_PROPOSALS + 1) * width))
@@ -31,10 +31,12 @@ def draw_log_gamma(concentration: tf.Tensor, noise: Noise, like: tf.Tensor) -> t
     step = tf.math.rsqrt(9 * centre)
     log_ratio = tf.zeros_like(centre)
     for normal, log_uniform in zip(normals, log_uniforms, strict=True):
-        root = 1 + step * normal
-        log_cube = 3 * tf.math.log(choose(root <= 0, 1.0, root))
-        log_acceptance = tf.square(normal) / 2 + centre * (1 - root * root * root + log_cube)
-        log_ratio = tf.where((root > 0) & (log_uniform < log_acceptance), log_cube, log_ratio)
+        t = step * normal
+        log_root = tf.math.log1p(choose(t <= -1, 0.0, t))
+        # This is 1 - v + log(v) for the proposal v = (1 + t)^3, in a form that suits float32 too.
+        gap = 3 * (log_root - t * (1 + t * (1 + t / 3)))
+        is_accepted = (t > -1) & (log_uniform < tf.square(normal) / 2 + centre * gap)
+        log_ratio = tf.where(is_accepted, 3 * log_root, log_ratio)
     log_gamma = with_gradient(
         lambda shape, drawn: (tf.identity(drawn), [shape, drawn]),
         lambda *arguments: (_implicit_gradient(*arguments), None),

@@ -51,7 +51,8 @@ def draw_by_inversion(dist: Any, shape: list[int], noise: Noise, params: tf.Tens
             event = dist.event_shape.as_list()
             batch = shape[: len(shape) - len(event)]
             count = dist.mixture_distribution.logits_parameter().shape[-1]
-            chosen = tf.one_hot(draw(dist.mixture_distribution, batch), count, True, False)
+            index = draw(dist.mixture_distribution, batch)
+            chosen = tf.equal(index[..., None], tf.range(count, dtype=index.dtype))
             drawn = draw(dist.components_distribution, [*batch, count, *event])
             kept = tf.where(chosen[(..., *[None] * len(event))], drawn, tf.zeros_like(drawn))
             return tf.reduce_sum(kept, -1 - len(event))

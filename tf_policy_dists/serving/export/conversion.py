@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists.acting.runtime import Runtime
+from tf_policy_dists.distributions.math.numerics import tracing_for_converter
 from tf_policy_dists.distributions.random.runtime_noise import BlockNoise
 from tf_policy_dists.layers.interception import HeadCall, intercept_heads
 from tf_policy_dists.model import graphs, naming
@@ -25,6 +26,7 @@ from tf_policy_dists.serving.export.checks import (
     repeated,
     resized_examples,
 )
+from tf_policy_dists.serving.export.rewrites import rewritten
 from tf_policy_dists.specs.checksums import BLANK_CHECKSUM, seal_file
 from tf_policy_dists.specs.description import Description, encode_description
 from tf_policy_dists.specs.names import tensor_name
@@ -150,16 +152,15 @@ class Conversion:
                 block = inputs["noise"]
             else:
                 block = _runtime_uniforms(graphs.batch_size(inputs), self._noise_width)
-            with intercept_heads(record):
+            with intercept_heads(record), tracing_for_converter():
                 tensors = served(inputs, BlockNoise(block), inputs["deterministic"])
-            for head in served.contract.heads:
-                # LiteRT's fast kernels turn NaN into numbers, which would hide it from the head's
-                # own check. So `valid` also tests the parameters before those kernels run.
+            for head, call in zip(served.contract.heads, calls, strict=True):
                 params, valid = (tensor_name((head.prefix, key)) for key in ("params", "valid"))
-                for part in _before_clipping(tensors[params]):
+                for part in _may_lose_nan(tensors[params], call.action_mask is None):
                     inner_axes = list(range(tensors[valid].shape.rank, part.shape.rank))
                     tensors[valid] &= tf.reduce_all(part <= math.inf, inner_axes)
-            return {name: tensors[name] for name in outputs} | (probes(calls) if probes else {})
+            kept = {name: tensors[name] for name in outputs}
+            return rewritten(kept | (probes(calls) if probes else {}))
 
         traced = graphs.trace(act, served.input_specs | self._added_inputs)
         description = encode_description(self._describe(outputs))
@@ -210,11 +211,19 @@ def _runtime_uniforms(batch_size: tf.Tensor, width: int) -> tf.Tensor:
     return tf.raw_ops.RandomUniform(shape=[batch_size, width], dtype=tf.float32, seed=0, seed2=0)
 
 
-def _before_clipping(params: tf.Tensor) -> list[tf.Tensor]:
-    """The tensors that were clipped and joined to make `params`. A clip may hide their NaN."""
+def _may_lose_nan(params: tf.Tensor, is_tested: bool) -> list[tf.Tensor]:
+    """The parts of `params`, before any clip, in which a NaN must make the row invalid.
+
+    A runtime's fast kernels turn NaN into numbers, which would hide it from the head's own check.
+    Under a mask a NaN may rightly be ignored, so then `is_tested` is false, and only the parts that
+    get clipped are returned. The families that take masks test their logits themselves.
+    """
     op = params.op
     if op.type in ("Minimum", "Maximum", "Identity") and op.inputs[0].shape == params.shape:
-        return _before_clipping(op.inputs[0])
+        return _may_lose_nan(op.inputs[0], is_tested or op.type != "Identity")
     if op.type == "ConcatV2" and sum(x.shape[-1] or 0 for x in op.inputs[:-1]) == params.shape[-1]:
-        return [found for part in op.inputs[:-1] for found in _before_clipping(part)]
-    return [params]
+        return [found for part in op.inputs[:-1] for found in _may_lose_nan(part, is_tested)]
+    own = [params] if is_tested else []
+    if op.type == "SelectV2" and op.inputs[1].shape == params.shape:  # Leaves out absent units.
+        return [*own, *_may_lose_nan(op.inputs[1], False)]
+    return own

@@ -75,6 +75,8 @@ def _convert(traced: Any, description: str) -> bytes:
     converter = tf.lite.TFLiteConverter.from_concrete_functions([function], owner)
     # The description names the libraries, and adding this metadata would repack the whole file.
     converter.exclude_conversion_metadata = True
+    # By default -inf would become the lowest float, and no longer equal a logit of -inf.
+    converter.canonicalizing_inf_as_min_max_float = False
     try:
         content = converter.convert()
     except Exception as error:  # The converter's error class is private, and its text is long.

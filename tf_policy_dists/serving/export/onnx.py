@@ -17,6 +17,16 @@ from tf_policy_dists.storage import PathLike, write_atomically
 
 _OPSET = 17
 _RANDOM_OPS = ("Random", "Multinomial")
+# These leave out tf2onnx's optimiser of reshapes. It writes an unknown size as "that of the input",
+# and another optimiser may then change the input.
+_OPEN_SIZE_OPTIMIZERS = (
+    "TransposeOptimizer",
+    "ConstFoldOptimizer",
+    "MergeDuplicatedNodesOptimizer",
+    "IdentityOptimizer",
+    "BackToBackOptimizer",
+    "EinsumOptimizer",
+)
 
 
 def export_onnx(
@@ -69,6 +79,13 @@ def convert_to_onnx(traced: Any, opset: int) -> Any:
     with tf.Graph().as_default() as frozen:
         tf.import_graph_def(graph_def, name="")
 
+    has_open_sizes = any(
+        None in tensor.shape.as_list()[1:] for tensor in function.inputs[: len(names)]
+    )
+    optimizer, optimizers = import_extra("tf2onnx.optimizer", "onnx"), None
+    if has_open_sizes:
+        optimizers = {name: getattr(optimizer, name) for name in _OPEN_SIZE_OPTIMIZERS}
+
     def optimized(catch_errors: bool) -> Any:
         graph = tf2onnx.tfonnx.process_tf_graph(
             frozen,
@@ -79,7 +96,7 @@ def convert_to_onnx(traced: Any, opset: int) -> Any:
             output_names=list(outputs),
             tensors_to_rename=inputs | outputs,
         )
-        return tf2onnx.optimizer.optimize_graph(graph, catch_errors)
+        return optimizer.optimize_graph(graph, catch_errors, optimizers)
 
     # To skip an optimiser that fails, tf2onnx copies the graph before every pass. That takes as
     # long as the rest of the conversion, so it is done only once an optimiser has failed.
@@ -93,6 +110,11 @@ def convert_to_onnx(traced: Any, opset: int) -> Any:
             # tf2onnx writes "no seed" as the seed 0, which every process would replay.
             for attribute in [entry for entry in node.attribute if entry.name == "seed"]:
                 node.attribute.remove(attribute)
+        elif node.op_type == "Reshape" and has_open_sizes:
+            # Otherwise a size of 0, as for no candidates, would mean "the input's size".
+            node.attribute.append(
+                import_extra("onnx", "onnx").helper.make_attribute("allowzero", 1)
+            )
     return model
 
 
