@@ -42,6 +42,10 @@ class Policy:
             for name, entry in description["inputs"].items()
             if entry["role"] == "state"
         }
+        # A pointer ignores NaN and infinity in a masked candidate, so `valid` alone judges these.
+        self._candidates = {
+            name for name, entry in description["inputs"].items() if entry.get("holds_candidates")
+        }
         self._decode = action_decoder(description["action_space"], description["action"])
         self._valid = description["valid"]
         needed = [*output_names(description["action"]), *self._valid, *self._next_state.values()]
@@ -161,7 +165,8 @@ class Policy:
         self._observations.check_bounds(inputs)
         for name, array in inputs.items():
             # Checked here because a runtime's ReLU or tanh can turn NaN into a number.
-            if array.dtype.kind == "f" and np.count_nonzero(np.isnan(array)):
+            is_checked = array.dtype.kind == "f" and name not in self._candidates
+            if is_checked and np.count_nonzero(np.isnan(array)):
                 rows = flagged_rows(np.isnan(array))
                 raise ValueError(f"Input {name!r} holds NaN in the rows {rows}.")
 
@@ -170,7 +175,8 @@ class Policy:
             valid = outputs[name]
             if np.count_nonzero(valid) < valid.size:
                 for slot in (*self._observations.slots, *self._next_state):
-                    if rows := flagged_rows(np.isinf(inputs[slot.name])):
+                    rows = flagged_rows(np.isinf(inputs[slot.name]))
+                    if rows and slot.name not in self._candidates:
                         raise ValueError(f"Input {slot.name!r} holds infinity in the rows {rows}.")
                 raise ValueError(
                     f"No valid action exists for the rows {flagged_rows(~valid)} ({name!r} is "

@@ -19,6 +19,7 @@ from tf_policy_dists.layers.space_input import bounds_of
 from tf_policy_dists.masks.inputs import MaskReader, check_cast_keeps_meaning
 from tf_policy_dists.masks.parser import forgotten_mask
 from tf_policy_dists.model import graphs, naming
+from tf_policy_dists.model.candidate_inputs import find_candidate_inputs
 from tf_policy_dists.model.graphs import Specs, Tensors
 from tf_policy_dists.model.heads import ModelHeads
 from tf_policy_dists.model.roles import find_roles
@@ -50,6 +51,7 @@ class Contract:
         input_specs: The inputs by flat name, in the model's own dtypes.
         bounds: The lowest and highest values of each input that stands for a space of indices.
         finite_inputs: The names of the inputs in which the model can't take an infinity.
+        candidate_inputs: For each input that is only a pointer's list, the index of that head.
         limit_inputs: The names of the inputs from which a head's mask, or the units that are
             present, are computed.
         control_inputs: The names of the inputs that only feed a head's `given_action`, `seed` or
@@ -179,6 +181,8 @@ class Contract:
                 entry["head_dtype"] = self.head_dtypes[name]
             elif name in self.bounds:
                 entry["bounds"] = self.bounds[name]
+            elif name in self.candidate_inputs:
+                entry["holds_candidates"] = True
         return {
             "inputs": inputs,
             "outputs": describe_specs(wire_specs(self.output_specs)),
@@ -216,6 +220,7 @@ class Contract:
             self.heads = ModelHeads(steered.head_calls, steered.head_outputs, named)
             self.output_specs = {name: _spec_of(name, x) for name, x in named.tensors.items()}
             self.finite_inputs = graphs.inputs_that_must_be_finite(inputs)
+            self.candidate_inputs = find_candidate_inputs(steered.head_calls, inputs, named.tensors)
             self.limit_inputs = _limit_inputs(steered.head_calls, inputs)
             self.control_inputs = _control_inputs(steered.head_calls, inputs, named.tensors)
             self.input_specs = {

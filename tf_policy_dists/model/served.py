@@ -178,7 +178,8 @@ def check_inputs(
             low, high = (tf.constant(bounds[side], sent.dtype) for side in ("low", "high"))
             inputs[name] = tf.minimum(tf.maximum(sent, low), high)
             usable.append(_all_in_row(tf.equal(inputs[name], sent)))
-        elif sent.dtype.is_floating:
+        # A pointer ignores NaN in a masked candidate, and sees it in any other.
+        elif sent.dtype.is_floating and name not in contract.candidate_inputs:
             sent = tf.cast(sent, tf.float32) if convertible else sent  # LiteRT can't test float64.
             must_be_finite = name in contract.finite_inputs
             is_number = tf.math.is_finite(sent) if must_be_finite else tf.equal(sent, sent)

@@ -50,7 +50,6 @@ class ListSoftmax(BlockSoftmax):
 
     def __init__(self, logits: tf.Tensor) -> None:
         self._logits = logits = tf.minimum(logits, logits.dtype.max)
-        self._size = last_size(logits)
         if not logits.shape[-1]:  # The list may be empty, so give the gathers an item to read.
             logits = pad_rows(logits, 1, -math.inf)
         super().__init__(_ListBlock(last_size(logits)), logits, None)
@@ -89,11 +88,11 @@ class ListSoftmax(BlockSoftmax):
 
     def log_probs(self) -> tf.Tensor:
         log_probs = choose(self._impossible, IMPOSSIBLE, self._shifted - self._log_total)
-        return log_probs[..., : self._size]
+        return log_probs if self._logits.shape[-1] else log_probs[..., :-1]
 
     def one_hot(self, index: tf.Tensor) -> tf.Tensor:
         """`index` as floats [..., N]. They are all 0 for -1."""
-        items = tf.cast(tf.range(self._size), index.dtype)
+        items = tf.cast(tf.range(last_size(self._logits)), index.dtype)
         return tf.cast(tf.equal(index, items), self._shifted.dtype)
 
 

@@ -72,7 +72,7 @@ class Pointer(Distribution):
         if isinstance(self._law, ListSoftmax):
             return self._law.drawn(noise)
         keys = self._law.keys()
-        keys += gumbel_noise(noise.for_items(keys), keys[..., None])[..., 0]
+        keys += tf.squeeze(gumbel_noise(noise.for_items(keys), tf.expand_dims(keys, -1)), -1)
         return self._law.scored(tf.math.top_k(keys, self.top_k).indices)
 
     def deterministic_draw(self) -> Draw:

@@ -15,6 +15,7 @@ from tf_policy_dists.distributions.math.numerics import keep_where
 from tf_policy_dists.layers.interception import HeadCall, intercept_heads
 from tf_policy_dists.layers.sequence_mask import sequence_mask
 from tf_policy_dists.losses import cloning_loss
+from tf_policy_dists.model.candidate_inputs import where_allowed
 from tf_policy_dists.model.contract import Contract, ModelRun
 from tf_policy_dists.model.fit.dropped_rows import Cause, RowTally
 from tf_policy_dists.specs.action_spaces import unit_axes_of
@@ -142,7 +143,10 @@ class Cloning:
         entropy = _sum_over_heads([x.get("entropy", x.get("entropy_estimate")) for x in outputs])
 
         found = unusable_rows(run)
-        for is_bad in bad_inputs:
+        for name, is_bad in bad_inputs.items():
+            if name in contract.candidate_inputs:
+                is_bad = where_allowed(is_bad, run.head_calls[contract.candidate_inputs[name]])
+            is_bad = tf.reduce_any(is_bad, list(range(1, is_bad.shape.rank)))
             found[Cause.BAD_OBSERVATION] |= _per_row(is_bad, log_prob, "Each input") > 0
         shares, weights = _weighted_parts(contract, run, sample_weight, log_prob)
         if training and self._class_weights is not None:
@@ -218,8 +222,8 @@ def _can_be_squared(values: tf.Tensor) -> tf.Tensor:
     return tf.math.is_finite(tf.square(wide))
 
 
-def _without_bad_numbers(contract: Contract, inputs: Any) -> tuple[Any, list[tf.Tensor]]:
-    """Replaces each number that the model can't take with 0. Also flags its row, for each input.
+def _without_bad_numbers(contract: Contract, inputs: Any) -> tuple[Any, dict[str, tf.Tensor]]:
+    """Replaces each number that the model can't take with 0. Also flags them, by input.
 
     Leaving a row out of the loss is not enough: its NaN would still reach the gradients, and the
     statistics of a batch normalisation.
@@ -233,15 +237,15 @@ def _without_bad_numbers(contract: Contract, inputs: Any) -> tuple[Any, list[tf.
         names = keras.tree.flatten(contract.nest(own_names))
     # With `run_eagerly`, `train_on_batch` passes the user's arrays on as they are.
     flat = [tf.constant(x) if isinstance(x, np.ndarray) else x for x in keras.tree.flatten(inputs)]
-    bad_rows = []
+    bad_numbers = {}
     for index, (name, values) in enumerate(zip(names, flat, strict=False)):
         is_float = isinstance(values, tf.Tensor) and values.dtype.is_floating
         if is_float and name in checked:
             must_be_finite = name in contract.finite_inputs
             is_number = _can_be_squared(values) if must_be_finite else ~tf.math.is_nan(values)
             flat[index] = keep_where(is_number, values, 0.0)
-            bad_rows.append(~tf.reduce_all(is_number, list(range(1, values.shape.rank))))
-    return keras.tree.pack_sequence_as(inputs, flat), bad_rows
+            bad_numbers[name] = tf.equal(is_number, False)
+    return keras.tree.pack_sequence_as(inputs, flat), bad_numbers
 
 
 def _weighted_parts(
