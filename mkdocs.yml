@@ -58,6 +58,7 @@ nav:
       - heads.md
       - spaces.md
       - policy_model.md
+      - candidates.md
       - units.md
       - dependent.md
       - exploration.md

@@ -8,7 +8,7 @@ from typing import Any, Self
 import keras
 import tensorflow as tf
 
-from tf_policy_dists.arguments import last_size, with_width
+from tf_policy_dists.arguments import last_size, leading_shape, with_width
 from tf_policy_dists.distributions.math.rows import join_parts
 from tf_policy_dists.layers.discrete.pointer import PointerHead
 from tf_policy_dists.layers.head import PolicyHead
@@ -122,11 +122,11 @@ class DelegatingHead(PolicyHead):
         fixed = _input_width(self, 0)
         if self._has_pointers and has_scores:
             count = self._count_candidates(features, fixed, "features")
-            return tf.split(features, [_input_width(head, count) for head in self._heads], -1)
+            return _split(features, [_input_width(head, count) for head in self._heads])
         if not fixed:
             return [features] * len(self._heads)
         features = with_width(features, fixed, "features", "the parameters")
-        return tf.split(features, [_input_width(head, 0) for head in self._heads], -1)
+        return _split(features, [_input_width(head, 0) for head in self._heads])
 
     def _count_candidates(self, tensor: tf.Tensor, fixed: int, name: str) -> Any:
         """N, for a `tensor` that has `fixed` columns, and N more for each pointer."""
@@ -151,7 +151,7 @@ class DelegatingHead(PolicyHead):
         count = None
         if self._has_pointers:
             count = self._count_candidates(params, _params_width(self, 0), "params")
-        return tf.split(params, [_params_width(head, count) for head in self._heads], -1)
+        return _split(params, [_params_width(head, count) for head in self._heads])
 
     def _params_output(self, params: tf.Tensor, distribution: Any) -> tf.Tensor:
         if not self._has_pointers:
@@ -193,6 +193,17 @@ def _inputs_of(head: PolicyHead, features: Any, items: Any) -> Any:
     if items is None or not _pointers(head):
         return features
     return [features, items] if head.project or isinstance(head, DelegatingHead) else items
+
+
+def _split(tensor: tf.Tensor, widths: Sequence[Any]) -> list[tf.Tensor]:
+    """Cuts the last axis. A width that is an int stays known, even beside one that isn't."""
+    pieces = tf.split(tensor, widths, -1)
+    return [
+        tf.reshape(piece, [*leading_shape(tensor), width])
+        if piece.shape[-1] is None and isinstance(width, int)
+        else piece
+        for piece, width in zip(pieces, widths, strict=True)
+    ]
 
 
 def _joined(params: Sequence[tf.Tensor]) -> tf.Tensor:

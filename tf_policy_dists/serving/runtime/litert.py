@@ -68,7 +68,15 @@ class LiteRTRuntime:
         process = os.getpid()
         if process not in self._interpreters:
             self._interpreters[process] = _Interpreter(self._content)
-        return self._interpreters[process].run(inputs, outputs)
+        try:
+            return self._interpreters[process].run(inputs, outputs)
+        except RuntimeError as error:
+            if empty := [name for name, array in inputs.items() if not array.size]:
+                raise ValueError(
+                    f"LiteRT can't run this model on an axis of size 0, which {empty} have. Pad "
+                    "an empty list with one entry, and mask it."
+                ) from error
+            raise
 
 
 class _Interpreter:
