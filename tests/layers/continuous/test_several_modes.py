@@ -32,7 +32,7 @@ def policy_of(head, width):
 def test_components_start_apart_with_equal_weights(options):
     dist = start_of(tpd.MixtureGaussianHead(2, 3, **options))
     # Stored weights are relative to these means, so the order is pinned too.
-    assert_close(dist.mu[0], [[-1, 0], [0, 1], [1, -1]], 0)
+    assert_close(dist.mu[0], [[-0.5, 0], [0, 0.5], [0.5, -0.5]], 0)
     assert_close(dist.choice.probs(), np.full([1, 3], 1 / 3))
 
 
@@ -105,7 +105,7 @@ def test_both_nest_in_a_choice_that_ignores_the_other_alternative():
     action = ([0, 1], ([[0.5], [np.nan]], [[np.nan, 9.0], [0.3, 1.0]]))
     with tf.GradientTape() as tape:
         out = head(tf.zeros([2, 3]), given_action=action)
-    expected = [np.mean(stats.norm.pdf(0.5, [-1, 1])) / 2, 1 / 32]
+    expected = [np.mean(stats.norm.pdf(0.5, [-0.5, 0.5])) / 2, 1 / 32]
     assert_close(out["total_log_probs"][:, 0], np.log(expected))
     for gradient in tape.gradient(out["total_log_probs"], head.trainable_weights):
         assert np.isfinite(gradient).all()

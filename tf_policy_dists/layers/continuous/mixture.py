@@ -39,7 +39,7 @@ class MixtureGaussianHead(NormalHead):
     Example:
         >>> head = tpd.MixtureGaussianHead(1, components=3)
         >>> head.distribution(head(tf.zeros([1, 8]))["params"]).mu[0, :, 0].numpy()
-        array([-1.,  0.,  1.], dtype=float32)
+        array([-0.5,  0. ,  0.5], dtype=float32)
     """
 
     def __init__(
@@ -50,7 +50,7 @@ class MixtureGaussianHead(NormalHead):
         low: TensorLike = None,
         high: TensorLike = None,
         *,
-        spread: float = 1.0,
+        spread: float = 0.5,
         **kwargs: Any,
     ) -> None:
         super().__init__(size, **kwargs)
