@@ -26,7 +26,7 @@ from tf_policy_dists.distributions.discrete.branches import (
 )
 from tf_policy_dists.distributions.discrete.softmax import BlockSoftmax, search_depth
 from tf_policy_dists.distributions.draw import Draw
-from tf_policy_dists.distributions.math.numerics import choose, is_for_converter, keep_where
+from tf_policy_dists.distributions.math.numerics import choose, keep_where, unless_nan
 from tf_policy_dists.distributions.math.rows import as_index
 from tf_policy_dists.distributions.random.noise import Noise
 from tf_policy_dists.distributions.random.runtime_noise import StatefulNoise
@@ -225,10 +225,7 @@ class MultiCategorical(Distribution):
         valid = [softmax.valid for softmax in self._softmaxes]
         if self._optional:
             valid = list(map(tf.logical_or, valid, self._out_of_play()))
-        if is_for_converter():  # A runtime's fast minimum and maximum turn NaN into a number.
-            is_number = tf.reduce_all(self._logits <= math.inf, -1, keepdims=True)
-            return self._per_branch(valid) & is_number
-        return self._per_branch(valid)
+        return unless_nan(self._per_branch(valid), self._logits)
 
     def head_outputs(self, draw: Draw) -> dict[str, Any]:
         return {

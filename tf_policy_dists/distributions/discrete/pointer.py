@@ -10,7 +10,7 @@ from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.discrete.list_softmax import ListSoftmax
 from tf_policy_dists.distributions.discrete.plackett_luce import PlackettLuce
 from tf_policy_dists.distributions.draw import Draw
-from tf_policy_dists.distributions.math.numerics import choose, is_finite, keep_where
+from tf_policy_dists.distributions.math.numerics import choose, is_finite, keep_where, unless_nan
 from tf_policy_dists.distributions.math.rows import given_indices
 from tf_policy_dists.distributions.random.gumbel import gumbel_noise
 from tf_policy_dists.distributions.random.noise import Noise
@@ -122,7 +122,7 @@ class Pointer(Distribution):
             )
 
     def valid_terms(self) -> tf.Tensor:
-        return self._law.valid
+        return unless_nan(self._law.valid, self._logits)
 
     def head_outputs(self, draw: Draw) -> dict[str, Any]:
         if self.top_k > 1:

@@ -25,14 +25,19 @@ def tracing_for_converter() -> Iterator[None]:
         _is_for_converter.reset(token)
 
 
-def is_for_converter() -> bool:
-    """Whether the caller is inside `tracing_for_converter`."""
-    return _is_for_converter.get()
-
-
 def widened(x: tf.Tensor) -> tf.Tensor:
     """`x` in float64. For a converter it is float32, since LiteRT has no float64 arithmetic."""
-    return tf.cast(x, tf.float32 if is_for_converter() else tf.float64)
+    return tf.cast(x, tf.float32 if _is_for_converter.get() else tf.float64)
+
+
+def unless_nan(valid: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+    """A softmax's `valid` [..., K], also false in a converted graph if `logits` [..., N] has NaN.
+
+    TensorFlow's softmax notices NaN by itself, but LiteRT's minimum and maximum make it a number.
+    """
+    if not _is_for_converter.get():
+        return valid
+    return valid & tf.reduce_all(logits <= math.inf, -1, keepdims=True)
 
 
 def choose(condition: tf.Tensor, if_true: tf.Tensor | float, if_false: tf.Tensor) -> tf.Tensor:
