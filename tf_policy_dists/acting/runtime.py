@@ -27,6 +27,15 @@ class Runtime(Protocol):
         """
 
 
+def refused_inputs(inputs: Arrays, cause: Exception) -> ValueError:
+    """The error for inputs on which a .tflite or .onnx file fails, in the terms of its caller."""
+    shapes = ", ".join(f"{name!r} {array.shape}" for name, array in inputs.items())
+    return ValueError(
+        f"The model refused its inputs, of shapes {shapes}. Check that sizes which belong together "
+        f"are equal, such as those of candidates and their mask. The cause: {cause}"
+    )
+
+
 def fresh_seeds(batch_size: int) -> np.ndarray:
     """Returns a random int64 seed for each row."""
     return process_generator().integers(2**63, size=batch_size)

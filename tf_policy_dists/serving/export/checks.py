@@ -20,6 +20,7 @@ from tf_policy_dists.model import graphs
 from tf_policy_dists.model.graphs import Tensors
 from tf_policy_dists.model.heads import ModelHead
 from tf_policy_dists.model.served import ServedModel
+from tf_policy_dists.specs.description import Description
 from tf_policy_dists.specs.names import tensor_name
 
 _UNSERVABLE_OPS = {
@@ -111,11 +112,17 @@ def resized_examples(
     served: ServedModel, act_greedily: Callable[[Tensors], Tensors], example: Arrays
 ) -> list[Arrays]:
     """Up to two more rows like `example`: with other open sizes, and with sizes that differ."""
-    used = tuple(example[name].shape[axis] for name, axis in open_axes(served))
+    axes = open_axes(served)
+    used = tuple(example[name].shape[axis] for name, axis in axes)
     others = [*_equal_sizes(served), *_sizes_by_input(served)]
     others = [x for x in others if all(np.not_equal(x, used))] if used else []
+    # TensorFlow logs each guess that fails. So sizes that differ are tried only where a converter
+    # could confuse two axes of one tensor, and those of a grid come first.
+    specs = (*served.input_specs.values(), *served.output_specs.values())
+    uneven = [tuple(3 + axis for _, axis in axes), *_uneven_sizes(served)]
+    has_two = any(spec.shape.as_list()[1:].count(None) > 1 for spec in specs)
     found = []
-    for choices in (others, _uneven_sizes(served)):
+    for choices in (others, uneven if has_two else []):
         for inputs in _made_up_rows(served, [(0, 1)], choices):
             with contextlib.suppress(tf.errors.OpError):
                 if not _unsound_heads(served, act_greedily, inputs):
@@ -127,6 +134,14 @@ def resized_examples(
 def repeated(example: Arrays, rows: int) -> Arrays:
     """A batch of `rows` copies of what `find_example` returned."""
     return {name: array.repeat(rows, axis=0) for name, array in example.items()}
+
+
+def with_example_shapes(description: Description, example: Arrays) -> Description:
+    """Adds to `description` a shape that works, for each input that has an open size."""
+    for name, entry in description["inputs"].items():
+        if None in entry["shape"][1:]:
+            entry["example_shape"] = example[name].shape
+    return description
 
 
 def open_axes(served: ServedModel) -> list[tuple[str, int]]:

@@ -25,6 +25,7 @@ from tf_policy_dists.serving.export.checks import (
     open_axes,
     repeated,
     resized_examples,
+    with_example_shapes,
 )
 from tf_policy_dists.serving.export.rewrites import rewritten
 from tf_policy_dists.specs.checksums import BLANK_CHECKSUM, seal_file
@@ -136,7 +137,8 @@ class Conversion:
 
     def _describe(self, outputs: Collection[str]) -> Description:
         specs = {name: self.served.output_specs[name] for name in outputs}
-        return self.served.describe({"serving_default": self._added_inputs}, specs) | BLANK_CHECKSUM
+        description = self.served.describe({"serving_default": self._added_inputs}, specs)
+        return with_example_shapes(description, self.example) | BLANK_CHECKSUM
 
     def _convert(self, outputs: Collection[str], probes: Probes | None = None) -> bytes:
         served = self.served

@@ -32,13 +32,15 @@ def export_litert(
     """Writes `model` as a LiteRT file of built-in ops, for any batch size (extra: `litert`).
 
     Its one signature takes the model's inputs and `deterministic`, bool [B]. It gives the outputs
-    of `export_saved_model` except the entropy. A model that can't be converted is refused with a
-    `ValueError` that names the head. An earlier file at `path` is replaced in one step.
+    of `export_saved_model` except the entropy. A size that an input leaves unknown, such as the
+    number of candidates, stays open. A model that can't be converted is refused with a `ValueError`
+    that names the head. An earlier file at `path` is replaced in one step.
 
     Args:
         model: A Keras model that ends in one or more heads.
         path: The file to write. It must end in .tflite.
-        input_signature: As for `export_saved_model`.
+        input_signature: As for `export_saved_model`. A recurrent layer needs it to fix an unknown
+            number of steps.
         state: As for `export_saved_model`.
         noise_input: Whether to take uniforms in [0, 1] as the input `noise`, float32 [B, W],
             instead of using a random op. The file's description and signature give W.

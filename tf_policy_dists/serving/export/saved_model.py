@@ -23,7 +23,7 @@ from tf_policy_dists.model.graphs import Specs, Tensors
 from tf_policy_dists.model.policy_model import contract_of, deployed_contract
 from tf_policy_dists.model.served import ServedModel, given_action_names, row_control_specs
 from tf_policy_dists.notices import without_needless_notices
-from tf_policy_dists.serving.export.checks import check_servable, find_example
+from tf_policy_dists.serving.export.checks import check_servable, find_example, with_example_shapes
 from tf_policy_dists.serving.export.session_graph import XLA_ATTRIBUTE, optimize_for_sessions
 from tf_policy_dists.serving.runtime.saved_model import SavedModelRuntime
 from tf_policy_dists.specs.checksums import describe_folder
@@ -87,12 +87,8 @@ def export_saved_model(
     example = find_example(served, greedy)
     requests = _warmup_requests(served, example, greedy)
     archive = _archive(served, greedy)
-    description = served.describe(
-        {name: added_inputs for name, (_, added_inputs) in signatures.items()}, served.output_specs
-    )
-    for name, entry in description["inputs"].items():
-        if None in entry["shape"][1:]:
-            entry["example_shape"] = example[name].shape
+    added_inputs = {name: added for name, (_, added) in signatures.items()}
+    description = with_example_shapes(served.describe(added_inputs, served.output_specs), example)
 
     def write(folder: Path) -> None:
         try:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tf_policy_dists.acting.runtime import Arrays, process_generator
+from tf_policy_dists.acting.runtime import Arrays, process_generator, refused_inputs
 from tf_policy_dists.extras import import_extra
 from tf_policy_dists.specs.checksums import verify_file
 from tf_policy_dists.specs.description import METADATA_KEY, damaged, decode_description
@@ -66,17 +66,13 @@ class LiteRTRuntime:
         self, inputs: Arrays, outputs: Sequence[str], signature: str = "serving_default"
     ) -> Arrays:
         process = os.getpid()
-        if process not in self._interpreters:
-            self._interpreters[process] = _Interpreter(self._content)
+        if (interpreter := self._interpreters.get(process)) is None:
+            interpreter = self._interpreters[process] = _Interpreter(self._content)
         try:
-            return self._interpreters[process].run(inputs, outputs)
+            return interpreter.run(inputs, outputs)
         except RuntimeError as error:
-            if empty := [name for name, array in inputs.items() if not array.size]:
-                raise ValueError(
-                    f"LiteRT can't run this model on an axis of size 0, which {empty} have. Pad "
-                    "an empty list with one entry, and mask it."
-                ) from error
-            raise
+            self._interpreters.pop(process, None)  # It may be left half resized.
+            raise refused_inputs(inputs, error) from error
 
 
 class _Interpreter:
@@ -114,7 +110,12 @@ class _Interpreter:
 
     def _resize(self, shapes: list[tuple[int, ...]], batch_size: int) -> None:
         self._shapes = []  # If a step below fails, the next call must resize again.
-        for index, shape in zip(self._inputs.values(), shapes, strict=True):
+        for (name, index), shape in zip(self._inputs.items(), shapes, strict=True):
+            if 0 in shape:
+                raise ValueError(
+                    f"LiteRT can't run on an empty input, but {name!r} has shape {shape}. Pad it "
+                    "with one candidate that is masked, or one unit that is absent."
+                )
             self._interpreter.resize_tensor_input(index, shape)
         for index, shape in self._noise_shapes.items():
             self._interpreter.resize_tensor_input(index, (batch_size, *shape))

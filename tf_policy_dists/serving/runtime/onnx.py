@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tf_policy_dists.acting.runtime import Arrays
+from tf_policy_dists.acting.runtime import Arrays, refused_inputs
 from tf_policy_dists.extras import import_extra
 from tf_policy_dists.specs.checksums import verify_file
 from tf_policy_dists.specs.description import METADATA_KEY, damaged, decode_description
@@ -44,7 +44,10 @@ class OnnxRuntime:
 
             content = keep_outputs(self._content, outputs)
             session = self._sessions[key] = self._open(content, is_single)
-        values = session.run(outputs, {name: inputs[name] for name in self._inputs})
+        try:
+            values = session.run(outputs, {name: inputs[name] for name in self._inputs})
+        except Exception as error:  # ONNX Runtime's errors have no base class of their own.
+            raise refused_inputs(inputs, error) from error
         return dict(zip(outputs, values, strict=True))
 
     def close(self) -> None:

@@ -12,6 +12,7 @@ import tensorflow as tf
 from tf_policy_dists.acting.actions import output_names
 from tf_policy_dists.acting.runtime import Arrays
 from tf_policy_dists.extras import import_extra
+from tf_policy_dists.masks.inputs import MaskReader
 from tf_policy_dists.model.served import ServedModel, check_inputs
 from tf_policy_dists.serving.export.checks import repeated
 from tf_policy_dists.serving.export.int8.ops import Ranges
@@ -30,7 +31,7 @@ def read_representative_data(data: Any, served: ServedModel, example: Arrays) ->
     Args:
         data: A batch nested like the model's argument, or a dict by flat name, or the one
             observation input.
-        example: One row of inputs, which stands in for an absent mask or state.
+        example: One row of inputs, which stands in for an absent state.
     """
     contract, specs = served.contract, served.input_specs
     observations = contract.roles.observations
@@ -54,6 +55,9 @@ def read_representative_data(data: Any, served: ServedModel, example: Arrays) ->
             f"that differ. Received {sizes[observations[0]]} rows, none unlike another. Collect a "
             "few hundred while the policy plays."
         )
+    masks = MaskReader(contract.describe())
+    if masks.slots.keys() - batch.keys():  # The data decides a mask's open sizes.
+        batch = masks.read(None, batch, {name: batch[name] for name in observations}) | batch
     batch = repeated(example, sizes[observations[0]]) | batch
     _, usable = check_inputs(contract, {name: tf.constant(x) for name, x in batch.items()})
     if usable is not None and not np.all(usable):
