@@ -94,7 +94,7 @@ def _hashed(keys: tf.Tensor, count: tf.Tensor | int) -> tf.Tensor:
     Neither has SplitMix64's unsigned bit operations. So a counter goes through three rounds of
     x^2 + key, each modulo another prime, which leaves no polynomial relation between neighbours.
     """
-    columns = tf.split(keys * np.float32(_KEY_RANGES), len(_KEY_RANGES), 1)
+    columns = tf.split(keys * np.array(_KEY_RANGES, np.float32), len(_KEY_RANGES), 1)
     start, *addends = (tf.cast(column, tf.int64) for column in columns)
     state = start + tf.cast(tf.range(count), tf.int64)
     for addend, prime in zip(addends, _PRIMES, strict=True):
