@@ -60,6 +60,7 @@ nav:
       - policy_model.md
       - candidates.md
       - units.md
+      - modes.md
       - dependent.md
       - exploration.md
       - tfp.md

@@ -64,8 +64,12 @@ class BinGrid:
             )
 
 
+def _is_list(bins: Any) -> bool:
+    return np.iterable(bins) and not isinstance(bins, str)
+
+
 def _bin_counts(bins: Any, size: int) -> tuple[int, ...]:
-    if not np.iterable(bins) or isinstance(bins, str):
+    if not _is_list(bins):
         return (positive_int(bins, "bins"),) * size
     if len(bins) != size:
         raise ValueError(
@@ -109,7 +113,7 @@ class Binned(Distribution):
     ) -> None:
         self.params = logits = parameter_vector(logits, "logits")
         width = logits.shape[-1]
-        self.size = len(bins) if np.iterable(bins) else width // positive_int(bins, "bins")  # type: ignore[arg-type]
+        self.size = int(np.size(bins)) if _is_list(bins) else width // positive_int(bins, "bins")
         if sum(_bin_counts(bins, self.size)) != width:
             raise ValueError(
                 "`logits` must have an entry for each bin of each dimension. Received shape "

@@ -57,9 +57,10 @@ class MixtureGaussianHead(NormalHead):
         self.components = positive_int(components, "components")
         self.tanh_squash = tanh_squash
         self._bounds = static_bounds(*squash_bounds(tanh_squash, low, high), self.size)
-        self.low, self.high = (None, None) if low is None else self._bounds
+        self.low = None if low is None else self._bounds[0]
+        self.high = None if high is None else self._bounds[1]
         spread = python_number(spread)
-        if not (isinstance(spread, numbers.Real) and 0 <= spread < math.inf):
+        if not (isinstance(spread, numbers.Real) and 0 <= float(spread) < math.inf):
             raise ValueError(f"`spread` must be a finite number, 0 or more. Received: {spread!r}.")
         self.spread = float(spread)
 
