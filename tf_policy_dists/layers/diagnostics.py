@@ -23,6 +23,7 @@ def write_diagnostics(
     | `valid_share` (a scalar only) | every head |
     | `mu`, `log_sigma` (as clipped) | every Gaussian family |
     | `squash_correction`: what tanh and scaling add to the log-prob | those, but the clipped one |
+    | `choice_entropy`, of the components' weights | the mixture of Gaussians |
     | `alpha`, `beta`; `concentration` | Beta; Dirichlet |
     | the keys of its `diagnostics` | a distribution of your own |
 
