@@ -157,13 +157,19 @@ def _matrix_products(queries: tf.Tensor, candidates: tf.Tensor) -> tf.Tensor:
 def _product_gradients(
     queries: tf.Tensor, candidates: tf.Tensor, upstream: tf.Tensor
 ) -> list[tf.Tensor]:
-    plain = tf.matmul(upstream, candidates)
+    # XLA multiplies by columns. Given rows, it would compute `upstream` again for the branch.
+    columns = tf.linalg.matrix_transpose(upstream)
+
+    def through(features: tf.Tensor) -> tf.Tensor:
+        return tf.matmul(features, columns, transpose_a=True)
+
+    plain = through(candidates)
     of_queries = tf.cond(
         tf.reduce_all(is_finite(plain)),
         lambda: plain,
-        lambda: tf.matmul(upstream, keep_where(is_finite(candidates), candidates, 0.0)),
+        lambda: through(keep_where(is_finite(candidates), candidates, 0.0)),
     )
-    gradients = of_queries, tf.matmul(upstream, queries, transpose_a=True)
+    gradients = tf.linalg.matrix_transpose(of_queries), tf.matmul(columns, queries)
     shapes = tf.shape(queries), tf.shape(candidates)
     broadcast_axes = tf.raw_ops.BroadcastGradientArgs(s0=shapes[0][:-2], s1=shapes[1][:-2])
     return [
