@@ -19,6 +19,7 @@ from tests.distributions.enumeration import (
     assert_draws_follow,
     assert_estimates_are_unbiased,
     assert_matches_enumeration,
+    exact_entropy,
 )
 
 ALLOWED = np.flatnonzero(MASK).tolist()
@@ -43,6 +44,36 @@ def test_draws_and_log_probs_follow_the_law(top_k):
 
 def test_one_place_against_enumeration():
     assert_matches_enumeration(*masked_pointer(1), LOGITS, OTHER)
+
+
+@pytest.mark.parametrize("quantity", ["log_prob", "entropy"])
+def test_first_and_second_derivatives_of_one_place(quantity, compiled):
+    direction = np.float32(OTHER)
+
+    @compiled
+    def derivatives(scores):
+        def value(x):
+            dist = tpd.Pointer(x, 1, [MASK] * 3)
+            return dist.entropy() if quantity == "entropy" else dist.log_prob([[3], [3], [1]])
+
+        gradient = value_and_gradient(value, scores)[1]
+        along = value_and_gradient(lambda x: value_and_gradient(value, x)[1] * direction, scores)
+        return gradient, along[1]
+
+    def exact(*scores):
+        law = masked_pointer(1)[1](*scores)
+        return exact_entropy(law) if quantity == "entropy" else mpmath.log(law[3,])
+
+    def exact_along(*scores):
+        return mpmath.diff(
+            lambda t: exact(*(x + t * y for x, y in zip(scores, OTHER, strict=True))), 0
+        )
+
+    # The second row is all padding, and the third is given a masked action.
+    got = derivatives(tf.constant([LOGITS, [-1e30] * 5, LOGITS]))
+    for derivative, function in zip(got, (exact, exact_along), strict=True):
+        slopes = np.array(exact_value_and_gradient(function, LOGITS)[1])
+        assert_close(derivative, [slopes, 0 * slopes, slopes * (quantity == "entropy")])
 
 
 @pytest.mark.parametrize("top_k", [2, 7])

@@ -141,6 +141,8 @@ def test_wrong_arguments():
         head([normal(2, F), normal(2, 4, E + 1)])
     with pytest.raises(ValueError, match=r"action\[..., None\]"):
         head([normal(2, F), normal(2, 4, E)], given_action=np.array([0, 1]))
+    with pytest.raises(TypeError, match="to_tensor"):
+        head([normal(2, F), tf.RaggedTensor.from_row_lengths(normal(3, E), [1, 2])])
     with pytest.raises(ValueError, match="same `project`"):
         tpd.CompositeHead([tpd.PointerHead(), tpd.PointerHead(project=False)])
     with pytest.raises(ValueError, match=r"CompositeHead.*head\(\[query, candidates\]\)"):

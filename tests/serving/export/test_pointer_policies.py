@@ -114,10 +114,14 @@ def test_unusable_requests_are_refused(policy):
         policy.act(observation, mask[:, :1])
 
 
-def test_a_server_marks_the_rows_that_have_no_answer(tmp_path):
+def test_a_servers_own_draws_follow_the_scores_and_mark_rows_with_no_answer(tmp_path):
     scores = keras.Input((None,), name="scores")
     model = keras.Model(scores, tpd.PointerHead(project=False)(scores))
     session = Session(tpd.export_saved_model(model, tmp_path))
+    probs = np.float32([0.2, 0.5, 0.3])
+    out = session.run("serving_default", {"scores": np.tile(np.log(7 * probs), [5000, 1])})
+    assert_frequencies(out["sample"], probs)
+    assert_close(out["total_log_probs"], np.log(probs[out["sample"]]))
     rows = np.float32([[-np.inf, -9e29], [np.inf, 0], [-1e30, -np.inf], [np.nan, np.nan]])
     out = session.run("serving_default", {"scores": rows})
     assert out["sample"][:3, 0].tolist() == [1, 0, -1]

@@ -84,12 +84,12 @@ class PointerHead(PolicyHead):
     def compute_params(self, features: Any) -> tf.Tensor:
         """The scores [..., N] for the input `[query, candidates]`, or for the given scores."""
         if self.project:
-            query, candidates = map(tf.convert_to_tensor, self._two_inputs(features))
+            query, candidates = map(_dense, self._two_inputs(features))
             scores = self._scores(query, candidates)
             is_real = sequence_mask(candidates, scores.shape.rank)
         else:
             self._check_is_scores(features)
-            scores = tf.convert_to_tensor(features)
+            scores = _dense(features)
             is_real = sequence_mask(scores, scores.shape.rank)
         scores = tf.cast(scores, self.params_dtype)
         return scores if is_real is None else keep_where(is_real, scores, IMPOSSIBLE)
@@ -112,6 +112,15 @@ class PointerHead(PolicyHead):
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "top_k": self.top_k}
+
+
+def _dense(value: Any) -> tf.Tensor:
+    if isinstance(value, tf.RaggedTensor):
+        raise TypeError(
+            "A PointerHead takes padded lists. Received a RaggedTensor. For a ragged `x`, give "
+            "x.to_tensor(), with action_mask=tf.sequence_mask(x.row_lengths())."
+        )
+    return tf.convert_to_tensor(value)
 
 
 def _check_shapes(query: Any, candidates: Any) -> None:

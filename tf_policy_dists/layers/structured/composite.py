@@ -23,6 +23,8 @@ class CompositeHead(DelegatingHead):
     by position or by sorted key. `action_mask` is nested likewise; a part that it leaves out, or
     gives as None, is unmasked. See `PolicyHead` for the call and `Composite` for the maths.
 
+    With a `PointerHead` inside, the input is `[query, candidates]`: other heads read the query.
+
     Args:
         parts: A dict with string keys, or a tuple, of heads or further dicts and tuples. Each
             owns its weights, so initialisers and regularisers go to the parts. If all have

@@ -32,6 +32,8 @@ class ParameterizedHead(DelegatingHead):
     None for each alternative, to which the choice's mask may be added as a last entry. An
     alternative that its mask leaves with no action is never chosen.
 
+    With a `PointerHead` inside, the input is `[query, candidates]`: other heads read the query.
+
     Args:
         alternatives: A list of heads, or of dicts and tuples of heads.
         choice: A head with the branches [n]. By default a `MultiCategoricalHead`.
