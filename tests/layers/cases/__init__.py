@@ -20,6 +20,8 @@ class Case:
     has_weights: bool = True
     # For a head with several inputs: maps random features [..., FEATURES] to what it is called on.
     inputs: Callable = lambda features: features
+    # For a head that leaves a size open: an environment's space, which the trainer reads it from.
+    action_space: object = dataclasses.field(default=None, compare=False)
 
 
 def all_cases():

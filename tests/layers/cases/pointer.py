@@ -1,6 +1,7 @@
 from functools import partial
 
 import keras
+from gymnasium import spaces
 
 import tf_policy_dists as tpd
 from tests.layers.cases import FEATURES, Case
@@ -20,10 +21,26 @@ def type_and_targets(**arguments):
     return tpd.CompositeHead(parts | {"also": tpd.PointerHead(2, **arguments)}, **arguments)
 
 
+def slates(top_k):
+    return spaces.MultiDiscrete([FEATURES] * top_k)
+
+
+NESTED = spaces.Dict(
+    kind=spaces.MultiDiscrete([3]),
+    target=spaces.OneOf([slates(1), spaces.Box(-9, 9)]),
+    also=slates(2),
+)
+case = partial(Case, inputs=with_candidates)
+
 CASES = [
-    Case("pointer", tpd.PointerHead, inputs=with_candidates),
+    case("pointer", tpd.PointerHead, action_space=slates(1)),
     # The suite's mask leaves every other slate short.
-    Case("pointer_slate", partial(tpd.PointerHead, FEATURES), inputs=with_candidates),
-    Case("pointer_scores", partial(tpd.PointerHead, project=False), has_weights=False),
-    Case("pointer_nested", type_and_targets, inputs=with_candidates),
+    case("pointer_slate", partial(tpd.PointerHead, FEATURES), action_space=slates(FEATURES)),
+    case("pointer_nested", type_and_targets, action_space=NESTED),
+    Case(
+        "pointer_scores",
+        partial(tpd.PointerHead, project=False),
+        has_weights=False,
+        action_space=slates(1),
+    ),
 ]

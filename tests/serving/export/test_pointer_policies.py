@@ -141,6 +141,13 @@ def test_nan_that_also_reaches_another_layer_is_refused():
         policy.act(observation["offers"], allowed)
 
 
+def test_unity_refuses_a_pointer(tmp_path):
+    query = keras.Input((2,))
+    model = keras.Model(query, tpd.PointerHead()([query, keras.ops.expand_dims(query, -1)]))
+    with pytest.raises(ValueError, match="for Unity takes one tensor"):
+        tpd.mlagents.export_onnx(model, tmp_path / "model.onnx")
+
+
 def test_fit_clones_short_slates_and_drops_only_rows_with_an_allowed_nan():
     observation, mask = request(512, 3)
     best_first = np.argsort(-observation["offers"][..., 0])
@@ -176,10 +183,13 @@ class Offers(gymnasium.Env):
         return self.observation, reward, True, False, info
 
 
-def test_ppo_learns_to_point_at_the_best_offer(tmp_path, monkeypatch):
+@pytest.mark.parametrize("for_space", [False, True])
+def test_ppo_learns_to_point_at_the_best_offer(for_space, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    policy = model_of(tpd.PointerHead())
+    head = tpd.PointerHead()
+    policy = model_of(tpd.head_for_space(Offers.action_space, head) if for_space else head)
     settings = {"hyperparameters": {"learning_rate": 0.05, "buffer_size": 256, "batch_size": 64}}
+    settings["network_settings"] = {"normalize": True}
     result = tpd.train(Offers, {"default_settings": settings}, model=policy, max_steps=3000, seed=0)
     # The best of three uniforms has the mean 0.75, and a blind choice 0.5.
     assert tpd.evaluate(result["Offers"].export_path, Offers, episodes=200).mean() > 0.68

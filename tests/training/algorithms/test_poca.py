@@ -163,7 +163,8 @@ def test_the_baseline_reads_the_actions_of_every_head(case):
     trajectory = collected(collector, [Steps(group)] * 9)
     builder = NetworkBuilder(NetworkSettings(hidden_units=8, num_layers=0))
     signals = [ExtrinsicReward(rewards.ExtrinsicReward(), None)]
-    function = poca.GroupValueFunction(Setup(None, None, policy, builder, signals, Cluster()), 0.5)
+    setup = Setup(None, case.action_space, policy, builder, signals, Cluster())
+    function = poca.GroupValueFunction(setup, 0.5)
     members = tf.nest.map_structure(tf.constant, trajectory.group.members)
     values, baselines = function(members).numpy()[:8].T
     assert np.ptp(values) < 1e-6

@@ -146,6 +146,11 @@ class UnityNetwork:
 
 
 def _check_call(call: HeadCall, inputs: Tensors) -> None:
+    if isinstance(call.features, list | tuple):
+        raise ValueError(
+            f"A head for Unity takes one tensor, but {call.head.name!r} takes several. "
+            "`tpd.export_onnx` writes such a head, for other runtimes."
+        )
     if call.features.shape.rank != 2:
         raise ValueError(
             f"Unity decides one step at a time, so a head must take [batch, F]. Received shape "

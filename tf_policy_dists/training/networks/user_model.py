@@ -10,6 +10,7 @@ import keras
 import numpy as np
 
 from tf_policy_dists.layers.continuous.row_bounds import RowBoundsHead
+from tf_policy_dists.layers.discrete.pointer import PointerHead
 from tf_policy_dists.layers.head import PolicyHead
 from tf_policy_dists.layers.normalization import RunningNormalizer
 from tf_policy_dists.model.normalizers import (
@@ -71,7 +72,8 @@ def adopt_model(
         for name, part in policy.spaces.items()
         if builder.is_vector(part, policy.observation_paths[name]) and specs[name].dtype.is_floating
     ]
-    if has_open_sizes(policy.contract.action_space):
+    # A pointer from `head_for_space` describes a space of fixed size.
+    if has_open_sizes(policy.contract.action_space) or layers_within(model, PointerHead):
         # Statistics for each position would tell candidates or units apart, fix their number, and
         # change which of them a mask or `present` leaves out.
         vectors = [
