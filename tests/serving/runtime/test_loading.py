@@ -115,7 +115,7 @@ def test_a_newer_format_is_refused(tmp_path, name):
     export = shutil.copytree(FORMAT_1, tmp_path / "copy") / name
     file = export / "1/assets.extra/policy.json" if export.is_dir() else export
     file.write_bytes(file.read_bytes().replace(b'"format_version": 1', b'"format_version": 3'))
-    with pytest.raises(ValueError, match=r"format version 2, .* up to version 1.*Upgrade"):
+    with pytest.raises(ValueError, match=r"format version 3, .* up to version 2.*Upgrade"):
         tpd.load_policy(export)
 
 
