@@ -96,8 +96,8 @@ class ActionScorer:
         total = sum(reply[name].reshape(logged.leading) for name in self._totals)
         total = np.maximum(total, IMPOSSIBLE)
         for output in logged.units:  # A head's sample keeps a given NaN unless the unit is absent.
-            if rows := flagged_rows(np.isnan(reply[output])):
-                raise ValueError(f"`action` holds NaN for a unit that is present, in rows {rows}.")
+            if found := flagged_rows(np.isnan(reply[output])):
+                raise ValueError(f"`action` holds NaN for a unit that is present, in rows {found}.")
         if self._heads_decide:
             return total
         total = np.where(logged.is_outside, IMPOSSIBLE, total)

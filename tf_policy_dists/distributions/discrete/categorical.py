@@ -26,6 +26,7 @@ from tf_policy_dists.distributions.discrete.branches import (
 )
 from tf_policy_dists.distributions.discrete.softmax import BlockSoftmax, search_depth
 from tf_policy_dists.distributions.draw import Draw
+from tf_policy_dists.distributions.math import large_batches
 from tf_policy_dists.distributions.math.numerics import choose, keep_where, unless_nan
 from tf_policy_dists.distributions.math.rows import as_index
 from tf_policy_dists.distributions.random.noise import Noise
@@ -144,8 +145,9 @@ class MultiCategorical(Distribution):
         return Draw(sample, sample, self._per_branch(terms))
 
     def draw_from(self, noise: Noise, pathwise: bool) -> Draw:
+        is_large = large_batches.expects_many_rows(self._logits)
         if isinstance(noise, StatefulNoise):
-            return self._as_draw([softmax.draw_stateful(noise) for softmax in self._softmaxes])
+            return self._as_draw([each.draw_stateful(noise, is_large) for each in self._softmaxes])
         layout = self._layout
         levels = [
             noise.uniform(self._logits, layout.count)
@@ -155,7 +157,7 @@ class MultiCategorical(Distribution):
         dist = self._with_rows_of(levels[0]) if has_sample_axes else self
         by_block = zip(*(layout.split_branches(level) for level in levels), strict=True)
         pairs = zip(dist._softmaxes, by_block, strict=True)
-        return dist._as_draw([softmax.draw(uniforms) for softmax, uniforms in pairs])
+        return dist._as_draw([softmax.draw(uniforms, is_large) for softmax, uniforms in pairs])
 
     def deterministic_draw(self) -> Draw:
         return self._as_draw([softmax.greedy() for softmax in self._softmaxes])

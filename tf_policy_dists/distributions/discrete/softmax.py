@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tf_policy_dists.distributions.discrete.blocks import SHORT_WIDTH, Block, reshape_rows
 from tf_policy_dists.distributions.math.numerics import choose, exp_remainder
-from tf_policy_dists.distributions.math.session_ops import take_chunks
+from tf_policy_dists.distributions.math.session_ops import take_chunks, transpose
 from tf_policy_dists.distributions.random.runtime_noise import StatefulNoise
 from tf_policy_dists.specs.numbers import IMPOSSIBLE
 
@@ -84,22 +84,22 @@ class BlockSoftmax:
         """The first of each branch's most likely actions."""
         return self.block.first_except(self._shifted < 0)
 
-    def draw(self, uniforms: Sequence[tf.Tensor]) -> tf.Tensor:
+    def draw(self, uniforms: Sequence[tf.Tensor], has_many_rows: bool) -> tf.Tensor:
         """One action per branch, from the first `search_depth(block.width)` of `uniforms`."""
         block, weights = self.block, tf.stop_gradient(self._weights)
         depth = search_depth(block.width)
         if depth == 1:
             return invert_cdf(weights, uniforms[0], block.axis, block.actions_in_range)
         flat = [reshape_rows(uniform, [1]) for uniform in uniforms[:depth]]
-        action = _search(reshape_rows(weights, [block.width]), flat)
+        action = _search(reshape_rows(weights, [block.width]), flat, has_many_rows)
         action = reshape_rows(action, self._total.shape[1:])
         # A padding cell can be drawn if it copied a NaN from its branch's last action. Map it back.
         return tf.minimum(action, block.actions_in_range[:, -1:]) if block.padding.any() else action
 
-    def draw_stateful(self, noise: StatefulNoise) -> tf.Tensor:
+    def draw_stateful(self, noise: StatefulNoise, has_many_rows: bool) -> tf.Tensor:
         """`draw`, with uniforms that are made in the block's layout and so need no rearranging."""
         depth = search_depth(self.block.width)
-        return self.draw([noise.uniform_like(self._total) for _ in range(depth)])
+        return self.draw([noise.uniform_like(self._total) for _ in range(depth)], has_many_rows)
 
 
 def search_depth(width: int) -> int:
@@ -107,13 +107,21 @@ def search_depth(width: int) -> int:
     return 1 if width <= SHORT_WIDTH else 1 + search_depth(math.ceil(width / SHORT_WIDTH))
 
 
-def _search(weights: tf.Tensor, uniforms: list[tf.Tensor]) -> tf.Tensor:
+def _search(weights: tf.Tensor, uniforms: list[tf.Tensor], has_many_rows: bool) -> tf.Tensor:
     """Draws [M, 1] from `weights` [M, w]: first a chunk of actions, then an action within it.
 
     One long float32 CDF would be slow, and would round small probabilities away.
     """
+
+    def pick(weights: tf.Tensor) -> tf.Tensor:
+        if not has_many_rows:
+            return invert_cdf(weights, uniforms[0])
+        # With the rows innermost it takes more ops, but a third of the time for each row.
+        actions = np.arange(weights.shape[1], dtype=np.int32)[:, None]
+        return transpose(invert_cdf(transpose(weights), transpose(uniforms[0]), 0, actions))
+
     if len(uniforms) == 1:
-        return invert_cdf(weights, uniforms[0])
+        return pick(weights)
     width = weights.shape[1]
     # Chunks that divide the width save a padded copy.
     size = min(range(SHORT_WIDTH, SHORT_WIDTH // 2, -1), key=lambda size: width % size > 0)
@@ -121,8 +129,8 @@ def _search(weights: tf.Tensor, uniforms: list[tf.Tensor]) -> tf.Tensor:
     if width % size:
         weights = tf.pad(weights, [[0, 0], [0, count * size - width]])
     chunks = tf.reshape(weights, [-1, count, size])
-    chunk = _search(tf.reduce_sum(chunks, 2), uniforms[1:])
-    return chunk * size + invert_cdf(take_chunks(chunks, chunk), uniforms[0])
+    chunk = _search(tf.reduce_sum(chunks, 2), uniforms[1:], has_many_rows)
+    return chunk * size + pick(take_chunks(chunks, chunk))
 
 
 def invert_cdf(

@@ -6,6 +6,7 @@ runs that computation, which has fewer ops. The layouts are tuned for XLA on a C
 only the innermost loop, and never fuses across a concatenation of long rows.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,6 +23,13 @@ NARROW = 128
 def has_many_rows(tensor: tf.Tensor) -> bool:
     """Whether `tensor` [..., X] is known to have many rows."""
     return (tensor.shape[:-1].num_elements() or 0) >= _MANY_ROWS
+
+
+def expects_many_rows(tensor: tf.Tensor) -> bool:
+    """Like `has_many_rows`, but also for a batch of unknown size that holds grids of many cells."""
+    batch, *inner = tensor.shape.as_list()[:-1] or [1]
+    # An open side of a grid, or number of units or steps, counts as 16.
+    return (batch or 1) * math.prod(size or 16 for size in inner) >= _MANY_ROWS
 
 
 def _is_large(tensor: tf.Tensor) -> bool:

@@ -123,13 +123,14 @@ class DependentCategoricalHead(BranchedHead):
             self._loaded_embedding = self._flat_embedding().numpy()
 
     def make_distribution(self, params: tf.Tensor, action_mask: Any) -> DependentCategorical:
-        own, weights = params[..., : self.projection_size], self._weights_for(params)
+        embeddings, kernel = self._weights_for(params) or (None, None)
         distribution = DependentCategorical(
-            own,
+            params[..., : self.projection_size],
             self.branches,
             action_mask,
             self.mask_parents,
-            *weights,
+            embeddings,
+            kernel,
             optional_branches=self.optional_branches,
         )
         distribution.params = params

@@ -175,11 +175,11 @@ class Cloning:
         self._update("log_prob", log_prob, counts)
         self._update("entropy", entropy, counts)
         self._update("forbidden_share", ~counts, is_step)
-        greedy = [call.distribution.deterministic_sample() for call in run.head_calls]
+        greedy = contract.heads.join(x.distribution.deterministic_sample() for x in run.head_calls)
         # Unlike `logged`, the heads' samples agree with `greedy` wherever an entry is ignored.
-        scored = [output["sample"] for output in outputs]
+        scored = contract.heads.join(output["sample"] for output in outputs)
         is_correct = _discrete_parts_agree(
-            contract.action_space, *map(contract.heads.join, (greedy, scored)), log_prob.shape.rank
+            contract.action_space, greedy, scored, log_prob.shape.rank
         )
         self._has_accuracy = is_correct is not None
         if is_correct is not None:
