@@ -70,6 +70,24 @@ def test_any_number_of_units(policy):
     assert policy.act(units(4), (None,)).shape == (4, 2)
 
 
+def test_only_an_absent_unit_may_hold_nan(policy):
+    padded = units(4, absent=1)
+    padded["units"][3] = np.nan
+    mask = np.concatenate([MASK, MASK[:1]])
+    assert_close(policy.log_prob(padded, policy.act(padded, mask), mask), -np.log(4))
+    for bad in (np.nan, np.inf):
+        padded["units"][1, 0] = bad  # This unit is present, though its mask allows nothing.
+        with pytest.raises(ValueError, match="No valid action"):
+            policy.act(padded, mask)
+
+
+def test_nan_padding_is_refused_behind_a_layer():
+    x, present = keras.Input((None, 2), name="units"), keras.Input((None,), name="present")
+    out = tpd.PerUnitHead(cell_head())(keras.layers.Dense(2)(x), present=present)
+    with pytest.raises(ValueError, match="'units' holds NaN"):
+        tpd.PolicyModel(keras.Model([x, present], out)).act(([[np.nan, 0]], [0]))
+
+
 def test_wrong_actions_and_masks(policy):
     assert policy.log_prob(units(3), [[1, 0], [0, 0], [1, 1]], MASK) == np.float32(-1e30)
     for action in ([[2, 0]], [2, 0], 2, [[2, 0, 0]] * 3):
@@ -109,7 +127,7 @@ def test_fit_learns_from_the_units_in_play():
     present, mask = RANDOM.random((256, 4)) < 0.7, np.ones((256, 4, 5))
     mask[x[..., 0] < 0, 3:] = 0
     actions = np.stack([1 + x[..., 1], np.where(x[..., 0] < 0, -1, 1)], -1).astype(int)
-    actions[~present] = -1
+    actions[~present], x[~present] = -1, np.nan
     policy = tpd.PolicyModel(list_model(cell_head()))
     policy.compile(keras.optimizers.Adam(0.2))
     inputs = {"units": x, "present": present, "action_mask": mask}

@@ -42,9 +42,9 @@ class Policy:
             for name, entry in description["inputs"].items()
             if entry["role"] == "state"
         }
-        # A pointer ignores NaN and infinity in a masked candidate, so `valid` alone judges these.
-        self._candidates = {
-            name for name, entry in description["inputs"].items() if entry.get("holds_candidates")
+        # These may hold NaN for a masked candidate or an absent unit, so `valid` alone judges them.
+        self._padded = {
+            name for name, entry in description["inputs"].items() if entry.get("has_padding")
         }
         self._decode = action_decoder(description["action_space"], description["action"])
         self._valid = description["valid"]
@@ -165,7 +165,7 @@ class Policy:
         self._observations.check_bounds(inputs)
         for name, array in inputs.items():
             # Checked here because a runtime's ReLU or tanh can turn NaN into a number.
-            is_checked = array.dtype.kind == "f" and name not in self._candidates
+            is_checked = array.dtype.kind == "f" and name not in self._padded
             if is_checked and np.count_nonzero(np.isnan(array)):
                 rows = flagged_rows(np.isnan(array))
                 raise ValueError(f"Input {name!r} holds NaN in the rows {rows}.")
@@ -176,7 +176,7 @@ class Policy:
             if np.count_nonzero(valid) < valid.size:
                 for slot in (*self._observations.slots, *self._next_state):
                     rows = flagged_rows(np.isinf(inputs[slot.name]))
-                    if rows and slot.name not in self._candidates:
+                    if rows and slot.name not in self._padded:
                         raise ValueError(f"Input {slot.name!r} holds infinity in the rows {rows}.")
                 raise ValueError(
                     f"No valid action exists for the rows {flagged_rows(~valid)} ({name!r} is "

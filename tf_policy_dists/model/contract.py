@@ -19,9 +19,9 @@ from tf_policy_dists.layers.space_input import bounds_of
 from tf_policy_dists.masks.inputs import MaskReader, check_cast_keeps_meaning
 from tf_policy_dists.masks.parser import forgotten_mask
 from tf_policy_dists.model import graphs, naming
-from tf_policy_dists.model.candidate_inputs import find_candidate_inputs
 from tf_policy_dists.model.graphs import Specs, Tensors
 from tf_policy_dists.model.heads import ModelHeads
+from tf_policy_dists.model.padded_inputs import find_padded_inputs
 from tf_policy_dists.model.roles import find_roles
 from tf_policy_dists.model.steering import (
     SteeredCall,
@@ -51,7 +51,7 @@ class Contract:
         input_specs: The inputs by flat name, in the model's own dtypes.
         bounds: The lowest and highest values of each input that stands for a space of indices.
         finite_inputs: The names of the inputs in which the model can't take an infinity.
-        candidate_inputs: For each input that is only a pointer's list, the index of that head.
+        padded_inputs: For each input whose padding may hold NaN, the index of its head.
         limit_inputs: The names of the inputs from which a head's mask, or the units that are
             present, are computed.
         control_inputs: The names of the inputs that only feed a head's `given_action`, `seed` or
@@ -181,8 +181,8 @@ class Contract:
                 entry["head_dtype"] = self.head_dtypes[name]
             elif name in self.bounds:
                 entry["bounds"] = self.bounds[name]
-            elif name in self.candidate_inputs:
-                entry["holds_candidates"] = True
+            elif name in self.padded_inputs:
+                entry["has_padding"] = True
         return {
             "inputs": inputs,
             "outputs": describe_specs(wire_specs(self.output_specs)),
@@ -220,7 +220,12 @@ class Contract:
             self.heads = ModelHeads(steered.head_calls, steered.head_outputs, named)
             self.output_specs = {name: _spec_of(name, x) for name, x in named.tensors.items()}
             self.finite_inputs = graphs.inputs_that_must_be_finite(inputs)
-            self.candidate_inputs = find_candidate_inputs(steered.head_calls, inputs, named.tensors)
+            self.padded_inputs = find_padded_inputs(
+                steered.head_calls, steered.head_outputs, inputs, named.tensors
+            )
+            self.finite_inputs |= {
+                name for name, i in self.padded_inputs.items() if steered.head_calls[i].head.project
+            }
             self.limit_inputs = _limit_inputs(steered.head_calls, inputs)
             self.control_inputs = _control_inputs(steered.head_calls, inputs, named.tensors)
             self.input_specs = {

@@ -14,6 +14,7 @@ from tf_policy_dists.model.contract import CONTROL_NAMES, Contract, describe_spe
 from tf_policy_dists.model.export_adjustments import for_export
 from tf_policy_dists.model.graphs import Specs, Tensors
 from tf_policy_dists.model.heads import ModelHead
+from tf_policy_dists.model.padded_inputs import outside_padding
 from tf_policy_dists.specs.action_spaces import ArraySpace, unit_axes_of
 from tf_policy_dists.specs.description import Description
 from tf_policy_dists.specs.names import leaves, names_like, tensor_name
@@ -70,7 +71,13 @@ class ServedModel:
             # Not cast to the action's own dtype, which could wrap a wrong integer into the space.
             names = heads.join(map(given_action_names, heads))
             given_action = tf.nest.map_structure(inputs.__getitem__, names)
-        named = self._traced.run(inputs, noise, deterministic, given_action).named
+        run = self._traced.run(inputs, noise, deterministic, given_action)
+        for name, index in self.contract.padded_inputs.items():
+            if inputs[name].dtype.is_floating:
+                is_bad = tf.equal(_is_number(self.contract, name, inputs, self._convertible), False)
+                is_usable = _all_in_row(~outside_padding(is_bad, run.head_calls[index]))
+                usable_rows = is_usable if usable_rows is None else usable_rows & is_usable
+        named = run.named
         if usable_rows is not None:
             for name in (tensor_name((head.prefix, "valid")) for head in heads):
                 named[name] = _only_in_rows(named[name], usable_rows)
@@ -162,6 +169,7 @@ def check_inputs(
     infinity that the model can't take; or if any input holds a number outside the model's dtype.
     The heads can't see that: a ReLU or a tanh may turn NaN into a number, a one-hot turns a wrong
     index into zeros, and a cast wraps around. The flags are None if no input can be wrong.
+    Padded inputs are left to `ServedModel`, since only a head knows where their padding is.
     """
     inputs, usable = dict(inputs), []
     for name, spec in contract.input_specs.items():
@@ -178,13 +186,15 @@ def check_inputs(
             low, high = (tf.constant(bounds[side], sent.dtype) for side in ("low", "high"))
             inputs[name] = tf.minimum(tf.maximum(sent, low), high)
             usable.append(_all_in_row(tf.equal(inputs[name], sent)))
-        # A pointer ignores NaN in a masked candidate, and sees it in any other.
-        elif sent.dtype.is_floating and name not in contract.candidate_inputs:
-            sent = tf.cast(sent, tf.float32) if convertible else sent  # LiteRT can't test float64.
-            must_be_finite = name in contract.finite_inputs
-            is_number = tf.math.is_finite(sent) if must_be_finite else tf.equal(sent, sent)
-            usable.append(_all_in_row(is_number))
+        elif sent.dtype.is_floating and name not in contract.padded_inputs:
+            usable.append(_all_in_row(_is_number(contract, name, inputs, convertible)))
     return inputs, functools.reduce(tf.logical_and, usable) if usable else None
+
+
+def _is_number(contract: Contract, name: str, inputs: Tensors, convertible: bool) -> tf.Tensor:
+    # LiteRT can't test float64.
+    sent = tf.cast(inputs[name], tf.float32) if convertible else inputs[name]
+    return tf.math.is_finite(sent) if name in contract.finite_inputs else tf.equal(sent, sent)
 
 
 def _only_in_rows(valid: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:

@@ -56,9 +56,9 @@ class Pointer(Distribution):
         self.params = logits = float_tensor(scores, "scores")
         self.top_k = positive_int(top_k, "top_k")
         self.has_exact_entropy = self.top_k == 1
-        self._allowed = None if action_mask is None else candidate_mask(action_mask, logits)
-        if self._allowed is not None:
-            logits = keep_where(self._allowed, logits, -math.inf)
+        self.allowed = None if action_mask is None else candidate_mask(action_mask, logits)
+        if self.allowed is not None:
+            logits = keep_where(self.allowed, logits, -math.inf)
         self._logits = logits
         self._law: ListSoftmax | PlackettLuce
         if self.top_k == 1:
@@ -135,6 +135,6 @@ class Pointer(Distribution):
 
     def _finite_where_masked(self) -> tf.Tensor:
         """`params`, with 0 in place of a masked NaN or infinity."""
-        if self._allowed is None:
+        if self.allowed is None:
             return self.params
-        return keep_where(self._allowed | is_finite(self.params), self.params, 0.0)
+        return keep_where(self.allowed | is_finite(self.params), self.params, 0.0)

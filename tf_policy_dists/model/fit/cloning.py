@@ -15,9 +15,9 @@ from tf_policy_dists.distributions.math.numerics import keep_where
 from tf_policy_dists.layers.interception import HeadCall, intercept_heads
 from tf_policy_dists.layers.sequence_mask import sequence_mask
 from tf_policy_dists.losses import cloning_loss
-from tf_policy_dists.model.candidate_inputs import where_allowed
 from tf_policy_dists.model.contract import Contract, ModelRun
 from tf_policy_dists.model.fit.dropped_rows import Cause, RowTally
+from tf_policy_dists.model.padded_inputs import outside_padding
 from tf_policy_dists.specs.action_spaces import unit_axes_of
 from tf_policy_dists.specs.names import leaves, names_like
 from tf_policy_dists.specs.numbers import IMPOSSIBLE
@@ -144,8 +144,8 @@ class Cloning:
 
         found = unusable_rows(run)
         for name, is_bad in bad_inputs.items():
-            if name in contract.candidate_inputs:
-                is_bad = where_allowed(is_bad, run.head_calls[contract.candidate_inputs[name]])
+            if name in contract.padded_inputs:
+                is_bad = outside_padding(is_bad, run.head_calls[contract.padded_inputs[name]])
             is_bad = tf.reduce_any(is_bad, list(range(1, is_bad.shape.rank)))
             found[Cause.BAD_OBSERVATION] |= _per_row(is_bad, log_prob, "Each input") > 0
         shares, weights = _weighted_parts(contract, run, sample_weight, log_prob)
