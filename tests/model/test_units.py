@@ -60,6 +60,25 @@ def test_every_layout_of_a_mask(policy, mask):
     assert_close(policy.log_prob(units(3), [[2, 0], [-1, -1], [1, 1]], mask), -np.log(4))
 
 
+def test_a_flat_mask_for_one_unit_is_not_taken_for_several(policy):
+    batch = {key: np.stack([x] * 3) for key, x in units(1).items()}
+    assert policy.act(batch, MASK, deterministic=True).tolist() == [[[2, 0]], [[0, 0]], [[0, 0]]]
+    for mask in (MASK[0], MASK[0].tolist(), BY_BRANCH[:1]):
+        assert policy.act(units(1), mask).tolist() == [[2, 0]]
+    with pytest.raises(ValueError, match="an entry for each unit"):
+        policy.act(units(1), MASK)
+
+
+def test_an_open_grid_takes_its_sizes_from_the_observation():
+    board, mask = keras.Input((None, None, 1)), keras.Input((None, None, 5))
+    head = tpd.PerUnitHead(cell_head(), unit_axes=2)
+    policy = tpd.PolicyModel(keras.Model([board, mask], head(board, action_mask=mask)))
+    grid = np.stack([MASK, MASK[::-1]])
+    for layout in (grid.ravel(), grid.reshape(6, 5), (BY_BRANCH, BY_BRANCH[::-1])):
+        action = policy.act(np.zeros((2, 3, 1)), layout, deterministic=True)
+        assert action[..., 0].tolist() == [[2, 0, 0], [0, 0, 2]]
+
+
 def test_any_number_of_units(policy):
     for count, absent in [(0, 0), (1, 0), (7, 2)]:
         batch = {key: np.stack([x] * 2) for key, x in units(count, absent).items()}
@@ -129,10 +148,14 @@ def test_fit_learns_from_the_units_in_play():
     actions = np.stack([1 + x[..., 1], np.where(x[..., 0] < 0, -1, 1)], -1).astype(int)
     actions[~present], x[~present] = -1, np.nan
     policy = tpd.PolicyModel(list_model(cell_head()))
-    policy.compile(keras.optimizers.Adam(0.2))
+    policy.compile(keras.optimizers.Adam(0.2), metrics=["mae"])
     inputs = {"units": x, "present": present, "action_mask": mask}
     history = policy.fit(inputs, actions, epochs=3, verbose=0, class_weight={1: 2.0}).history
-    assert (history["accuracy"][-1], history["forbidden_share"][-1]) == (1, 0)
+    assert (history["accuracy"][-1], history["forbidden_share"][-1], history["mae"][-1]) == (
+        1,
+        0,
+        0,
+    )
 
 
 @pytest.mark.slow
@@ -140,10 +163,12 @@ def test_fit_takes_chunks_that_end_in_nan():
     present = np.arange(4) < RANDOM.integers(1, 5, (256, 1))
     actions = np.where(present, RANDOM.normal(0.5, 0.1, (256, 4)), np.nan)
     policy = tpd.PolicyModel(list_model(tpd.GaussianHead(1, tanh_squash=True)))
-    policy.compile(keras.optimizers.Adam(0.05))
+    policy.compile(keras.optimizers.Adam(0.05), metrics=["mae"])
     inputs = {"units": np.zeros((256, 4, 2)), "present": present}
     assert policy.fit(inputs, actions, epochs=10, verbose=0).history["forbidden_share"][-1] == 0
     assert_close(policy.act(units(2), deterministic=True), [[0.5], [0.5]], 0.05)
+    error = np.nanmean(np.abs(actions - policy.act(units(1), deterministic=True).item()))
+    assert_close(policy.evaluate(inputs, actions, verbose=0, return_dict=True)["mae"], error)
 
 
 def test_a_ready_head_must_fit_the_grid():
@@ -184,7 +209,7 @@ def train(env, tmp_path, model=None, **settings):
     hyperparameters = {"batch_size": 64, "buffer_size": 64, "learning_rate": 0.05}
     behavior = {"max_steps": 640, "hyperparameters": hyperparameters, **settings}
     options = {"results_dir": tmp_path, "export_dir": None, "progress": False, "seed": 0}
-    return tpd.train(env, {"default_settings": behavior}, model=model, **options)["Squad"]
+    return tpd.train(env, {"default_settings": behavior}, model=model, **options).popitem()[1]
 
 
 @pytest.mark.slow
@@ -203,6 +228,50 @@ def test_the_head_settings_make_branches_optional(trainer_type, tmp_path):
     settings = {"network_settings": network, "hyperparameters": hyperparameters}
     result = train(Squad, tmp_path, trainer_type=trainer_type, **settings)
     assert tpd.evaluate(result.model, Squad, 2).tolist() == [1, 1]
+
+
+@pytest.mark.slow
+def test_the_standard_network_takes_a_mask_by_cell_for_a_flat_space(tmp_path):
+    def env():
+        squad = Squad(is_flat=True)
+        squad.given_mask = squad.mask.reshape(2, 2, 5)
+        return squad
+
+    result = train(env, tmp_path, network_settings={"head": {"optional_branches": True}})
+    assert tpd.evaluate(result.model, env, 2).tolist() == [1, 1]
+
+
+@pytest.mark.slow
+def test_the_trainer_refuses_an_empty_mask_that_the_model_applies_itself(tmp_path):
+    inputs = tpd.inputs_for_space(Squad.observation_space)
+    mask = keras.Input((20,), dtype="bool", name="action_mask")
+    logits = keras.ops.where(mask, keras.layers.Dense(20)(inputs["present"]), -1e9)
+    logits += keras.layers.Dense(20)(keras.layers.Flatten()(inputs["units"]))
+    out = tpd.MultiCategoricalHead([3, 2] * 4, project=False)(logits)
+    with pytest.raises(ValueError, match="allows agent 0 no action"):
+        train(lambda: Squad(is_flat=True), tmp_path, keras.Model([inputs, mask], out))
+
+
+class Arms(Squad):
+    """Only the first of four arms is present, and it should move to 5."""
+
+    def __init__(self):
+        self.action_space = spaces.Box(-10, 10, (4, 1))
+
+    def reset(self, *, seed=None, options=None):
+        return {key: x.astype(np.float32) for key, x in units(4, absent=3).items()}, {}
+
+    def step(self, action):
+        return self.reset()[0], -abs(action[0, 0] - 5), True, False, {}
+
+
+@pytest.mark.slow
+def test_sac_sets_no_entropy_target_for_absent_units(tmp_path):
+    model = list_model(tpd.GaussianHead(1, tanh_squash=True, low=-10, high=10), "float32")
+    hyperparameters = {"batch_size": 32, "learning_rate": 0.02, "buffer_init_steps": 64}
+    settings = {"hyperparameters": hyperparameters, "network_settings": {"hidden_units": 32}}
+    result = train(Arms, tmp_path, model, trainer_type="sac", **settings)
+    assert tpd.evaluate(result.model, Arms, 1) > -1
 
 
 @pytest.mark.slow

@@ -181,7 +181,8 @@ class Policy:
                 raise ValueError(
                     f"No valid action exists for the rows {flagged_rows(~valid)} ({name!r} is "
                     "false): the mask forbids a whole branch, or the network gave NaN. Allow at "
-                    "least one action in each branch, and check the observation and the weights."
+                    "least one action in each branch, or give the head `optional_branches`; and "
+                    "check the observation and the weights."
                 )
 
     def _read(self, observation: Any, action_mask: Any) -> tuple[Arrays, bool]:

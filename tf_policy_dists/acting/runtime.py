@@ -28,7 +28,7 @@ class Runtime(Protocol):
 
 
 def refused_inputs(inputs: Arrays, cause: Exception) -> ValueError:
-    """The error for inputs on which a .tflite or .onnx file fails, in the terms of its caller."""
+    """The error for inputs on which a model fails, in the terms of its caller."""
     shapes = ", ".join(f"{name!r} {array.shape}" for name, array in inputs.items())
     return ValueError(
         f"The model refused its inputs, of shapes {shapes}. Check that sizes which belong together "

@@ -83,6 +83,9 @@ class PolicyHead(AssignsToVariables, KeepsTrainingRecord, abc.ABC):
         A `HeadOutput` dict.
     """
 
+    # How many axes of `params`, between the rows and the last, run over units.
+    _all_unit_axes = 0
+
     def __init__(
         self,
         *,

@@ -55,7 +55,8 @@ def head_output(
 ) -> HeadOutput:
     """Draws, picks or scores an action, and gathers its tensors."""
     deterministic = python_number(deterministic)
-    # The unit axes in the `params` of a `PerUnitHead` aren't rows.
+    # A `PerUnitHead`'s `params` have unit axes, which its distribution's have flattened. A user's
+    # family may have broadcast its own against a mask with too many axes. So take the fewer axes.
     rows = min(params, distribution.params, key=lambda each: each.shape.rank)
     if given_action is not None:
         draw = scored_draw(distribution, given_action)

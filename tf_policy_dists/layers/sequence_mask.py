@@ -1,5 +1,8 @@
 """Reads the mask that Keras attaches to a tensor, as after `Masking` or `Embedding`."""
 
+from collections.abc import Callable
+from typing import Any
+
 import keras
 import tensorflow as tf
 
@@ -22,3 +25,9 @@ class _MaskReceiver(keras.layers.Layer):
 def sequence_mask(tensor: tf.Tensor, rank: int) -> tf.Tensor | None:
     """The Keras mask of `tensor`, false at padding. None unless it has one with `rank` axes."""
     return next((mask for mask in _MaskReceiver()(tensor) if mask.shape.rank == rank), None)
+
+
+def keeping_mask(function: Callable[[tf.Tensor], Any], tensor: tf.Tensor) -> Any:
+    """`function(tensor)`, with the Keras mask of `tensor`, which only a layer can pass on."""
+    layer = keras.layers.Lambda(function, mask=lambda _, mask: mask, autocast=False, name="masked")
+    return layer(tensor)

@@ -69,7 +69,7 @@ class MaskReader:
         rows = len(next(iter(observations.values())))
         if isinstance(action_mask, np.ndarray) and len(self.slots) == 1:
             slot = self._slot_at[self._only_part]
-            return {slot.name: slot.read_mask(action_mask, rows, self._has_steps)}
+            return {slot.name: self._read_slot(slot, action_mask, rows, observations)}
         values = {name: mask for name, mask in named.items() if mask is not None}
         if action_mask is not None:
             # With one mask input, a mask that isn't nested like the space can only be for that.
@@ -80,16 +80,26 @@ class MaskReader:
         if self._is_required and (forgotten := [x for x in self.slots if x not in values]):
             raise parser.forgotten_mask(forgotten)
         return {
-            name: np.full((rows, *self._sizes_of(slot, observations)), slot.allow_all, slot.dtype)
-            if values.get(name) is None
-            else slot.read_mask(values[name], rows, self._has_steps)
+            name: self._read_slot(slot, values.get(name), rows, observations)
             for name, slot in self.slots.items()
         }
 
-    def _sizes_of(self, slot: "MaskSlot", observations: Arrays) -> list[int]:
-        """The shape of one row of `slot`. Its open sizes are those that the observations have."""
+    def _read_slot(self, slot: "MaskSlot", mask: Any, rows: int, observations: Arrays) -> Any:
+        if mask is None:
+            if (shape := self._row_shape(slot, observations)) is None:
+                raise ValueError(
+                    f"A mask of None can't stand for the input {slot}, since the observation "
+                    "doesn't tell its sizes. Give a mask of all Trues."
+                )
+            return np.full((rows, *shape), slot.allow_all, slot.dtype)
+        if slot.has_units and not self._has_steps:
+            mask = slot.by_unit(mask, rows, self._row_shape(slot, observations))
+        return slot.read_mask(mask, rows, self._has_steps)
+
+    def _row_shape(self, slot: "MaskSlot", observations: Arrays) -> tuple[int, ...] | None:
+        """The shape of `slot` with the observations' open sizes. None if they don't tell those."""
         if not (count := slot.shape.count(None)):
-            return list(slot.shape)
+            return slot.shape
         opened = [
             tuple(n for n, own in zip(observations[name].shape, shape, strict=True) if own is None)
             for name, shape in self._observation_shapes.items()
@@ -99,12 +109,9 @@ class MaskReader:
         if self._has_steps and count == 1 and slot.shape[0] is None:
             found = {next(iter(observations.values())).shape[1:2]}
         if len(found) != 1:
-            raise ValueError(
-                f"A mask of None can't stand for the input {slot}, since the observation doesn't "
-                "tell its sizes. Give a mask of all Trues."
-            )
+            return None
         sizes = iter(found.pop())
-        return [next(sizes) if size is None else size for size in slot.shape]
+        return tuple(next(sizes) if size is None else size for size in slot.shape)
 
     def _collect(self, mask: Any, path: str, values: dict[str, Any]) -> None:
         """Puts each part of `mask`, which is for the part of the space at `path`, in `values`."""
@@ -179,12 +186,11 @@ class MaskSlot(InputSlot):
 
     def __init__(self, name: str, entry: dict[str, Any], layout: MaskLayout | None) -> None:
         super().__init__(name, entry)
-        self._layout = layout
+        self._layout: Any = layout
+        self.has_units = isinstance(layout, BranchLayout) and layout.unit_axes > 0
 
     def read_mask(self, mask: Any, rows: int, has_steps: bool) -> np.ndarray:
         """Returns this many `rows` of `mask`. `has_steps` says whether each row is a sequence."""
-        if isinstance(self._layout, BranchLayout) and self._layout.unit_axes and not has_steps:
-            mask = self._by_unit(self._layout.join_units(mask), self._unit_width())
         mask = self._arranged(mask)
         if self.dtype.kind == "b" and (mask := np.asarray(mask)).dtype.kind in "iuf":
             mask = parser.allowed(mask)  # A cast would allow negative values.
@@ -197,24 +203,32 @@ class MaskSlot(InputSlot):
                 )
         return self.read_rows(mask, rows)
 
-    def _unit_width(self) -> int | None:
-        return self.shape[-1]
+    def by_unit(self, mask: Any, rows: int, shape: tuple[int, ...] | None) -> Any:
+        """Gives the unit axes of `shape` to a mask that is flat, by cell, or in Gymnasium's tuples.
 
-    def _by_unit(self, mask: Any, width: int | None) -> Any:
-        """Gives the input's unit axes to a mask that is flat, or that lists the cells of a grid."""
-        units = self.shape[: -self._action_axes]
-        if not (isinstance(mask, np.ndarray) and mask.ndim and width) or units.count(None) > 1:
+        `shape` is that of one row of this input, if known. Any other mask is returned as it is.
+        """
+        if shape is None or parser.shape_of(mask) == shape:
             return mask
-        if mask.shape[-1] != width:
-            rows, count = mask.shape[:-1], mask.shape[-1] / width
-        elif len(units) > 1 and None not in units and mask.shape[-2:-1] == (math.prod(units),):
-            rows, count = mask.shape[:-2], mask.shape[-2]
-        else:
-            return mask
-        known = math.prod(size or 1 for size in units)
-        shape = [size or int(count // known) for size in units]
-        fits = len(rows) < 2 and math.prod(shape) == count
-        return mask.reshape(*rows, *shape, width) if fits else mask
+        units = shape[: -self._action_axes]
+        array = self._layout.join_units(mask, math.prod(units))
+        given = parser.shape_of(array)
+        # Bits may come with one entry each, or with a pair.
+        for unit in (shape[len(units) :], (self._layout.width,)):
+            size = math.prod(units + unit)
+            if given[-1:] in (unit[-1:], (size,)) and not isinstance(array, tuple):
+                if given[0] == rows and len(given) > 1 and math.prod(given[1:]) == size:
+                    return np.reshape(array, (rows, *units, *unit))
+                if math.prod(given) == size:
+                    return np.reshape(array, units + unit)
+        return mask
+
+    def has_empty_branch(self, mask: np.ndarray) -> np.ndarray:
+        """Bool [B]: whether a row of this input allows nothing at all, or nothing in a branch."""
+        allowed, layout = parser.allowed(mask).reshape(len(mask), -1), self._layout
+        is_flat = isinstance(layout, BranchLayout) and layout.width == allowed.shape[1]
+        branches = layout.split(allowed) if is_flat else [allowed]
+        return ~np.all([branch.any(axis=1) for branch in branches], axis=0)
 
     def _arranged(self, mask: Any) -> Any:
         if isinstance(self._layout, BranchLayout) and self.shape:
@@ -238,8 +252,8 @@ class PerBitSlot(MaskSlot):
         self._head_dtype = entry.get("head_dtype", usual)
         self.allow_all = parser.BIT_FREE if self._head_dtype in ("int8", None) else 1
 
-    def _unit_width(self) -> int:
-        return 2 * math.prod(self._bits)
+    def has_empty_branch(self, mask: np.ndarray) -> np.ndarray:
+        return np.zeros(len(mask), bool)  # Each entry leaves its bit a value.
 
     def _arranged(self, mask: Any) -> Any:
         if self._head_dtype is None and getattr(mask, "dtype", None) != np.int8:

@@ -84,7 +84,7 @@ class BranchLayout(MaskLayout):
                 return parser.flatten_tables(tables, shapes)
         return mask
 
-    def join_units(self, mask: Any) -> Any:
+    def join_units(self, mask: Any, units: int) -> Any:
         """Joins Gymnasium's tuples, with an array for each branch of each unit, into a flat mask.
 
         A mask in any other layout is returned as it is.
@@ -92,8 +92,8 @@ class BranchLayout(MaskLayout):
         if not (isinstance(mask, tuple) and self.sizes):
             return mask
         arrays = list(_tuple_entries(mask))
-        sizes = self.sizes * (len(arrays) // len(self.sizes))
-        fits = len(arrays) == len(sizes) > len(self.sizes) and all(
+        sizes = self.sizes * units
+        fits = len(arrays) == len(sizes) > 0 and all(
             x is None or parser.shape_of(x)[-1:] == (n,) for x, n in zip(arrays, sizes, strict=True)
         )
         return parser.flatten_branches(arrays, sizes) if fits else mask

@@ -17,7 +17,7 @@ from tf_policy_dists.specs.action_spaces import ArraySpace
 class LegalMoves:
     """The moves of one action space. A mask may have any layout that `train` takes, or be None.
 
-    Among several branches, one whose mask allows nothing is out of play: any action will do for it.
+    Among several branches, one whose mask allows nothing is out of play: any of its values will do.
     """
 
     def __init__(self, space: Space, is_whole_action: bool = True) -> None:
@@ -38,8 +38,8 @@ class LegalMoves:
         if np.size(action) != len(branches) or np.asarray(action).dtype.kind not in "biuf":
             return False
         indices = np.ravel(action) - self._members.low
-        pairs = zip(indices, branches, strict=True)
-        return all(index in legal or not len(legal) for index, legal in pairs)
+        triples = zip(indices, branches, self._members.branches, strict=True)
+        return all(i in (legal if len(legal) else range(size)) for i, legal, size in triples)
 
     def sample(self, mask: Any, random: np.random.Generator) -> Any:
         """Every legal action is equally likely. A continuous part is the space's own sample."""

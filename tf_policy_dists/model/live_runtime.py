@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_policy_dists.acting.runtime import Arrays, as_seeded, claim_tensorflow
+from tf_policy_dists.acting.runtime import Arrays, as_seeded, claim_tensorflow, refused_inputs
 from tf_policy_dists.distributions.random.noise import SeededNoise, as_noise
 from tf_policy_dists.model import graphs
 from tf_policy_dists.model.contract import Contract
@@ -41,7 +41,7 @@ class LiveRuntime:
         try:
             reply = self._functions[key]({name: tf.constant(x) for name, x in inputs.items()})
         except tf.errors.InvalidArgumentError as error:
-            raise ValueError(f"The model refused its inputs: {error.message}") from error
+            raise refused_inputs(inputs, error) from error
         return {name: tensor.numpy() for name, tensor in reply.items()}
 
     def _trace(self, signature: str, outputs: Sequence[str]) -> Any:

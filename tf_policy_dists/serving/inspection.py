@@ -86,7 +86,7 @@ def _observation_space(entry: Mapping[str, Any]) -> str:
 
 def _action_space(space: Space, place: str) -> Iterator[tuple[str, str]]:
     parts = subspaces(space)
-    units = f" for each unit, on {axes} more axes" if (axes := unit_axes_of(space)) else ""
+    units = f" for each unit, with unit_axes={axes}" if (axes := unit_axes_of(space)) else ""
     yield place, (space["type"] if parts else _array_space(space)) + units
     for key, part in parts.items():
         yield from _action_space(part, f"{place}[{key!r}]")

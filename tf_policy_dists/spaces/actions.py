@@ -161,6 +161,8 @@ def _container_head(space: Any, family: Any, place: str, options: dict[str, Any]
 
     nesting = Nesting.of(space.spaces, place)
     inner = {key: value for key, value in options.items() if key not in _OUTER_OPTIONS}
+    if isinstance(space, spaces.OneOf):
+        inner.pop("optional_branches", None)  # Here an empty mask rules its alternative out.
 
     def inherited(part: Any) -> str | None:
         return family if isinstance(family, str) and family_fits(family, part) else None
@@ -176,7 +178,6 @@ def _container_head(space: Any, family: Any, place: str, options: dict[str, Any]
     if not isinstance(space, spaces.OneOf):
         return CompositeHead(nesting.pack(heads), **_layer_options(options))
     index = spaces.MultiDiscrete([len(heads)])
-    inner.pop("optional_branches", None)  # One of the alternatives must be chosen.
     choice = _head(index, inherited(index), place, inner)
     return ParameterizedHead(heads, choice, **_layer_options(options))
 

@@ -130,7 +130,7 @@ def test_wrong_codes_for_bits_are_not_taken_for_out_of_play():
     assert not call(tf.constant([[[0.0, 1.0], [2.0, 2.0]]]))[0]
 
 
-def test_a_space_passes_the_option_to_its_branches_but_not_to_a_choice():
+def test_a_space_passes_the_option_to_its_branches_but_not_into_a_one_of():
     space = spaces.Dict(
         move=spaces.Discrete(3, start=4),
         pick=spaces.OneOf([spaces.Box(0, 1), spaces.Discrete(2)]),
@@ -140,6 +140,8 @@ def test_a_space_passes_the_option_to_its_branches_but_not_to_a_choice():
     out = head(tf.ones([2, 4]), action_mask=masks)
     assert out["sample"]["move"].numpy().tolist() == [4, 4]
     assert out["valid"].numpy().tolist() == [True, False]
+    masks = {"pick": (None, np.zeros(2))}
+    assert not np.any(head(tf.ones([50, 4]), action_mask=masks)["sample"]["pick"][0])
     with pytest.raises(ValueError, match=r"lists indices, but each of .* has branches"):
         tpd.head_for_space(space, optional_branches=[0])
 

@@ -170,6 +170,18 @@ def test_a_keras_mask_marks_absent_units():
     assert_close(tpd.PolicyModel(model).log_prob(x, np.zeros([3, 4, 1])), -model(x)["entropy"])
 
 
+@pytest.mark.parametrize("project", [True, False])
+def test_a_keras_mask_reaches_units_inside_a_composite(project):
+    cell = tpd.MultiCategoricalHead([FEATURES // 2], project=project)
+    other = tpd.MultiCategoricalHead([FEATURES // 2], project=project)
+    head = tpd.CompositeHead([tpd.PerUnitHead(cell), tpd.PerUnitHead(other)])
+    padded = keras.layers.Masking()(features(3, 4) * PRESENT[..., None])
+    assert_close(
+        head(padded)["entropy"][::2],
+        np.reshape(head(padded[PRESENT][:, None])["entropy"], (2, 3)).sum(1),
+    )
+
+
 def test_nested_in_a_composite_and_in_itself():
     parts = tpd.GaussianHead(2), tpd.MultiCategoricalHead([3])
     inside = tpd.PerUnitHead(parts, unit_axes=2)
@@ -182,8 +194,8 @@ def test_nested_in_a_composite_and_in_itself():
         out = tf.function(lambda x, f=head: f(x, given_action=expected["sample"]), [spec])(x)
         for key in ("total_log_probs", "entropy", "part_log_probs", "valid"):
             assert_same_structure(out[key], expected[key])
-    with pytest.raises(ValueError, match="one leading shape"):
-        tpd.CompositeHead([inside, tpd.GaussianHead(1)])(x)
+    with pytest.raises(ValueError, match="the same unit axes"):
+        tpd.CompositeHead([inside, tpd.GaussianHead(1)])
 
 
 def test_units_point_at_a_shared_or_a_padded_list():
@@ -223,6 +235,9 @@ def test_wrong_shapes_are_named():
     ]:
         with pytest.raises(ValueError, match=message):
             head(features(3, 4), **arguments)
+    for arguments in ({"present": PRESENT}, {"action_mask": np.ones([3, 4, 5])}):
+        with pytest.raises(ValueError, match="an entry for each unit"):
+            head(features(3, 1), **arguments)
     with pytest.raises(ValueError, match="must have 2 unit axes"):
         tpd.PerUnitHead(head.inner, unit_axes=2)(features(3))
     with pytest.raises(ValueError, match="unit_axes"):

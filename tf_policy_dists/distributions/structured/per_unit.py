@@ -94,8 +94,13 @@ class PerUnit(Distribution):
         return tensor.shape.rank - (self.inner.params.shape.rank - 1)
 
     def _joined(self, draw: Draw) -> Draw:
-        terms = self._if_present(draw.log_prob_terms, 1)
-        return draw._replace(log_prob_terms=merge_last_axes(terms, self.unit_axes + 1))
+        return draw._replace(log_prob_terms=self._flat(self._if_present(draw.log_prob_terms, 1)))
+
+    def _flat(self, terms: tf.Tensor) -> tf.Tensor:
+        """`terms` [..., U, D] as [..., U * D]."""
+        # Against the parameters of a single unit, a mask for several would have broadcast.
+        terms = self._with_every_unit(terms, 1, "`action_mask` and `present`")
+        return merge_last_axes(terms, self.unit_axes + 1)
 
     def draw_from(self, noise: Noise, pathwise: bool) -> Draw:
         noise, inner = noise.for_items(self.params), self.inner
@@ -129,7 +134,7 @@ class PerUnit(Distribution):
 
         def read(part: Any, greedy: tf.Tensor) -> tf.Tensor:
             part, rank = uncast_tensor(part, greedy.dtype), self._member_rank(greedy)
-            part = self._with_every_unit(part, rank, name)
+            part = self._with_every_unit(part, rank, f"`{name}`")
             part = rows_of(part, self.params, name, rank + self.unit_axes)
             if self.present is None:
                 return part
@@ -149,8 +154,8 @@ class PerUnit(Distribution):
         units = params.shape[-1 - count : -1]
         end = tensor.shape.rank - member_rank
         message = (
-            f"`{name}` must have an entry for each unit: the unit axes {units}, and then "
-            f"{member_rank} for one unit's own. Received shape {tensor.shape}."
+            f"{name} must have an entry for each unit: the unit axes {units}, and then "
+            f"{member_rank} for one unit's own. Received {tensor.shape[:end]} before those."
         )
         if end < count or not tensor.shape[end - count : end].is_compatible_with(units):
             raise ValueError(message)
@@ -177,7 +182,7 @@ class PerUnit(Distribution):
 
     def _divergence(self, other: Self, of_units: Callable[[Distribution], tf.Tensor]) -> tf.Tensor:
         """Sums a KL over the units that are present on both sides."""
-        like = self._with_every_unit(other.inner.params, 1, "other")
+        like = self._with_every_unit(other.inner.params, 1, "`other`")
         with tf.control_dependencies([like]):
             return self._total(other._if_present(of_units(other.inner), 0))
 
@@ -192,7 +197,7 @@ class PerUnit(Distribution):
         valid = valid_by_term(self.inner)
         if self.present is not None:
             valid |= ~self.present[..., None]
-        return merge_last_axes(valid, self.unit_axes + 1)
+        return self._flat(valid)
 
     def head_outputs(self, draw: Draw) -> dict[str, Any]:
         """The outputs of `inner`, which are 0 for an absent unit, and `unit_log_probs`."""

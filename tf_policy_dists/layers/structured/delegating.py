@@ -49,7 +49,13 @@ class DelegatingHead(PolicyHead):
                 f"{type(self).__name__} and its parts must compute in one precision. "
                 f"Received: {sorted(dtypes)}. Give each the same `dtype`."
             )
-        self._heads = list(heads)
+        if len(unit_axes := {head._all_unit_axes for head in heads}) > 1:
+            raise ValueError(
+                f"The parts of a {type(self).__name__} share their features, so they need the same "
+                f"unit axes. Received: {sorted(unit_axes)}. For these parts in each unit, put this "
+                "head inside a PerUnitHead. For an action beside the units', use a second head."
+            )
+        self._heads, self._all_unit_axes = list(heads), unit_axes.pop()
         if len({pointer.project for pointer in _pointers(self)}) > 1:
             raise ValueError(
                 f"The pointers in a {type(self).__name__} share one input, the candidates or their "

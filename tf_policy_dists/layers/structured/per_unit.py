@@ -23,10 +23,10 @@ from tf_policy_dists.layers.head import (
 )
 from tf_policy_dists.layers.interception import HeadCall
 from tf_policy_dists.layers.outputs import HeadOutput
-from tf_policy_dists.layers.sequence_mask import sequence_mask
+from tf_policy_dists.layers.sequence_mask import keeping_mask, sequence_mask
 from tf_policy_dists.layers.structured.composite import as_head
 from tf_policy_dists.layers.structured.delegating import DelegatingHead
-from tf_policy_dists.specs.action_spaces import per_unit, subspaces, unit_axes_of
+from tf_policy_dists.specs.action_spaces import per_unit
 from tf_policy_dists.specs.numbers import positive_int
 
 # Every parameter of an absent unit has this value, so that stored `params` still show who was
@@ -50,8 +50,9 @@ class PerUnitHead(DelegatingHead):
     | `unit_log_probs`, which sum to the total | [..., U] |
     | `sample`, `params` and all others | as from `inner`, with the unit axes: [..., U, K] |
 
-    An absent unit's `params` are all 2^-100, by which `distribution` knows it. `seed` and
-    `deterministic` are for whole rows. See `PolicyHead` for them, and `PerUnit` for the maths.
+    An absent unit's `params` are all 2^-100, by which `distribution` knows it, so store them
+    unrounded. `seed` and `deterministic` are for whole rows. See `PolicyHead` for them, and
+    `PerUnit` for the maths.
 
     Args:
         inner: The head of one unit, or a dict or tuple of heads. All units share its weights.
@@ -67,6 +68,7 @@ class PerUnitHead(DelegatingHead):
     def __init__(self, inner: Any, unit_axes: int = 1, **kwargs: Any) -> None:
         super().__init__([as_head(inner)], **kwargs)
         self.unit_axes = positive_int(unit_axes, "unit_axes")
+        self._all_unit_axes += self.unit_axes
 
     @property
     def inner(self) -> PolicyHead:
@@ -83,30 +85,42 @@ class PerUnitHead(DelegatingHead):
             self.inner.build(features_shape)
 
     def compute_params(self, features: Any) -> tf.Tensor:
-        """The parameters [..., U, P] for `features` [..., U, F], with every unit present."""
-        return self.inner.compute_params(features)
+        """The parameters [..., U, P] for `features` [..., U, F]. A Keras mask marks the absent."""
+        return self._params_and_present(features, None)[0]
+
+    def _params_and_present(self, features: Any, present: TensorLike) -> tuple[tf.Tensor, Any]:
+        """The second is None if every unit is present, or has each leading axis of the first."""
+        inputs = list(map(tf.convert_to_tensor, keras.tree.flatten(features)))
+        first, inner_axes = inputs[0], self.inner._all_unit_axes
+        check_unit_axes(first, self._all_unit_axes, "`features`")
+        if present is not None:
+            present = presence(present, merge_last_axes(first, inner_axes + 1), self.unit_axes)
+            present = present[(..., *[None] * inner_axes)]
+        if (is_real := sequence_mask(first, first.shape.rank - 1)) is not None:
+            present = is_real if present is None else present & is_real
+        if present is None:
+            return self.inner.compute_params(features), None
+        cleaned = [
+            x if x is not first and _is_shared(x, present) else _without_absent(x, present)
+            for x in inputs
+        ]
+        params = self.inner.compute_params(keras.tree.pack_sequence_as(features, cleaned))
+        return keep_where(present[..., None], params, _ABSENT), present
 
     def make_distribution(self, params: tf.Tensor, action_mask: Any) -> PerUnit:
-        check_unit_axes(params, self.unit_axes, "`params`")
-        is_absent = tf.reduce_any(tf.equal(params[..., :1], _ABSENT), -1)
-        return self._per_unit(params, action_mask, ~is_absent)
-
-    def _inner_unit_axes(self) -> int:
-        """The unit axes of `inner`, if that has units too. They come after this head's."""
-        space = self.inner.describe_actions()
-        while space["type"] in ("Dict", "Tuple"):
-            space = next(iter(subspaces(space).values()))
-        return unit_axes_of(space)
+        check_unit_axes(params, self._all_unit_axes, "`params`")
+        present = ~tf.reduce_any(tf.equal(params[..., :1], _ABSENT), -1)
+        has_all = not tf.is_symbolic_tensor(present) and tf.reduce_all(present)
+        return self._per_unit(params, action_mask, None if has_all else present)
 
     def _per_unit(self, params: tf.Tensor, action_mask: Any, present: Any) -> PerUnit:
-        """`present` is None, or has every leading axis of `params`."""
-        inner_axes = self._inner_unit_axes()
+        inner_axes = self.inner._all_unit_axes
 
         def checked(mask: Any) -> Any:
             if not hasattr(mask, "shape"):
                 return mask
-            axes = self.unit_axes + inner_axes
-            return with_clear_rows(tf.convert_to_tensor(mask), params, "action_mask", axes, 1)
+            mask = tf.convert_to_tensor(mask)
+            return with_clear_rows(mask, params, "action_mask", self._all_unit_axes, 1)
 
         action_mask = keras.tree.map_structure(checked, action_mask)
         if present is not None and inner_axes:
@@ -128,18 +142,7 @@ class PerUnitHead(DelegatingHead):
         seed: Seed = None,
         deterministic: TensorLike = False,
     ) -> HeadOutput:
-        inputs = keras.tree.flatten(features)
-        present = self._read_present(present, inputs[0])
-        if present is not None:
-            # A pointer's candidates that several units share belong to none of them.
-            cleaned = [
-                x if index and _is_shared(x, present) else _without_absent(x, present)
-                for index, x in enumerate(inputs)
-            ]
-            params = self.compute_params(keras.tree.pack_sequence_as(features, cleaned))
-            params = keep_where(present[..., None], params, _ABSENT)
-        else:
-            params = self.compute_params(features)
+        params, present = self._params_and_present(features, present)
         with current_params():
             distribution = self._per_unit(params, action_mask, present)
         if self.validate_args:
@@ -149,22 +152,10 @@ class PerUnitHead(DelegatingHead):
         )
         return self._answer(call, params)
 
-    def _read_present(self, present: TensorLike, features: tf.Tensor) -> tf.Tensor | None:
-        """Joins `present` with any Keras mask, as bool with every leading axis of `features`."""
-        inner_axes = self._inner_unit_axes()
-        check_unit_axes(features, self.unit_axes + inner_axes, "`features`")
-        padding = sequence_mask(features, features.shape.rank - 1)
-        if present is None:
-            return padding
-        present = presence(present, merge_last_axes(features, inner_axes + 1), self.unit_axes)
-        present = present[(..., *[None] * inner_axes)]
-        return present if padding is None else present & padding
-
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
         """A step of a sequence is padding if all its units are."""
         mask = next(iter(keras.tree.flatten(previous_mask)), None)
-        row_rank = len(keras.tree.flatten(inputs)[0].shape) - 1
-        row_rank -= self.unit_axes + self._inner_unit_axes()
+        row_rank = len(keras.tree.flatten(inputs)[0].shape) - 1 - self._all_unit_axes
         if mask is not None and len(mask.shape) > row_rank:
             axes = tuple(range(row_rank, len(mask.shape)))
             mask = keras.ops.any(mask, axes) if row_rank > 1 else None
@@ -186,13 +177,11 @@ class PerUnitHead(DelegatingHead):
 
 
 def _is_shared(features: tf.Tensor, present: tf.Tensor) -> bool:
+    """Whether several units share `features`, as they may share a pointer's candidates."""
     return any(own == 1 != size for own, size in zip(features.shape, present.shape, strict=False))
 
 
 def _without_absent(features: tf.Tensor, present: tf.Tensor) -> tf.Tensor:
     """Zeroes the features of absent units: a NaN there would reach the weights' gradient."""
     flags = present[(..., *[None] * (features.shape.rank - present.shape.rank))]
-    # As a layer, it passes on any Keras mask, which a pointer reads.
-    return keras.layers.Lambda(
-        lambda x: keep_where(flags, x, 0), mask=lambda _, mask: mask, autocast=False, name="present"
-    )(features)
+    return keeping_mask(lambda x: keep_where(flags, x, 0), features)

@@ -18,7 +18,7 @@ from tf_policy_dists.losses import cloning_loss
 from tf_policy_dists.model.contract import Contract, ModelRun
 from tf_policy_dists.model.fit.dropped_rows import Cause, RowTally
 from tf_policy_dists.model.padded_inputs import outside_padding
-from tf_policy_dists.specs.action_spaces import unit_axes_of
+from tf_policy_dists.specs.action_spaces import has_open_sizes, unit_axes_of
 from tf_policy_dists.specs.names import leaves, names_like
 from tf_policy_dists.specs.numbers import IMPOSSIBLE
 
@@ -68,7 +68,8 @@ class ScoredBatch(NamedTuple):
         has_weight: Bool for each row: false at a weight of 0, with which users also mark padding.
         dropped: Bool for each row, by cause.
         inputs: The inputs, with 0 in place of each bad number.
-        actions: The logged actions, shaped like the heads' samples.
+        actions: The logged actions, shaped like the heads' samples, with 0 in a branch out of play.
+        present: For each array of `actions`, which of its units are present, or None for all.
         weights: The rows' weights for each array of `actions`, in the order of `tf.nest.flatten`.
     """
 
@@ -79,6 +80,7 @@ class ScoredBatch(NamedTuple):
     dropped: dict[Cause, tf.Tensor]
     inputs: Any
     actions: Any
+    present: list[tf.Tensor | None]
     weights: list[tf.Tensor]
 
     def add_to(self, tally: RowTally, is_lost: Any = False) -> None:
@@ -188,8 +190,18 @@ class Cloning:
 
         total = tf.reduce_sum(keep_where(counts, losses, 0.0))
         parts = len(tf.nest.flatten(logged))
-        by_part = tf.unstack(weights, axis=-1) if weights.shape[-1] == parts else [row_weights]
-        return ScoredBatch(total, counts, is_step, has_weight, dropped, inputs, logged, by_part)
+        by_part = (
+            tf.unstack(weights, axis=-1) if weights.shape[-1] == parts else [row_weights] * parts
+        )
+        pairs = zip(tf.nest.flatten(logged), tf.nest.flatten(scored), strict=True)
+        read = [x if y.dtype.is_floating else tf.cast(y, x.dtype) for x, y in pairs]
+        present = [None] * parts
+        if has_open_sizes(contract.action_space):
+            present = [getattr(leaf, "present", None) for leaf in run.distribution.leaves()]
+        actions = tf.nest.pack_sequence_as(logged, read)
+        return ScoredBatch(
+            total, counts, is_step, has_weight, dropped, inputs, actions, present, by_part
+        )
 
     def _weighted_branches(
         self, run: ModelRun, logged: Any, rows: tf.Tensor

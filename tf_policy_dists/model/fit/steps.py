@@ -260,13 +260,23 @@ class CloningModel(keras.Model):
         """Updates the user's metrics with the rows that count, and returns all the metrics."""
         if not self._has_user_metrics:
             return self.get_metrics_result()
-        rows = tf.where(batch.counts)
-        *actions, weights = tf.nest.map_structure(
-            lambda x: tf.gather_nd(x, rows),
-            (batch.actions, self._greedy(batch.inputs), batch.weights),
+
+        def counted(logged: Any, greedy: Any, weights: Any, present: Any) -> list[tf.Tensor]:
+            counts = batch.counts
+            if present is not None:  # Each unit that is present counts as a row.
+                units = tf.ones(tf.shape(greedy)[: present.shape.rank], tf.bool) & present
+                counts = units & counts[(..., *[None] * (units.shape.rank - counts.shape.rank))]
+            rows = tf.where(counts)
+            pair = [tf.gather_nd(x, rows) for x in (logged, greedy)]
+            # A metric averages over the last axis, which for scalar actions would be the rows.
+            pair = [x[:, None] if x.shape.rank == 1 else x for x in pair]
+            return [*pair, tf.gather_nd(weights, rows[:, : weights.shape.rank])]
+
+        flat = map(tf.nest.flatten, (batch.actions, self._greedy(batch.inputs)))
+        *parts, weights = map(
+            list, zip(*map(counted, *flat, batch.weights, batch.present), strict=True)
         )
-        # A metric averages over the last axis, which for scalar actions would be the rows.
-        actions = tf.nest.map_structure(lambda x: x[:, None] if x.shape.rank == 1 else x, actions)
+        actions = [tf.nest.pack_sequence_as(batch.actions, each) for each in parts]
         return super().compute_metrics(batch.inputs, *actions, weights)
 
 

@@ -20,6 +20,7 @@ from tf_policy_dists.model import graphs
 from tf_policy_dists.model.graphs import Tensors
 from tf_policy_dists.model.heads import ModelHead
 from tf_policy_dists.model.served import ServedModel
+from tf_policy_dists.specs.action_spaces import has_open_sizes
 from tf_policy_dists.specs.description import Description
 from tf_policy_dists.specs.names import tensor_name
 
@@ -156,7 +157,13 @@ def open_axes(served: ServedModel) -> list[tuple[str, int]]:
 
 def _equal_sizes(served: ServedModel) -> list[Sizes]:
     """Open axes are often one and the same, such as those of candidates and their mask."""
-    return [(size,) * len(open_axes(served)) for size in _SIZES]
+    # For candidates and units a few will do, which keeps the example request short.
+    sizes = (
+        sorted(_SIZES, key=lambda size: size != 4)
+        if has_open_sizes(served.contract.action_space)
+        else _SIZES
+    )
+    return [(size,) * len(open_axes(served)) for size in sizes]
 
 
 def _uneven_sizes(served: ServedModel) -> list[Sizes]:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.acting.runtime import Arrays
+from tf_policy_dists.acting.runtime import Arrays, refused_inputs
 from tf_policy_dists.notices import without_needless_notices
 
 # The dtype and shape of each input, as an export's description gives them.
@@ -54,7 +54,7 @@ class SignatureSession:
                 self._request.inputs = inputs
                 values = self._callable(signature, outputs)()
         except tf.errors.InvalidArgumentError as error:  # From `validate_args`, or a bad index.
-            raise ValueError(f"The model refused its inputs: {error.message}") from error
+            raise refused_inputs(inputs, error) from error
         except tf.errors.UnknownError as error:
             # TensorFlow wraps a Ctrl-C that arrives during the callback.
             if "KeyboardInterrupt" in error.message:

@@ -13,6 +13,7 @@ import gymnasium
 import numpy as np
 import tensorflow as tf
 
+from tf_policy_dists.arguments import merge_last_axes
 from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.discrete.categorical import MultiCategorical
 from tf_policy_dists.spaces.description import describe_space
@@ -103,7 +104,12 @@ class ActionParts:
                 part_seeds = seeds + index * 2**53
                 action.continuous.append(part(leaf.draw((), part_seeds, True).sample))
                 entropies.append(entropy_of(leaf, part_seeds)[:, None])
-                targets.append(tf.fill(tf.shape(entropies[-1]), part.target_entropy))
+                share = tf.ones_like(entropies[-1])
+                if (present := getattr(leaf, "present", None)) is not None:
+                    # Absent units add no entropy, so they must add no target either.
+                    by_row = merge_last_axes(present, present.shape.rank - 1)
+                    share *= tf.reduce_mean(tf.cast(by_row, share.dtype), -1, keepdims=True)
+                targets.append(share * part.target_entropy)
             else:
                 action.weights.append(tf.cast(leaf.probs(), tf.float32))
                 entropies.append(tf.cast(leaf.branch_entropies(), tf.float32))

@@ -17,7 +17,6 @@ import optree
 import tensorflow as tf
 
 from tf_policy_dists.distributions.random.runtime_noise import BlockNoise
-from tf_policy_dists.specs.action_spaces import has_open_sizes
 from tf_policy_dists.specs.names import leaves
 from tf_policy_dists.training.compilation import shared_program
 from tf_policy_dists.training.data.litert_call import LiteRTCall, is_convertible
@@ -41,7 +40,7 @@ class Decision(NamedTuple):
         environment_actions: The actions that the model returns, which it may have rescaled.
         actions, raw_actions, log_probs: As in a `Trajectory`.
         next_states: The recurrent state for the next step, by input name.
-        has_no_action: True where the masks leave the policy no action. None if that can't be.
+        has_no_action: True where the masks leave the policy no action.
     """
 
     environment_actions: Any
@@ -192,9 +191,7 @@ class Actor:
             terms = run.distribution.score_raw(run.raw_sample).log_prob_terms
             log_probs = tf.cast(terms, tf.float32)
         actions = contract.heads.join(output["sample"] for output in run.head_outputs)
-        has_masks = any(call.action_mask is not None for call in run.head_calls)
-        may_lack_action = has_masks or has_open_sizes(contract.action_space)
-        has_no_action = run.has_no_action if may_lack_action else None
+        has_no_action = run.has_no_action
         return Decision(
             run.sample, actions, run.raw_sample, log_probs, run.next_states, has_no_action
         )

@@ -130,8 +130,8 @@ class Collector:
         if not self._deciding:
             return None
         outputs = self._actor(self._deciding_inputs, self._noise(), weights)
-        if self._no_action_position is not None:
-            self._check_has_action(outputs[self._no_action_position])
+        has_no_action = outputs[self._no_action_position]
+        self._check_has_action(has_no_action | self._policy.breaks_own_masks(self._deciding_inputs))
         for agent, decision in zip(self._deciding, _rows(outputs), strict=True):
             agent.decision = decision
         # The environment may change the actions that it is given.

@@ -11,7 +11,11 @@ import numpy as np
 
 from tf_policy_dists.model.policy_model import contract_of
 from tf_policy_dists.spaces.description import describe_space
-from tf_policy_dists.specs.action_spaces import ArraySpace
+from tf_policy_dists.specs.action_spaces import (
+    ArraySpace,
+    check_action_spaces_match,
+    has_open_sizes,
+)
 from tf_policy_dists.specs.names import leaves, tensor_name
 from tf_policy_dists.storage import PathLike, local_path
 from tf_policy_dists.training.demonstrations.demo_file import read_demo_files
@@ -55,7 +59,11 @@ def load_demonstrations(path: PathLike, policy: keras.Model | None = None) -> tu
             "into a recurrent model, use the trainer's setting `behavioral_cloning`."
         )
     network = _connected(policy, recording)
-    steps = steps_for(recording, network, contract.action_space)
+    space = contract.action_space
+    if has_open_sizes(space):  # The recording tells how many units or candidates there are.
+        space = describe_space(recording.action_space)
+        check_action_spaces_match(contract.action_space, space)
+    steps = steps_for(recording, network, space)
     return contract.nest(steps.inputs), steps.actions
 
 

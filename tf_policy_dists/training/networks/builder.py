@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,8 +11,11 @@ import keras
 import numpy as np
 
 from tf_policy_dists.layers.activations import activation_named
+from tf_policy_dists.layers.discrete.pointer import PointerHead
 from tf_policy_dists.layers.normalization import RunningNormalizer
 from tf_policy_dists.layers.peak_scaling import PeakScaling
+from tf_policy_dists.layers.structured.per_unit import PerUnitHead
+from tf_policy_dists.model.sublayers import with_sublayers
 from tf_policy_dists.spaces.observations import inputs_for_space
 from tf_policy_dists.specs.names import TreePath, leaves, tensor_name
 from tf_policy_dists.training.envs.environment import SensorType
@@ -81,6 +85,11 @@ class NetworkBuilder:
             head: The output layer.
             value_outputs: The width of an output "value" on the policy's features; 0 for none.
         """
+        if any(isinstance(x, PerUnitHead | PointerHead) for x in with_sublayers(head)):
+            raise ValueError(
+                "The standard network gives one vector of features, and this head needs them for "
+                "each unit or candidate. Put it on a model of your own, and give that as `model`."
+            )
         observations = inputs_for_space(space)
         symbols = dict(leaves(observations))
         self._check_keys(symbols)
@@ -102,6 +111,8 @@ class NetworkBuilder:
         head_mask = None
         if mask is not None:
             head_mask, inputs["action_mask"] = _mask_inputs(mask, "action_mask")
+            if _is_by_cell(head_mask, head):
+                head_mask = _flat(head_mask)
         return keras.Model(inputs, {**head(features, action_mask=head_mask), **outputs})
 
     def critic(self, policy: PolicyNetwork, outputs: int, action_size: int = 0) -> keras.Model:
@@ -305,6 +316,15 @@ def dense(units: int, activation: str | None = None) -> keras.layers.Dense:
     return keras.layers.Dense(
         units, activation_named(activation), kernel_initializer="lecun_normal"
     )
+
+
+def _is_by_cell(mask: Any, head: Any) -> bool:
+    """Whether `mask` is [B, *cells, N], as microRTS gives it, and `head` has every cell."""
+    shape, sizes = getattr(mask, "shape", ()), getattr(head.leaves()[0], "branches", ())
+    if len(shape) < 3 or math.prod(shape[1:]) != head.mask_size:
+        return False
+    cells = math.prod(shape[1:-1])
+    return sizes == sizes[: len(sizes) // cells] * cells
 
 
 def _mask_inputs(mask: Any, name: str) -> tuple[Any, Any]:

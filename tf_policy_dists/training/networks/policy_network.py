@@ -12,10 +12,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_policy_dists.layers.head import PolicyHead
+from tf_policy_dists.layers.structured.parameterized import ParameterizedHead
 from tf_policy_dists.masks.inputs import MaskReader
 from tf_policy_dists.model import graphs
 from tf_policy_dists.model.normalizers import Normalizers, record_training
 from tf_policy_dists.model.policy_model import contract_of
+from tf_policy_dists.model.sublayers import layers_within
+from tf_policy_dists.specs.action_spaces import has_open_sizes
 from tf_policy_dists.specs.names import TreePath, leaves, parent_paths, tensor_name
 
 Tensors = dict[str, tf.Tensor]
@@ -89,6 +93,12 @@ class PolicyNetwork:
             shape = description["inputs"][name]["shape"] = [None, *array.shape[1:]]
             self.input_specs[name] = tf.TensorSpec(shape, self.input_specs[name].dtype)
         self._mask_reader = MaskReader(description)
+        heads = layers_within(model, PolicyHead)
+        may_be_empty = has_open_sizes(self.contract.action_space) or any(
+            isinstance(head, ParameterizedHead) or getattr(head, "optional_branches", ())
+            for head in heads
+        )
+        self._own_masks = set() if may_be_empty else roles.masks.keys() - self.contract.limit_inputs
 
     @functools.cached_property
     def action_specs(self) -> Any:
@@ -112,6 +122,17 @@ class PolicyNetwork:
     def read_masks(self, mask: Any, rows: int) -> dict[str, np.ndarray]:
         """Each mask input for a batch of `rows` agents. A `mask` of None allows every action."""
         return self._mask_reader.read(mask, {}, {"rows": np.empty(rows)})
+
+    def breaks_own_masks(self, inputs: Sequence[np.ndarray]) -> np.ndarray | np.bool_:
+        """Bool [B]: whether a mask that the model applies by itself leaves a branch nothing.
+
+        No head sees such a mask, so `valid` may not show it. `inputs` follow `input_specs`.
+        """
+        found: Any = np.False_
+        for name, array in zip(self.input_specs, inputs, strict=True):
+            if name in self._own_masks:
+                found = found | self._mask_reader.slots[name].has_empty_branch(array)
+        return found
 
     def regularization_loss(self) -> tf.Tensor:
         """The sum of the model's own losses, from its latest call."""
