@@ -120,11 +120,16 @@ def rows_of(tensor: tf.Tensor, like: tf.Tensor, name: str, member_rank: int = 1)
 def checked_when_run(tensor: tf.Tensor, is_right: tf.Tensor, message: str, name: str) -> tf.Tensor:
     """Returns `tensor`, which raises `message` in a graph unless the scalar `is_right` holds.
 
-    XLA drops assertions. To fail there too, an op called `name` asks for an impossible shape.
+    XLA, LiteRT and ONNX drop assertions. To fail there too, an op called `name` asks for an
+    impossible shape.
     """
+    sizes = all_sizes(tensor)
+    axis = next((i for i, size in enumerate(sizes) if not isinstance(size, int)), 0)
+    sizes[axis] = tf.where(is_right, sizes[axis], sizes[axis] + 1)
     with tf.control_dependencies([tf.debugging.Assert(is_right, [message])]):
-        checked = tf.reshape(tensor, tf.shape(tensor) + tf.cast(~is_right, tf.int32), name=name)
-    return tf.ensure_shape(checked, tensor.shape)
+        checked = tf.reshape(tensor, sizes, name=name)
+    checked.set_shape(tensor.shape)
+    return checked
 
 
 def check_member_shape(

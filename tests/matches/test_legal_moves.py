@@ -40,3 +40,9 @@ def test_a_nested_space_is_masked_part_by_part():
     assert action["move"] == 2
     assert moves.allows(action, mask)
     assert not moves.allows(action | {"move": 1}, mask)
+
+
+def test_a_branch_out_of_play_may_hold_any_of_its_values():
+    moves, mask = LegalMoves(spaces.MultiDiscrete([3, 2])), np.array([0, 1, 0, 0, 0])
+    assert [moves.allows(x, mask) for x in ([1, 1], [1, 2], [0, 0])] == [True, False, False]
+    assert moves.sample(mask, np.random.default_rng(0)).tolist() == [1, 0]

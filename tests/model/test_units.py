@@ -11,6 +11,7 @@ from gymnasium import spaces
 
 import tf_policy_dists as tpd
 from tests.checks import assert_close
+from tests.training.demonstrations.writers import write_minari
 
 RANDOM = np.random.default_rng(0)
 # The first unit is forced to (2, 0), the second is out of play, and the third has four choices.
@@ -285,6 +286,20 @@ def test_curiosity_reads_the_action_of_every_unit(tmp_path):
 def test_the_trainer_refuses_an_empty_branch_that_is_not_optional(tmp_path):
     with pytest.raises(ValueError, match=r"Squad allows agent 0 no action.*`optional_branches`"):
         train(Squad, tmp_path, network_settings={"head": {"optional_branches": [2]}})
+
+
+@pytest.mark.parametrize("is_flat", [False, True])
+def test_demonstrations_come_in_the_shape_of_the_units(is_flat, tmp_path):
+    env, action = Squad(is_flat), np.array([[2, 0], [0, 0], [1, 1], [0, 0]])
+    path = write_minari(tmp_path, env, lambda _: action.reshape(env.action_space.shape), 2)
+    inputs, actions = tpd.load_demonstrations(path, list_model(cell_head(), "float32"))
+    assert np.array_equal(actions, [action] * 2)
+    assert np.array_equal(inputs["action_mask"], [Squad.mask] * 2)
+
+
+def test_the_standard_network_has_no_units_to_give(tmp_path):
+    with pytest.raises(ValueError, match="give that as `model`"):
+        tpd.train(Squad, head=tpd.PerUnitHead(cell_head()), results_dir=tmp_path, progress=False)
 
 
 def test_evaluate_refuses_units_of_another_space():

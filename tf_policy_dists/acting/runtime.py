@@ -27,7 +27,7 @@ class Runtime(Protocol):
         """
 
 
-def refused_inputs(inputs: Arrays, cause: Exception) -> ValueError:
+def refused_inputs(inputs: Arrays, cause: object) -> ValueError:
     """The error for inputs on which a model fails, in the terms of its caller."""
     shapes = ", ".join(f"{name!r} {array.shape}" for name, array in inputs.items())
     return ValueError(

@@ -41,7 +41,8 @@ class LiveRuntime:
         try:
             reply = self._functions[key]({name: tf.constant(x) for name, x in inputs.items()})
         except tf.errors.InvalidArgumentError as error:
-            raise refused_inputs(inputs, error) from error
+            # The message starts with the stack of the trace, and ends with the cause.
+            raise refused_inputs(inputs, error.message.rpartition("\n\n")[2]) from error
         return {name: tensor.numpy() for name, tensor in reply.items()}
 
     def _trace(self, signature: str, outputs: Sequence[str]) -> Any:

@@ -22,6 +22,8 @@ WITH_CHECKSUMS = models.FORMAT_1.with_name("format_1_checksums")
 # Format 1 once it had `head_dtype`, `model_dtype` and `example_shape`. The model takes uint8 codes
 # of an open length of at most 20, and a float32 mask for two bits whose logits are 0.
 WITH_DTYPES = models.FORMAT_1.with_name("format_1_dtypes")
+# Format 2: a slate of 2 and a branch of 2 for each of any number of items, with scores of 0.
+FORMAT_2 = models.FORMAT_1.with_name("format_2")
 
 
 @pytest.mark.parametrize("suffix", STORED)
@@ -60,3 +62,13 @@ def test_a_stored_export_keeps_its_dtypes_and_its_example_shape():
         policy.act([7, 255], np.int8([1, 2]))
     printed = invoke("inspect", WITH_DTYPES).output
     assert f'"codes":[{",".join("0" * 16)}]' in "".join(printed.split())
+
+
+@pytest.mark.parametrize("name", ["policy.tflite", "policy.onnx"])
+def test_stored_exports_with_candidates_and_units_act(name):
+    policy, items = tpd.load_policy(FORMAT_2 / name), np.zeros((5, 3))
+    action = policy.act({"query": np.zeros(2), "items": items[:1]}, deterministic=True)
+    assert (action["slate"].tolist(), action["units"].tolist()) == ([0, -1], [[0]])
+    outputs = policy.run({"query": np.zeros(2), "items": items})
+    assert_close(outputs["slate/total_log_probs"], [-np.log(5 * 4)])
+    assert_close(outputs["units/unit_log_probs"], np.full(5, -np.log(2)))

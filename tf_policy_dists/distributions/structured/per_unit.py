@@ -149,20 +149,7 @@ class PerUnit(Distribution):
         return map_like(read, action, greedy, name)
 
     def _with_every_unit(self, tensor: tf.Tensor, member_rank: int, name: str) -> tf.Tensor:
-        """Returns `tensor` [..., U, *member], or raises if its units aren't those of `inner`."""
-        params, count = self.inner.params, self.unit_axes
-        units = params.shape[-1 - count : -1]
-        end = tensor.shape.rank - member_rank
-        message = (
-            f"{name} must have an entry for each unit: the unit axes {units}, and then "
-            f"{member_rank} for one unit's own. Received {tensor.shape[:end]} before those."
-        )
-        if end < count or not tensor.shape[end - count : end].is_compatible_with(units):
-            raise ValueError(message)
-        if units.is_fully_defined() and tensor.shape[end - count : end].is_fully_defined():
-            return tensor
-        same = tf.equal(tf.shape(tensor)[end - count : end], tf.shape(params)[-1 - count : -1])
-        return checked_when_run(tensor, tf.reduce_all(same), message, "give_an_entry_for_each_unit")
+        return with_units_of(tensor, self.inner.params, name, self.unit_axes, member_rank)
 
     def off_bounds(self, action: Any) -> Any:
         return self.inner.off_bounds(self._read(action, greedy_draw(self.inner).sample, "action"))
@@ -262,6 +249,24 @@ def check_unit_axes(tensor: tf.Tensor, unit_axes: int, name: str) -> None:
         )
 
 
+def with_units_of(
+    tensor: tf.Tensor, like: tf.Tensor, name: str, unit_axes: int, member_rank: int
+) -> tf.Tensor:
+    """Returns `tensor` [..., U, *member], or raises unless its U is that of `like` [..., U, X]."""
+    end = tensor.shape.rank - member_rank
+    own, wanted = slice(max(end - unit_axes, 0), max(end, 0)), slice(-1 - unit_axes, -1)
+    message = (
+        f"{name} must have an entry for each unit of {like.shape[wanted]}, before the "
+        f"{member_rank} axes of one unit's own. Received {tensor.shape[own]} there."
+    )
+    if not tensor.shape[own].is_compatible_with(like.shape[wanted]):
+        raise ValueError(message)
+    if like.shape[wanted].is_fully_defined() and tensor.shape[own].is_fully_defined():
+        return tensor
+    is_same = tf.reduce_all(tf.equal(tf.shape(tensor)[own], tf.shape(like)[wanted]))
+    return checked_when_run(tensor, is_same, message, "give_an_entry_for_each_unit")
+
+
 def with_clear_rows(
     tensor: tf.Tensor, like: tf.Tensor, name: str, unit_axes: int, member_rank: int
 ) -> tf.Tensor:
@@ -275,7 +280,7 @@ def with_clear_rows(
 
 
 def presence(present: TensorLike, like: tf.Tensor, unit_axes: int) -> tf.Tensor:
-    """`present` as bool, with every leading axis of `like` [..., U, X]. Some may have size 1."""
+    """`present` as bool, with every leading axis of `like` [..., U, X]. A row's may have size 1."""
     present = tf.convert_to_tensor(present)
     rank = like.shape.rank - 1
     if present.dtype == tf.string or not 0 < (present.shape.rank or 0) <= rank:
@@ -285,4 +290,7 @@ def presence(present: TensorLike, like: tf.Tensor, unit_axes: int) -> tf.Tensor:
         )
     present = with_clear_rows(present, like, "present", unit_axes, member_rank=0)
     present = rows_of(TENSORS.allowed(present), like, "present", member_rank=0)
+    # One flag may stand for all units, but several flags mustn't multiply a single unit.
+    present &= tf.ones(leading_shape(like)[-unit_axes:], tf.bool)
+    present = with_units_of(present, like, "`present`", unit_axes, 0)
     return present[(None,) * (rank - present.shape.rank)]
