@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from gymnasium import spaces
+from scipy import stats
 
 import tf_policy_dists as tpd
 from tests.checks import assert_close
@@ -171,3 +172,22 @@ def test_a_server_doesnt_wrap_a_given_action_into_a_narrow_space(tmp_path):
     evaluate = tf.saved_model.load(tpd.export_saved_model(model, tmp_path)).signatures["evaluate"]
     reply = evaluate(x=tf.zeros((2, 1)), given_action=tf.constant([[1], [257]]))
     assert_close(reply["total_log_probs"][:, 0], [-np.log(4), -1e30])
+
+
+def test_float64_beta_and_dirichlet_actions_keep_their_precision_in_onnx(tmp_path):
+    x = keras.Input((2,), dtype="float64")
+    options = {"project": False, "dtype": "float64", "min_concentration": 0.5}
+    heads = {
+        "beta": tpd.BetaHead(1, low=1e8, high=1e8 + 1, **options),
+        "shares": tpd.DirichletHead(2, **options),
+    }
+    model = keras.Model(x, {name: head(x) for name, head in heads.items()})
+    drawn = loaded(model, tmp_path / "policy.onnx").run(np.tile([1.0, 3.0], (5000, 1)))
+    for name, values in (
+        ("beta", drawn["beta/sample"][:, 0] - 1e8),
+        ("shares", drawn["shares/sample"][:, 0]),
+    ):
+        law = stats.beta(*(np.logaddexp(0, [1, 3]) + 0.5))
+        assert stats.kstest(values, law.cdf).pvalue > models.SMALLEST_P_VALUE
+        assert_close(drawn[f"{name}/total_log_probs"][:, 0], law.logpdf(values), 1e-4)
+    assert np.abs(drawn["shares/sample"].sum(1) - 1).max() < 1e-14

@@ -15,7 +15,7 @@ from tf_policy_dists.arguments import (
 from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.draw import Draw
 from tf_policy_dists.distributions.math import simplex
-from tf_policy_dists.distributions.math.numerics import choose, softplus, widened
+from tf_policy_dists.distributions.math.numerics import choose, in_density_dtype, softplus
 from tf_policy_dists.distributions.math.squash import Squash
 from tf_policy_dists.distributions.off_bounds import off_ends
 from tf_policy_dists.distributions.random.gamma import draw_log_gamma
@@ -101,21 +101,21 @@ class Beta(Distribution):
 
     def score_raw(self, raw_sample: TensorLike) -> Draw:
         raw = self.as_action(raw_sample, self.size, "raw_sample")
-        logit = widened(raw)
+        logit = raw if raw.dtype == tf.float64 else in_density_dtype(raw)
         # Measuring from the nearer bound keeps the action precise near that bound, and within it.
         action = tf.where(
             logit < 0,
             tf.sigmoid(logit) * self._range + self._low,
             -tf.sigmoid(-logit) * self._range + self._high,
         )
-        return Draw(tf.cast(action, raw.dtype), raw, self._terms(logit))
+        return Draw(tf.cast(action, raw.dtype), raw, self._terms(in_density_dtype(logit)))
 
     def score(self, action: TensorLike) -> Draw:
         action = self.as_action(action, self.size)
         raw = 2 * self._bounds.raw(action)  # Since 2 sigmoid(2 y) - 1 = tanh(y).
         outside = ~self._bounds.contains(action) & self._valid
         # An infinite action would spoil the gradient even where `choose` drops its term.
-        terms = self._terms(widened(choose(outside, 0.0, raw)))
+        terms = self._terms(in_density_dtype(choose(outside, 0.0, raw)))
         return Draw(action, raw, choose(outside, IMPOSSIBLE, terms))
 
     def _terms(self, logit: tf.Tensor) -> tf.Tensor:

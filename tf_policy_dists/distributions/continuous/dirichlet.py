@@ -13,7 +13,7 @@ from tf_policy_dists.arguments import (
 from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.draw import Draw
 from tf_policy_dists.distributions.math import simplex
-from tf_policy_dists.distributions.math.numerics import choose, widened
+from tf_policy_dists.distributions.math.numerics import choose, in_density_dtype
 from tf_policy_dists.distributions.off_bounds import off_faces
 from tf_policy_dists.distributions.random.gamma import draw_log_gamma
 from tf_policy_dists.distributions.random.noise import Noise
@@ -66,14 +66,15 @@ class Dirichlet(Distribution):
 
     def score_raw(self, raw_sample: TensorLike) -> Draw:
         raw = self.as_action(raw_sample, self.size, "raw_sample")
-        log_shares = tf.nn.log_softmax(widened(raw))
-        return Draw(tf.cast(tf.exp(log_shares), raw.dtype), raw, self._terms(log_shares))
+        log_shares = tf.nn.log_softmax(raw if raw.dtype == tf.float64 else in_density_dtype(raw))
+        action = tf.cast(tf.exp(log_shares), raw.dtype)
+        return Draw(action, raw, self._terms(in_density_dtype(log_shares)))
 
     def score(self, action: TensorLike) -> Draw:
         action = self.as_action(action, self.size)
         inside = simplex.contains(action)
         tiny = np.finfo(action.dtype.as_numpy_dtype).tiny
-        raw = tf.math.log(widened(choose(~(inside & (action > tiny)), tiny, action)))
+        raw = tf.math.log(in_density_dtype(choose(~(inside & (action > tiny)), tiny, action)))
         terms = choose(~inside & self._valid, IMPOSSIBLE, self._terms(tf.nn.log_softmax(raw)))
         return Draw(action, tf.cast(raw, action.dtype), terms)
 

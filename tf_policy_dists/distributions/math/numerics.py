@@ -25,8 +25,11 @@ def tracing_for_converter() -> Iterator[None]:
         _is_for_converter.reset(token)
 
 
-def widened(x: tf.Tensor) -> tf.Tensor:
-    """`x` in float64. For a converter it is float32, since LiteRT has no float64 arithmetic."""
+def in_density_dtype(x: tf.Tensor) -> tf.Tensor:
+    """`x` in float64, or for a converter in float32: LiteRT has no float64, and ONNX no lgamma.
+
+    That can round a float64 `x`, so it suits a density and not an action.
+    """
     return tf.cast(x, tf.float32 if _is_for_converter.get() else tf.float64)
 
 

@@ -12,9 +12,9 @@ from tf_policy_dists.distributions.math.numerics import (
     HALF_LOG_TWO_PI,
     choose,
     exp_remainder,
+    in_density_dtype,
     is_finite,
     non_negative,
-    widened,
 )
 
 # How far rounding may take the sum of the shares from 1.
@@ -28,9 +28,10 @@ def contains(shares: tf.Tensor) -> tf.Tensor:
 
 
 def usable_concentration(concentration: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """`concentration`, widened and with 1 for each invalid entry, and which entries are valid."""
+    """`concentration` in the density's dtype, with 1 for each invalid entry; and the valid ones."""
+    concentration = in_density_dtype(concentration)
     valid = is_finite(concentration) & (concentration > 0)
-    return widened(choose(~valid, 1.0, concentration)), valid
+    return choose(~valid, 1.0, concentration), valid
 
 
 def log_density(concentration: tf.Tensor, log_shares: tf.Tensor) -> tf.Tensor:
