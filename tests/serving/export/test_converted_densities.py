@@ -144,23 +144,58 @@ FUNCTIONS = {
     "expm1": (np.expm1, SIGNED * 9, 0),
     "softplus": (lambda x: np.logaddexp(0, x), np.concatenate([SIGNED * 9, POSITIVE]), 0),
     "erf": (special.erf, SIGNED, 0),
-    "erfc": (special.erfc, SIGNED / 2, 0),
+    "erfc": (special.erfc, np.concatenate([SIGNED, np.linspace(0, 9, 3000)]), 0),
     "erfinv": (special.erfinv, np.concatenate([UNIT, -UNIT, [0]]), 0),
-    "ndtri": (special.ndtri, UNIT, 0),
+    "ndtri": (special.ndtri, np.concatenate([UNIT, np.linspace(0.49, 0.51, 999)]), 0.04),
     "lgamma": (special.gammaln, np.concatenate([POSITIVE, SIGNED[SIGNED % 1 > 0]]), 1),
 }
 
 
-def test_special_functions_are_as_exact_as_float32(suffix, tmp_path):
+class AppliesEachFunction(tpd.DeterministicHead):
+    """Its action is each of `FUNCTIONS` at its one feature. A NaN is shown as `NAN`."""
+
+    NAN = 12345.0
+
+    def make_distribution(self, params, action_mask):
+        values = tf.concat([getattr(tf.math, name)(params[:, :1]) for name in FUNCTIONS], -1)
+        finite = tf.where(tf.abs(values) < np.inf, values, tf.where(values > 0, 3e38, -3e38))
+        return super().make_distribution(tf.where(values <= np.inf, finite, self.NAN), action_mask)
+
+
+def test_special_functions_in_a_head_are_accurate_and_keep_nan(suffix, tmp_path):
+    head = AppliesEachFunction(len(FUNCTIONS), project=False)
+    model = keras.Sequential([keras.Input((len(FUNCTIONS),)), head])
+    policy = tpd.load_policy(models.EXPORTERS[suffix](model, tmp_path / f"p{suffix}"))
+
+    def at(points, name):
+        rows = np.tile(np.float32(points)[:, None], len(FUNCTIONS))
+        return policy.run(rows)["sample"][:, list(FUNCTIONS).index(name)]
+
+    for name, (exact, points, floor) in FUNCTIONS.items():
+        expected, rtol = exact(np.float64(np.float32(points))), 2e-5 if name == "erfc" else 5e-6
+        np.testing.assert_allclose(at(points, name), expected, rtol, 5e-6 * floor, err_msg=name)
+        assert at([np.nan], name) == head.NAN, name
+    assert_close(at([0, 1], "ndtri"), [-3e38, 3e38])
+
+
+def test_the_special_functions_that_a_format_lacks_convert_before_a_head(suffix, tmp_path):
     x = keras.Input((1,), name="observation")
     layers = {name: keras.layers.Lambda(getattr(tf.math, name)) for name in FUNCTIONS}
     model = keras.Model(x, models.plain_head()(x) | {name: f(x) for name, f in layers.items()})
     policy = tpd.load_policy(models.EXPORTERS[suffix](model, tmp_path / f"p{suffix}"))
-    for name, (exact, points, floor) in FUNCTIONS.items():
-        points = np.float32(points)[:, None]
-        actual, expected = policy.run(points)[name], exact(np.float64(points))
-        np.testing.assert_allclose(actual, expected, rtol=5e-6, atol=5e-6 * floor, err_msg=name)
-    assert policy.run([[0], [1]])["ndtri"].tolist() == [[-np.inf], [np.inf]]
+    points = np.linspace(0.01, 0.99, 50)[:, None]
+    for name, (exact, *_) in FUNCTIONS.items():
+        assert_close(policy.run(points)[name], exact(points), 1e-5)
+
+
+def test_activations_before_a_head_do_not_become_series(suffix, tmp_path):
+    def size(*layers):
+        model = keras.Sequential([keras.Input((1,)), *layers, models.plain_head()])
+        return models.EXPORTERS[suffix](model, tmp_path / f"p{suffix}").stat().st_size
+
+    gelu = keras.layers.Lambda(lambda x: 0.5 * x * (1 + tf.math.erf(x / 2**0.5)))
+    # The series for erf alone has some 60 ops, which take over 5 kB.
+    assert size(gelu, keras.layers.Activation("softplus")) - size() < 3000
 
 
 def test_arithmetic_that_a_converter_gets_wrong_is_right(suffix, tmp_path):

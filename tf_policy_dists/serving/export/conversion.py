@@ -27,7 +27,8 @@ from tf_policy_dists.serving.export.checks import (
     resized_examples,
     with_example_shapes,
 )
-from tf_policy_dists.serving.export.rewrites import rewritten
+from tf_policy_dists.serving.export.rewrites import Rules, rewritten
+from tf_policy_dists.serving.export.special_functions import SPECIAL_FUNCTIONS
 from tf_policy_dists.specs.checksums import BLANK_CHECKSUM, seal_file
 from tf_policy_dists.specs.description import Description, encode_description
 from tf_policy_dists.specs.names import tensor_name
@@ -39,6 +40,7 @@ _TRIAL_BATCH_SIZES = (2, 3)
 # The tolerance is wide, because the trial looks for a wrong graph and not for rounding.
 _TRIAL_CLOSENESS: dict[str, Any] = {"rtol": 1e-2, "atol": 1e-2, "equal_nan": True}
 _LONGEST_REASON = 1500
+_ACTION_KEYS = ("sample", "raw_sample", "log_probs", "total_log_probs", "valid")
 
 # Given the calls of the model's heads in order, returns extra tensors for the file to output.
 Probes = Callable[[list[HeadCall]], Tensors]
@@ -52,6 +54,15 @@ class FileFormat:
     suffix: str
     convert: Callable[[Any, str], bytes]
     open: Callable[[bytes, Path], Runtime]
+    rules: Rules
+
+
+class MissingOpsError(ValueError):
+    """A format lacks the ops of these TensorFlow `types`."""
+
+    def __init__(self, message: str, types: Collection[str]) -> None:
+        super().__init__(message)
+        self.types = set(types)
 
 
 class _ConversionError(Exception):
@@ -102,6 +113,8 @@ class Conversion:
         check_servable(self._act_greedily)
         self.example = find_example(served, self._act_greedily)
         self._resized_examples = resized_examples(served, self._act_greedily, self.example)
+        # Neither format has these special functions. `_convert` adds any that a converter reports.
+        self._missing = {"Erfinv", "Ndtri", "Lgamma"}
         self._noise_width = counter.columns_used
         self._added_inputs: Specs = {
             "deterministic": tf.TensorSpec([None], tf.bool, "deterministic")
@@ -156,13 +169,17 @@ class Conversion:
                 block = _runtime_uniforms(graphs.batch_size(inputs), self._noise_width)
             with intercept_heads(record), tracing_for_converter():
                 tensors = served(inputs, BlockNoise(block), inputs["deterministic"])
+            head_ops: set[tf.Operation] = set()
             for head, call in zip(served.contract.heads, calls, strict=True):
+                actions = [tensors[name] for name in self.outputs_of(head, _ACTION_KEYS)]
+                features = filter(tf.is_symbolic_tensor, tf.nest.flatten(call.features))
+                head_ops |= graphs.ancestors(actions) - graphs.ancestors(features)
                 params, valid = (tensor_name((head.prefix, key)) for key in ("params", "valid"))
                 for part in _may_lose_nan(tensors[params], call.action_mask is None):
                     inner_axes = list(range(tensors[valid].shape.rank, part.shape.rank))
                     tensors[valid] &= tf.reduce_all(part <= math.inf, inner_axes)
-            kept = {name: tensors[name] for name in outputs}
-            return rewritten(kept | (probes(calls) if probes else {}))
+            kept = {name: tensors[name] for name in outputs} | (probes(calls) if probes else {})
+            return rewritten(kept, self._format.rules, head_ops, self._missing)
 
         traced = graphs.trace(act, served.input_specs | self._added_inputs)
         description = encode_description(self._describe(outputs))
@@ -170,6 +187,11 @@ class Conversion:
             content = seal_file(self._format.convert(traced, description))
             self._try_out(self._format.open(content, self.target), list(outputs))
         except Exception as error:  # Converters and runtimes raise errors of any class.
+            # Only the converter knows what it lacks: LiteRT takes an erf that is part of a GELU.
+            lacked = error.types if isinstance(error, MissingOpsError) else set()
+            if replaceable := (lacked & SPECIAL_FUNCTIONS.keys()) - self._missing:
+                self._missing |= replaceable
+                return self._convert(outputs, probes)
             subject = f"a file in the temporary folder, for {self.target}"
             raise_if_disk_is_full(error, subject)
             if isinstance(error, OSError):
@@ -182,7 +204,7 @@ class Conversion:
         for head in self.served.contract.heads:
             stages = {
                 f"A layer before {head.label}": ("params",),
-                head.label: ("sample", "raw_sample", "log_probs", "total_log_probs", "valid"),
+                head.label: _ACTION_KEYS,
             }
             for label, keys in stages.items():
                 try:

@@ -12,8 +12,9 @@ import tensorflow as tf
 
 from tf_policy_dists.extras import import_extra
 from tf_policy_dists.notices import without_needless_notices
-from tf_policy_dists.serving.export.conversion import Conversion, FileFormat
+from tf_policy_dists.serving.export.conversion import Conversion, FileFormat, MissingOpsError
 from tf_policy_dists.serving.export.int8.network import agreement_sentence, convert_to_int8
+from tf_policy_dists.serving.export.rewrites import LITERT_RULES
 from tf_policy_dists.serving.runtime.litert import LiteRTRuntime, flatbuffer_utils, pack_model
 from tf_policy_dists.specs.checksums import seal_file
 from tf_policy_dists.specs.description import METADATA_KEY, encode_description
@@ -82,8 +83,9 @@ def _convert(traced: Any, description: str) -> bytes:
     try:
         content = converter.convert()
     except Exception as error:  # The converter's error class is private, and its text is long.
-        if missing := sorted(set(re.findall(r"'(tf\.\w+)' op is neither", str(error)))):
-            raise ValueError(f"LiteRT lacks {', '.join(missing)} for these dtypes.") from None
+        if missing := sorted(set(re.findall(r"'tf\.(\w+)' op is neither", str(error)))):
+            names = ", ".join(f"tf.{op_type}" for op_type in missing)
+            raise MissingOpsError(f"LiteRT lacks {names} for these dtypes.", missing) from None
         raise
     if not flatbuffer_utils().Model.GetRootAs(content).SignatureDefsLength():
         # The converter first saves the function to a temporary folder. If that fails, as on a full
@@ -107,4 +109,4 @@ def _with_description(content: bytes, description: str) -> bytes:
     return pack_model(model)
 
 
-_LITERT = FileFormat("LiteRT", ".tflite", _convert, LiteRTRuntime)
+_LITERT = FileFormat("LiteRT", ".tflite", _convert, LiteRTRuntime, LITERT_RULES)

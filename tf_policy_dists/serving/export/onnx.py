@@ -9,8 +9,9 @@ import tensorflow as tf
 
 from tf_policy_dists.extras import import_extra
 from tf_policy_dists.notices import without_needless_notices
-from tf_policy_dists.serving.export.conversion import Conversion, FileFormat
+from tf_policy_dists.serving.export.conversion import Conversion, FileFormat, MissingOpsError
 from tf_policy_dists.serving.export.onnx_rewrites import REWRITERS
+from tf_policy_dists.serving.export.rewrites import MATRIX_RULES
 from tf_policy_dists.serving.runtime.onnx import OnnxRuntime
 from tf_policy_dists.specs.description import METADATA_KEY
 from tf_policy_dists.storage import PathLike, write_atomically
@@ -124,9 +125,9 @@ def _convert(traced: Any, description: str) -> bytes:
     unknown = {x.op_type: x.name for x in model.graph.node if not is_known(x.op_type, x.domain)}
     if unknown:
         uses = ", ".join(f"{op_type} (in {name})" for op_type, name in unknown.items())
-        raise ValueError(f"ONNX lacks {uses}.")
+        raise MissingOpsError(f"ONNX lacks {uses}.", unknown)
     model.metadata_props.add(key=METADATA_KEY, value=description)
     return model.SerializeToString()
 
 
-_ONNX = FileFormat("ONNX", ".onnx", _convert, OnnxRuntime)
+_ONNX = FileFormat("ONNX", ".onnx", _convert, OnnxRuntime, MATRIX_RULES)

@@ -4,7 +4,7 @@ Working on the graph also reaches TensorFlow Probability's formulas, and a user'
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,20 +12,33 @@ import tensorflow as tf
 
 from tf_policy_dists.distributions.math.numerics import choose
 from tf_policy_dists.model.graphs import Tensors, ancestors
-from tf_policy_dists.serving.export.special_functions import SPECIAL_FUNCTIONS
+from tf_policy_dists.serving.export.special_functions import SPECIAL_FUNCTIONS, as_series
+
+# By op type. A rule takes an op and its inputs, and gives None for a use that it leaves as it is.
+Rules = Mapping[str, Callable[..., Any]]
 
 
-def rewritten(outputs: Tensors) -> Tensors:
+def rewritten(
+    outputs: Tensors, rules: Rules, head_ops: Collection[tf.Operation], missing: Collection[str]
+) -> Tensors:
     """Computes `outputs` again in the graph that is being traced, with those ops replaced.
 
     The converters drop the first computation, which nothing then reads. Ops inside a nested graph,
     such as that of a `tf.function`, stay as they are.
+
+    Args:
+        outputs: What the file will output.
+        rules: The format's rules, which apply to the whole graph.
+        head_ops: The ops inside heads. There every special function becomes an exact series.
+        missing: The types of the special functions that become a series elsewhere too. The others
+            stay, because on a wide layer a series takes several times as long.
     """
     graph, needed = tf.compat.v1.get_default_graph(), ancestors(list(outputs.values()))
     replaced: dict[str, tf.Tensor] = {}
     for op in [op for op in graph.get_operations() if op in needed]:  # In the order of creation.
         inputs = [replaced.get(tensor.name, tensor) for tensor in op.inputs]
-        if (result := _replacement(op, inputs)) is not None:
+        needs_series = op in head_ops or op.type in missing
+        if (result := _replacement(op, inputs, rules, needs_series)) is not None:
             results = tf.nest.flatten(result)
         elif any(tensor.name in replaced for tensor in op.inputs):
             dtypes = [tensor.dtype for tensor in op.outputs]
@@ -38,13 +51,15 @@ def rewritten(outputs: Tensors) -> Tensors:
     return {name: replaced.get(tensor.name, tensor) for name, tensor in outputs.items()}
 
 
-def _replacement(op: tf.Operation, inputs: list[tf.Tensor]) -> Any:
+def _replacement(
+    op: tf.Operation, inputs: list[tf.Tensor], rules: Rules, needs_series: bool
+) -> Any:
     if "Gelu/" in op.name:  # LiteRT has all of GELU as one op, and recognises it by its parts.
         return None
-    if op.type in SPECIAL_FUNCTIONS and inputs[0].dtype == tf.float32:
-        return SPECIAL_FUNCTIONS[op.type](*inputs)
-    if op.type in _RULES and all(x.shape.rank is not None for x in inputs):
-        return _RULES[op.type](op, *inputs)
+    if needs_series and op.type in SPECIAL_FUNCTIONS and inputs[0].dtype == tf.float32:
+        return as_series(op.type, *inputs)
+    if op.type in rules and all(x.shape.rank is not None for x in inputs):
+        return rules[op.type](op, *inputs)
     return None
 
 
@@ -170,18 +185,20 @@ def _triangular_solve(op: tf.Operation, matrix: tf.Tensor, right: tf.Tensor) -> 
     return tf.concat(solved, -2)
 
 
-# Each rule takes an op and its inputs, and gives None for a use that it leaves as it is.
-_RULES: dict[str, Callable[..., Any]] = {
+# The ops of a multivariate normal, which both formats need replaced.
+MATRIX_RULES: Rules = {
+    "BroadcastArgs": _broadcast_shape,
+    "MatrixBandPart": _band_part,
+    "MatrixDiagPartV3": _diagonal,
+    "MatrixSetDiagV3": _with_diagonal,
+    "MatrixTriangularSolve": _triangular_solve,
+}
+LITERT_RULES: Rules = {
+    **MATRIX_RULES,
     "Sub": _scalar_first,
     "RealDiv": _scalar_first,
     "Mul": _times_zero,
     "BatchMatMulV2": _shared_matrix,
     "StridedSlice": _with_new_axes,
     "SplitV": _split_flags,
-    # The ops of a multivariate normal.
-    "BroadcastArgs": _broadcast_shape,
-    "MatrixBandPart": _band_part,
-    "MatrixDiagPartV3": _diagonal,
-    "MatrixSetDiagV3": _with_diagonal,
-    "MatrixTriangularSolve": _triangular_solve,
 }

@@ -1,6 +1,6 @@
 """The special functions that LiteRT or ONNX lacks, or computes less exactly, in ops that both have.
 
-Each is as exact as float32. `rewrites.py` puts them in the place of TensorFlow's ops.
+`rewrites.py` puts them in the place of TensorFlow's ops. docs/formats.md gives their accuracy.
 """
 
 import functools
@@ -17,6 +17,11 @@ from tf_policy_dists.distributions.math.simplex import stirling_remainder
 
 # sqrt(-2 log q) at the median, and past the smallest float32.
 _RADII = (math.sqrt(2 * math.log(2)), 14.5)
+
+
+def as_series(op_type: str, x: tf.Tensor) -> tf.Tensor:
+    """One of `SPECIAL_FUNCTIONS` at x. NaN stays NaN, though LiteRT's exp makes it a number."""
+    return tf.where(x <= math.inf, SPECIAL_FUNCTIONS[op_type](x), x)
 
 
 def _log1p(x: tf.Tensor) -> tf.Tensor:
