@@ -92,6 +92,32 @@ def test_draws_by_quantile(make, law):
     assert_close(dist.deterministic_sample(), law.median())
 
 
+@pytest.mark.parametrize("side", [-1, 1])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    ("loc", "scale"), [(0.5, 0.01), (3, 0.21), (3, 0.19), (6, 0.1), (120, 10), (9, 0.02), (2, 50)]
+)
+def test_a_truncated_normal_follows_its_law_far_from_its_mean(side, dtype, loc, scale):
+    loc, scale, low, high = np.array([side * loc, scale, -1, 1], dtype)
+    head = tpd.TfpHead(
+        tfd.TruncatedNormal(V(loc), V(scale), low, high), reparameterize=True, dtype=dtype
+    )
+    law = stats.truncnorm(*np.float64([low - loc, high - loc]) / scale, loc, scale)
+    params = tf.zeros(2, dtype)
+    with tf.GradientTape() as tape:
+        tape.watch(params)
+        median = head.distribution(params).deterministic_sample()
+    assert abs(law.cdf(median) - 0.5) < 1e-3
+    assert 0 < tape.gradient(median, params)[0] < 1.01
+    sample = head.distribution(params).sample(5000, seed=1)
+    assert np.abs(sample).max() <= 1
+    assert_follows(sample, law.cdf)
+
+
+def test_a_draw_that_overflows_is_finite():
+    assert np.isfinite(at_start(tfd.LogNormal(V(80.0), V(20.0))).sample(100, seed=1)).all()
+
+
 def test_discrete_draws():
     choice = at_start(tfd.Categorical(V(tf.math.log([0.2, 0.5, 0.3])), dtype=tf.int64))
     assert_frequencies(choice.sample(5000, seed=1), [0.2, 0.5, 0.3])

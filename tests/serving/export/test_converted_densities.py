@@ -38,6 +38,8 @@ def tfp_heads():
     templates = {
         "normal": tfd.Normal(V(1.0), V(2.0)),
         "log_normal": tfd.Independent(tfd.LogNormal(V([0.5]), V([0.7])), 1),
+        "upper_tail": tfd.TruncatedNormal(V(-3.0), V(0.21), -1.0, 1.0),
+        "deep_tail": tfd.TruncatedNormal(V(6.0), V(0.1), -1.0, 1.0),
         "squashed": tfb.Tanh()(tfd.MultivariateNormalDiag(V([0.5]), V([0.7]))),
         "tril": tfd.MultivariateNormalTriL(V([1.0, 2.0, 3.0]), V(TRIL)),
         "fixed_tril": tfd.MultivariateNormalTriL(V([1.0, 2.0, 3.0]), TRIL),
@@ -115,6 +117,12 @@ def test_tfp_normals_follow_their_laws_and_report_them(suffix, exports):
     ):
         assert_follows(drawn(head), law.cdf)
         assert_close(drawn(head, "total_log_probs"), law.logpdf(drawn(head)), 1e-5)
+
+    for head, loc, scale in (("upper_tail", -3, 0.21), ("deep_tail", 6, 0.1)):
+        law = stats.truncnorm((-1 - loc) / scale, (1 - loc) / scale, loc, scale)
+        assert np.abs(drawn(head)).max() <= 1
+        assert_follows(drawn(head), law.cdf)
+        assert_close(drawn(head, "total_log_probs"), law.logpdf(drawn(head)), 1e-3)
 
     law, raw = stats.norm(0.5, 0.7), drawn("squashed", "raw_sample")
     assert_follows(np.arctanh(drawn("squashed")), law.cdf)

@@ -7,7 +7,9 @@ from typing import Any
 import tensorflow as tf
 
 from tf_policy_dists.arguments import leading_shape
+from tf_policy_dists.distributions.math.numerics import clamp
 from tf_policy_dists.distributions.random.noise import Noise
+from tf_policy_dists.distributions.tfp.truncated_normal import truncated_normal_quantile
 
 
 def draw_by_inversion(dist: Any, shape: list[int], noise: Noise, params: tf.Tensor) -> tf.Tensor:
@@ -56,8 +58,13 @@ def draw_by_inversion(dist: Any, shape: list[int], noise: Noise, params: tf.Tens
             drawn = draw(dist.components_distribution, [*batch, count, *event])
             kept = tf.where(chosen[(..., *[None] * len(event))], drawn, tf.zeros_like(drawn))
             return tf.reduce_sum(kept, -1 - len(event))
+        if isinstance(dist, tfd.TruncatedNormal):
+            parameters = map(tf.convert_to_tensor, (dist.loc, dist.scale, dist.low, dist.high))
+            return truncated_normal_quantile(uniform(shape), *parameters)
         if dist.event_shape.rank == 0:
-            return dist.quantile(uniform(shape))
+            drawn = dist.quantile(uniform(shape))
+            # A heavy tail, such as a wide log-normal's, can overflow.
+            return clamp(drawn, drawn.dtype.min, drawn.dtype.max)
         raise NotImplementedError(f"{type(dist).__name__} has no quantile function.")
 
     return draw(dist, shape)
