@@ -73,7 +73,7 @@ def test_every_dtype_keeps_its_values_in_and_out(tmp_path, suffix, dtypes, is_fu
 
 
 def test_litert_refuses_to_compute_in_float64_and_takes_it_for_a_float32_layer(tmp_path):
-    with pytest.raises(ValueError, match=r"LiteRT lacks tf\.Sub"):
+    with pytest.raises(ValueError, match=r"LiteRT lacks tf\.Sub.*float64.*float32 model"):
         tpd.export_litert(echo(["int64", "float64"]), tmp_path / "policy.tflite")
     x = keras.Input((2,), dtype="float64")
     model = keras.Model(x, tpd.DeterministicHead(2, project=False)(x))
@@ -191,3 +191,9 @@ def test_float64_beta_and_dirichlet_actions_keep_their_precision_in_onnx(tmp_pat
         assert stats.kstest(values, law.cdf).pvalue > models.SMALLEST_P_VALUE
         assert_close(drawn[f"{name}/total_log_probs"][:, 0], law.logpdf(values), 1e-4)
     assert np.abs(drawn["shares/sample"].sum(1) - 1).max() < 1e-14
+
+
+def test_litert_names_a_float64_head_and_the_remedy(tmp_path):
+    model = keras.Sequential([keras.Input((2,)), tpd.BetaHead(1, dtype="float64")])
+    with pytest.raises(ValueError, match=r"^BetaHead.* float64.* float32.*export_onnx"):
+        tpd.export_litert(model, tmp_path / "policy.tflite")

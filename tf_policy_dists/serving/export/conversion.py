@@ -55,6 +55,7 @@ class FileFormat:
     convert: Callable[[Any, str], bytes]
     open: Callable[[bytes, Path], Runtime]
     rules: Rules
+    has_float64: bool
 
 
 class MissingOpsError(ValueError):
@@ -129,12 +130,23 @@ class Conversion:
         try:
             return self._convert(self._outputs, probes)
         except _ConversionError as error:
+            self._refuse_float64_heads(error)
             raise self._refusal(self._find_culprit(), error) from error.__cause__
 
     def outputs_of(self, head: ModelHead, keys: Collection[str]) -> list[str]:
         """The flat names of the tensors that `head` returns under `keys`."""
         starts = tuple(tensor_name((head.prefix, key)) + "/" for key in keys)
         return [name for name in self.served.output_specs if f"{name}/".startswith(starts)]
+
+    def _refuse_float64_heads(self, cause: Exception) -> None:
+        for head in self.served.contract.heads:
+            params = self.served.output_specs[tensor_name((head.prefix, "params"))]
+            if params.dtype == tf.float64 and not self._format.has_float64:
+                raise ValueError(
+                    f"{head.label} computes in float64, which {self._format.name} lacks, so "
+                    "nothing was written. Build the model in float32 (for `head_for_space`, from a "
+                    "float32 space), or use export_onnx or export_saved_model."
+                ) from cause
 
     def _refusal(self, culprit: str, cause: Exception) -> ValueError:
         remedy = "export_saved_model takes every head and layer."

@@ -85,7 +85,11 @@ def _convert(traced: Any, description: str) -> bytes:
     except Exception as error:  # The converter's error class is private, and its text is long.
         if missing := sorted(set(re.findall(r"'tf\.(\w+)' op is neither", str(error)))):
             names = ", ".join(f"tf.{op_type}" for op_type in missing)
-            raise MissingOpsError(f"LiteRT lacks {names} for these dtypes.", missing) from None
+            message = f"LiteRT lacks {names} for these dtypes."
+            ops = [op for op in function.graph.get_operations() if op.type in missing]
+            if any(tensor.dtype == tf.float64 for op in ops for tensor in op.inputs):
+                message += " It has no float64 arithmetic: use a float32 model, or export_onnx."
+            raise MissingOpsError(message, missing) from None
         raise
     if not flatbuffer_utils().Model.GetRootAs(content).SignatureDefsLength():
         # The converter first saves the function to a temporary folder. If that fails, as on a full
@@ -109,4 +113,4 @@ def _with_description(content: bytes, description: str) -> bytes:
     return pack_model(model)
 
 
-_LITERT = FileFormat("LiteRT", ".tflite", _convert, LiteRTRuntime, LITERT_RULES)
+_LITERT = FileFormat("LiteRT", ".tflite", _convert, LiteRTRuntime, LITERT_RULES, has_float64=False)

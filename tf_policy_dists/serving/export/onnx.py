@@ -130,4 +130,4 @@ def _convert(traced: Any, description: str) -> bytes:
     return model.SerializeToString()
 
 
-_ONNX = FileFormat("ONNX", ".onnx", _convert, OnnxRuntime, MATRIX_RULES)
+_ONNX = FileFormat("ONNX", ".onnx", _convert, OnnxRuntime, MATRIX_RULES, has_float64=True)
