@@ -45,18 +45,21 @@ class BinGrid:
         self.used = np.where(self.low < self.high, self.counts, 1)
         used, index = self.used[:, None], np.arange(self.used.max())
 
-        def at(place: np.ndarray) -> np.ndarray:
-            # Unlike low + place * width, this gives exactly 0 in the middle of symmetric bounds.
-            weighted = self.low[:, None] * (used - place) + self.high[:, None] * place
+        def above_low(widths: np.ndarray) -> np.ndarray:
+            """The values that lie this many bins' widths above `low`."""
+            # Unlike low + widths * width, this gives exactly 0 in the middle of symmetric bounds.
+            weighted = self.low[:, None] * (used - widths) + self.high[:, None] * widths
             return (weighted / used).astype(dtype)
 
-        self.centres = at(np.minimum(index, used - 1) + 0.5)
-        self.inner_edges = np.where(index < used, at(np.minimum(index, used)), np.inf)[:, 1:]
+        self.centres = above_low(np.minimum(index, used - 1) + 0.5)
+        lower_edges = above_low(np.minimum(index, used))
+        self.inner_edges = np.where(index < used, lower_edges, np.inf)[:, 1:]
         starts = np.column_stack([self.low.astype(dtype), self.inner_edges])
         ends = np.column_stack([self.inner_edges, np.full(size, np.inf)])
-        are_apart = ((starts <= self.centres) & (self.centres < ends) | (index >= used)).all(1)
-        if not are_apart.all():
-            where = int(are_apart.argmin())
+        holds_its_centre = (starts <= self.centres) & (self.centres < ends)
+        is_too_narrow = (~holds_its_centre & (index < used)).any(1)
+        if is_too_narrow.any():
+            where = int(is_too_narrow.argmax())
             raise ValueError(
                 f"`bins` must be wide enough for {dtype} to tell them apart. Received in dimension "
                 f"{where}: {self.counts[where]} bins from {self.low[where]} to {self.high[where]}. "
@@ -122,7 +125,9 @@ class Binned(Distribution):
         self._grid = grid = BinGrid(self.size, bins, low, high, logits.dtype.name)
         is_bin = None
         if (grid.used < grid.counts).any():
-            is_bin = np.concatenate(list(map(np.less, map(np.arange, grid.counts), grid.used)))
+            # A fixed dimension has one bin, so its other logits are masked.
+            dimensions = zip(grid.counts, grid.used, strict=True)
+            is_bin = np.concatenate([np.arange(count) < used for count, used in dimensions])
         self.choice = MultiCategorical(logits, grid.counts, is_bin)
         if validate_args:
             self.assert_valid()

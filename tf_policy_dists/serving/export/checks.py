@@ -115,15 +115,16 @@ def resized_examples(
     """Up to two more rows like `example`: with other open sizes, and with sizes that differ."""
     axes = open_axes(served)
     used = tuple(example[name].shape[axis] for name, axis in axes)
-    others = [*_equal_sizes(served), *_sizes_by_input(served)]
-    others = [x for x in others if all(np.not_equal(x, used))] if used else []
+    # A size that a converter has fixed by mistake shows only if it changes, so change every one.
+    guesses = [*_equal_sizes(served), *_sizes_by_input(served)] if axes else []
+    all_changed = [sizes for sizes in guesses if all(np.not_equal(sizes, used))]
     # TensorFlow logs each guess that fails. So sizes that differ are tried only where a converter
     # could confuse two axes of one tensor, and those of a grid come first.
     specs = (*served.input_specs.values(), *served.output_specs.values())
     uneven = [tuple(3 + axis for _, axis in axes), *_uneven_sizes(served)]
-    has_two = any(spec.shape.as_list()[1:].count(None) > 1 for spec in specs)
+    has_two_open_axes = any(spec.shape.as_list()[1:].count(None) > 1 for spec in specs)
     found = []
-    for choices in (others, uneven if has_two else []):
+    for choices in (all_changed, uneven if has_two_open_axes else []):
         for inputs in _made_up_rows(served, [(0, 1)], choices):
             with contextlib.suppress(tf.errors.OpError):
                 if not _unsound_heads(served, act_greedily, inputs):

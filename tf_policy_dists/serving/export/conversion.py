@@ -187,7 +187,7 @@ class Conversion:
                 features = filter(tf.is_symbolic_tensor, tf.nest.flatten(call.features))
                 head_ops |= graphs.ancestors(actions) - graphs.ancestors(features)
                 params, valid = (tensor_name((head.prefix, key)) for key in ("params", "valid"))
-                for part in _may_lose_nan(tensors[params], call.action_mask is None):
+                for part in _must_be_numbers(tensors[params], call.action_mask is None):
                     inner_axes = list(range(tensors[valid].shape.rank, part.shape.rank))
                     tensors[valid] &= tf.reduce_all(part <= math.inf, inner_axes)
             kept = {name: tensors[name] for name in outputs} | (probes(calls) if probes else {})
@@ -247,19 +247,28 @@ def _runtime_uniforms(batch_size: tf.Tensor, width: int) -> tf.Tensor:
     return tf.raw_ops.RandomUniform(shape=[batch_size, width], dtype=tf.float32, seed=0, seed2=0)
 
 
-def _may_lose_nan(params: tf.Tensor, is_tested: bool) -> list[tf.Tensor]:
-    """The parts of `params`, before any clip, in which a NaN must make the row invalid.
+def _must_be_numbers(params: tf.Tensor, forbids_nan: bool) -> list[tf.Tensor]:
+    """The tensors behind `params` in which a NaN must make the row invalid.
 
     A runtime's fast kernels turn NaN into numbers, which would hide it from the head's own check.
-    Under a mask a NaN may rightly be ignored, so then `is_tested` is false, and only the parts that
-    get clipped are returned. The families that take masks test their logits themselves.
+    Even a clip does, so this follows `params` back through the ops that assembled it, and returns
+    its parts as they were before any clip.
+
+    Args:
+        params: A head's `params`, or a part of them.
+        forbids_nan: False where a NaN may rightly be ignored, as under a mask. Then only clipped
+            parts are returned, since no mask applies to those. Masked logits have `unless_nan`.
     """
     op = params.op
-    if op.type in ("Minimum", "Maximum", "Identity") and op.inputs[0].shape == params.shape:
-        return _may_lose_nan(op.inputs[0], is_tested or op.type != "Identity")
+    if op.type == "Identity":
+        return _must_be_numbers(op.inputs[0], forbids_nan)
+    if op.type in ("Minimum", "Maximum") and op.inputs[0].shape == params.shape:
+        return _must_be_numbers(op.inputs[0], forbids_nan=True)
     if op.type == "ConcatV2" and sum(x.shape[-1] or 0 for x in op.inputs[:-1]) == params.shape[-1]:
-        return [found for part in op.inputs[:-1] for found in _may_lose_nan(part, is_tested)]
-    own = [params] if is_tested else []
-    if op.type == "SelectV2" and op.inputs[1].shape == params.shape:  # Leaves out absent units.
-        return [*own, *_may_lose_nan(op.inputs[1], False)]
-    return own
+        return [found for part in op.inputs[:-1] for found in _must_be_numbers(part, forbids_nan)]
+    found = [params] if forbids_nan else []
+    if op.type == "SelectV2" and op.inputs[1].shape == params.shape:
+        # This is where(present, inner params, filler), as in `PerUnitHead`. The result covers the
+        # units that are present, but not a NaN that the inner head has already clipped away.
+        found += _must_be_numbers(op.inputs[1], forbids_nan=False)
+    return found

@@ -73,10 +73,12 @@ def _scalar_first(op: tf.Operation, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor | N
 def _times_zero(op: tf.Operation, *factors: tf.Tensor) -> tf.Tensor | None:
     """LiteRT's converter folds `x * 0` into a constant, which is broken if a size is unknown."""
     for x, factor in (factors, factors[::-1]):
+        # The converter folds the negation of a constant, but `get_static_value` doesn't. -0 is 0.
         while factor.op.type == "Neg":
             factor = factor.op.inputs[0]
         value = tf.get_static_value(factor)
         if x.dtype.is_floating and value is not None and not np.any(value):
+            # Zeros that aren't folded, NaN where x isn't finite, and in the product's shape.
             return x - x + factor
     return None
 
