@@ -11,7 +11,7 @@ from tf_policy_dists.extras import import_extra
 from tf_policy_dists.notices import without_needless_notices
 from tf_policy_dists.serving.export.conversion import Conversion, FileFormat, MissingOpsError
 from tf_policy_dists.serving.export.onnx_rewrites import REWRITERS
-from tf_policy_dists.serving.export.rewrites import MATRIX_RULES
+from tf_policy_dists.serving.export.rewrites import ONNX_RULES
 from tf_policy_dists.serving.runtime.onnx import OnnxRuntime
 from tf_policy_dists.specs.description import METADATA_KEY
 from tf_policy_dists.storage import PathLike, write_atomically
@@ -130,4 +130,4 @@ def _convert(traced: Any, description: str) -> bytes:
     return model.SerializeToString()
 
 
-_ONNX = FileFormat("ONNX", ".onnx", _convert, OnnxRuntime, MATRIX_RULES, has_float64=True)
+_ONNX = FileFormat("ONNX", ".onnx", _convert, OnnxRuntime, ONNX_RULES, has_float64=True)

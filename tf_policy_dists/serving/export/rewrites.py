@@ -92,7 +92,7 @@ def _shared_matrix(op: tf.Operation, matrix: tf.Tensor, columns: tf.Tensor) -> t
 
 
 def _with_new_axes(op: tf.Operation, x: tf.Tensor, *bounds: tf.Tensor) -> tf.Tensor | None:
-    """LiteRT has no `x[..., None]` for an x of several unknown sizes, so slice and then expand."""
+    """Both converters fail on some uses of `x[..., None]`, so slice and then expand."""
     values = [tf.get_static_value(bound) for bound in bounds]
     if not op.get_attr("new_axis_mask") or any(value is None for value in values):
         return None
@@ -187,8 +187,9 @@ def _triangular_solve(op: tf.Operation, matrix: tf.Tensor, right: tf.Tensor) -> 
     return tf.concat(solved, -2)
 
 
-# The ops of a multivariate normal, which both formats need replaced.
-MATRIX_RULES: Rules = {
+ONNX_RULES: Rules = {
+    "StridedSlice": _with_new_axes,
+    # The ops of a multivariate normal.
     "BroadcastArgs": _broadcast_shape,
     "MatrixBandPart": _band_part,
     "MatrixDiagPartV3": _diagonal,
@@ -196,11 +197,10 @@ MATRIX_RULES: Rules = {
     "MatrixTriangularSolve": _triangular_solve,
 }
 LITERT_RULES: Rules = {
-    **MATRIX_RULES,
+    **ONNX_RULES,  # LiteRT needs each of those too.
     "Sub": _scalar_first,
     "RealDiv": _scalar_first,
     "Mul": _times_zero,
     "BatchMatMulV2": _shared_matrix,
-    "StridedSlice": _with_new_axes,
     "SplitV": _split_flags,
 }
