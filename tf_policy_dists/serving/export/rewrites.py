@@ -88,7 +88,7 @@ def _shared_matrix(op: tf.Operation, matrix: tf.Tensor, columns: tf.Tensor) -> t
     is_plain = not (op.get_attr("adj_x") or op.get_attr("adj_y"))
     if not (is_plain and matrix.shape.rank == 2 and columns.shape[-1] == 1):
         return None
-    return tf.reduce_sum(matrix * tf.expand_dims(columns[..., 0], -2), -1, keepdims=True)
+    return tf.expand_dims(tf.matmul(columns[..., 0], matrix, transpose_b=True), -1)
 
 
 def _with_new_axes(op: tf.Operation, x: tf.Tensor, *bounds: tf.Tensor) -> tf.Tensor | None:
