@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from tf_policy_dists.distributions.discrete.pointer import Pointer
 from tf_policy_dists.distributions.structured.per_unit import PerUnit
+from tf_policy_dists.layers.discrete.pointer import PointerHead
 from tf_policy_dists.layers.interception import HeadCall
 from tf_policy_dists.model import graphs
 
@@ -49,8 +50,13 @@ def outside_padding(flags: tf.Tensor, call: HeadCall) -> tf.Tensor:
         return flags & tf.expand_dims(call.distribution.present, -1)
     pointers = _pointers(call)
     allowed = functools.reduce(tf.logical_or, (pointer.allowed for pointer in pointers))
-    has_features = flags.shape.rank > pointers[0].params.shape.rank
-    return flags & (tf.expand_dims(allowed, -1) if has_features else allowed)
+    if not any(isinstance(head, PointerHead) and head.project for head in call.head.leaves()):
+        return flags & allowed
+    # A candidate that several steps share is padding only if it is masked in them all.
+    rank = pointers[0].params.shape.rank
+    if shared_axes := list(range(flags.shape.rank - 2, rank - 1)):
+        allowed = tf.reduce_any(allowed[(None,) * (rank - allowed.shape.rank)], shared_axes)
+    return flags & tf.expand_dims(allowed, -1)
 
 
 def _padded_position(call: HeadCall, count: int) -> int | None:

@@ -59,9 +59,37 @@ def test_rows_share_a_list(rows):
     )
 
 
-def test_a_shared_list_is_not_copied():
+@pytest.mark.parametrize("units", [(2,), (3, 2)])
+@pytest.mark.parametrize("per_unit", [False, True])
+def test_a_rows_list_is_shared_with_its_keras_mask(units, per_unit, compiled):
+    pointer, query, lists = built(tpd.PointerHead()), normal(2, *units, F), normal(2, 4, E)
+    lists[0, 2:] = lists[1, 0] = 0
+    head = tpd.PerUnitHead(pointer, len(units)) if per_unit else pointer
+    present = {"present": np.ones([2, *units], bool)} if per_unit else {}
+    masking = keras.layers.Masking()
+    out = compiled(lambda x: head([query, masking(x)], **present))(lists)
+    copies = lists.reshape(2, *[1] * len(units), 4, E)
+    scores = np.where(copies.any(-1), scores_of(pointer, query, copies), -np.inf)
+    assert_close(np.exp(out["log_probs"]), special.softmax(scores, -1))
+
+
+def test_a_shared_candidate_may_hold_nan_if_every_step_masks_it():
+    shapes = {"query": (2, F), "items": (None, E), "action_mask": (2, None)}
+    inputs = {name: keras.Input(shape, name=name) for name, shape in shapes.items()}
+    out = tpd.PointerHead()([inputs["query"], inputs["items"]], inputs["action_mask"])
+    policy, items = tpd.PolicyModel(keras.Model(inputs, out)), normal(3, 4, E)
+    items[:, 3] = np.nan
+    observation, mask = {"query": normal(3, 2, F), "items": items}, np.eye(4)[[[0, 2]] * 3]
+    assert policy.act(observation, mask).tolist() == [[[0], [2]]] * 3
+    mask[1, 0, 3] = 1
+    with pytest.raises(ValueError, match="NaN"):
+        policy.act(observation, mask)
+
+
+@pytest.mark.parametrize("rows", [(2,), (2, 1)])
+def test_a_shared_list_is_not_copied(rows):
     head = tpd.PointerHead()
-    specs = [tf.TensorSpec([2, 50, F]), tf.TensorSpec([2, 1, 1000, 64])]
+    specs = [tf.TensorSpec([2, 50, F]), tf.TensorSpec([*rows, 1000, 64])]
     step = tf.function(lambda inputs: gradients(head, inputs)[1], autograph=False)
     tensors = [
         x for op in step.get_concrete_function(specs).graph.get_operations() for x in op.outputs
@@ -205,11 +233,13 @@ def test_a_discrete_space_takes_a_pointer():
     assert_close(out["sample"], 11 + scores_of(head, query, candidates)[:, 1:].argmax(-1))
 
 
-def test_units_point_at_one_list():
-    head, query, shared = tpd.PerUnitHead(tpd.PointerHead()), normal(2, 3, F), normal(2, 1, 4, E)
-    shared[:, :, 3], query[:, 2] = np.nan, np.nan
+@pytest.mark.parametrize("rows", [(2,), (2, 1), (2, 3)])
+def test_units_point_at_lists_with_nan(rows):
+    head, query, lists = tpd.PerUnitHead(tpd.PointerHead()), normal(2, 3, F), normal(*rows, 4, E)
+    shared = lists.reshape(2, -1, 4, E)
+    shared[:, :, 3] = shared[:, 2:] = query[:, 2] = np.nan
     mask, present = np.array([[[1, 1, 1, 0]]]), np.array([[True, True, False]] * 2)
-    out, by_input = gradients(head, [query, shared], action_mask=mask, present=present)
+    out, by_input = gradients(head, [query, lists], action_mask=mask, present=present)
     log_probs = special.log_softmax(scores_of(head, query, shared)[:, :2, :3], -1)
     chosen = np.take_along_axis(log_probs, out["sample"].numpy()[:, :2], -1)
     assert_close(out["total_log_probs"], chosen.sum(1))

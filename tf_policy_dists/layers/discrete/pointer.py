@@ -18,8 +18,9 @@ from tf_policy_dists.specs.numbers import IMPOSSIBLE, positive_int
 class PointerHead(PolicyHead):
     """One of N candidates, or an ordered slate of k, as int64 [..., k]. N is free at each call.
 
-    Call it as `head([query, candidates])`, on [..., F] and [..., N, E]. A leading axis of the
-    candidates may be 1, for a list that rows share. The scores, which are `params` [..., N], are
+    Call it as `head([query, candidates])`, on [..., F] and [..., N, E]. Candidates with fewer
+    leading axes match the query's first ones: for queries [B, U, F], [B, N, E] is one list for each
+    row. An axis of size 1 is shared too. The scores, which are `params` [..., N], are
 
         score_i = candidates_i . (query @ kernel + bias) / sqrt(E)
 
@@ -84,22 +85,24 @@ class PointerHead(PolicyHead):
     def compute_params(self, features: Any) -> tf.Tensor:
         """The scores [..., N] for the input `[query, candidates]`, or for the given scores."""
         if self.project:
-            query, candidates = map(_dense, self._two_inputs(features))
-            scores = self._scores(query, candidates)
-            is_real = sequence_mask(candidates, scores.shape.rank)
+            scores, is_real = self._scores(*map(_unless_ragged, self._two_inputs(features)))
         else:
             self._check_is_scores(features)
-            scores = _dense(features)
+            scores = _unless_ragged(features)
             is_real = sequence_mask(scores, scores.shape.rank)
         scores = tf.cast(scores, self.params_dtype)
         return scores if is_real is None else keep_where(is_real, scores, IMPOSSIBLE)
 
-    def _scores(self, query: tf.Tensor, candidates: tf.Tensor) -> tf.Tensor:
+    def _scores(self, query: tf.Tensor, candidates: tf.Tensor) -> tuple[tf.Tensor, Any]:
+        """The scores; and the candidates' Keras mask with as many axes, or None."""
+        is_real = sequence_mask(candidates, candidates.shape.rank - 1)
         width = self._candidate_width
         candidates = with_width(candidates, width, "candidates", "as when the head was built")
         _check_shapes(query.shape, candidates.shape)
+        while is_real is not None and is_real.shape.rank < query.shape.rank:
+            is_real = tf.expand_dims(is_real, -2)
         query = super().compute_params(query) * (1 / math.sqrt(width))
-        return _products(*(tf.cast(x, self.compute_dtype) for x in (query, candidates)))
+        return _products(*(tf.cast(x, self.compute_dtype) for x in (query, candidates))), is_real
 
     def make_distribution(self, params: tf.Tensor, action_mask: Any) -> Pointer:
         return Pointer(params, self.top_k, action_mask)
@@ -114,7 +117,7 @@ class PointerHead(PolicyHead):
         return {**super().get_config(), "top_k": self.top_k}
 
 
-def _dense(value: Any) -> tf.Tensor:
+def _unless_ragged(value: Any) -> tf.Tensor:
     if isinstance(value, tf.RaggedTensor):
         raise TypeError(
             "A PointerHead takes padded lists. Received a RaggedTensor. For a ragged `x`, give "
@@ -124,30 +127,35 @@ def _dense(value: Any) -> tf.Tensor:
 
 
 def _check_shapes(query: Any, candidates: Any) -> None:
-    """Raises unless these are the shapes [..., F] and [..., N, E], with rows that broadcast."""
-    fits = len(candidates) == len(query) + 1 > 1 and bool(candidates[-1])
-    pairs = zip(query[:-1], candidates[:-2], strict=False)
-    if not fits or any(len(set(pair) - {None, 1}) > 1 for pair in pairs):
+    """Raises unless these are the shapes [..., F] and [..., N, E], with first axes that match."""
+    rows, lists = tuple(query[:-1]), tuple(candidates[:-2])
+    has_features = len(query) >= 1 and len(candidates) >= 2 and candidates[-1]
+    # Beside a batch of queries, [N, E] is as likely to be [B, E] with the list's axis forgotten.
+    lacks_batch = rows and not lists
+    clashes = any(len({a, b} - {None, 1}) > 1 for a, b in zip(rows, lists, strict=False))
+    if not has_features or lacks_batch or clashes or len(lists) > len(rows):
         raise ValueError(
             "`candidates` must be [..., N, E], with a known width E and the leading axes of the "
-            f"query, {tuple(query[:-1])}. Received shape {tuple(candidates)}. For a list that rows "
-            "share, give that axis the size 1, as in candidates[None] or candidates[:, None]."
+            f"query, {rows}, or the first of them. Received shape {tuple(candidates)}. For a list "
+            "that a row's units or steps share, give [B, N, E]; for one that all rows share, "
+            "candidates[None]."
         )
 
 
 def _products(query: tf.Tensor, candidates: tf.Tensor) -> tf.Tensor:
     """The dot products [..., N] of `query` [..., E] with `candidates` [..., N, E]."""
-    # The last leading axes along which the list is shared become the rows of one matrix product.
-    # Broadcasting along them would copy the list for each row, in the gradient and under XLA.
-    own = rank = query.shape.rank - 1
-    while own and candidates.shape[own - 1] == 1:
-        own -= 1
-    if own == rank:
+    # Queries that share a list become the rows of one matrix product. Broadcasting would copy the
+    # list for each of them, in the gradient and under XLA.
+    while candidates.shape.rank > 2 and candidates.shape[-3] == 1:
+        candidates = tf.squeeze(candidates, candidates.shape.rank - 3)
+    shared_axes = len(query.shape[:-1]) - len(candidates.shape[:-2])
+    if not shared_axes:
         return tf.squeeze(_matrix_products(tf.expand_dims(query, -2), candidates), -2)
     rows = leading_shape(query)
-    query = tf.reshape(query, [*rows[:own], math.prod(rows[own:]), query.shape[-1]])
-    products = _matrix_products(query, tf.squeeze(candidates, list(range(own, rank))))
-    return tf.reshape(products, [*leading_shape(products)[:own], *rows[own:], last_size(products)])
+    outer, sharing = rows[:-shared_axes], rows[-shared_axes:]
+    query = tf.reshape(query, [*outer, math.prod(sharing), query.shape[-1]])
+    products = _matrix_products(query, candidates)
+    return tf.reshape(products, [*leading_shape(products)[:-1], *sharing, last_size(products)])
 
 
 def _matrix_products(queries: tf.Tensor, candidates: tf.Tensor) -> tf.Tensor:

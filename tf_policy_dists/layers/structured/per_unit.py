@@ -100,9 +100,10 @@ class PerUnitHead(DelegatingHead):
             present = is_real if present is None else present & is_real
         if present is None:
             return self.inner.compute_params(features), None
-        cleaned = [
-            x if x is not first and _is_shared(x, present) else _without_absent(x, present)
-            for x in inputs
+        # A pointer keeps its candidates' NaN out of gradients by itself, and units may share them.
+        cleaned = [_without_absent(first, present)] + [
+            x if self._has_pointers or _is_shared(x, present) else _without_absent(x, present)
+            for x in inputs[1:]
         ]
         params = self.inner.compute_params(keras.tree.pack_sequence_as(features, cleaned))
         return keep_where(present[..., None], params, _ABSENT), present
@@ -177,7 +178,7 @@ class PerUnitHead(DelegatingHead):
 
 
 def _is_shared(features: tf.Tensor, present: tf.Tensor) -> bool:
-    """Whether several units share `features`, as they may share a pointer's candidates."""
+    """Whether several units share `features`, as they may share their bounds."""
     return any(own == 1 != size for own, size in zip(features.shape, present.shape, strict=False))
 
 
