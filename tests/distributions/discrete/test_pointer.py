@@ -106,6 +106,14 @@ def test_impossible_choices(action):
     assert tpd.Pointer(LOGITS, 2, MASK).log_prob([2, action]) <= -1e30
 
 
+@pytest.mark.parametrize("family", [tpd.Pointer, tpd.Ranking])
+def test_a_bad_place_leaves_the_others_alone(family, compiled):
+    slates = np.array([[0, 1, -1], [0, 1, 1], [3, 1, 9], [2, 2, 0], [-1, 0, 3], [1, 1, 1]])
+    left = np.array([[4, 3, 0], [4, 3, 0], [4, 3, 0], [4, 0, 3], [0, 4, 3], [4, 0, 0]])
+    terms = compiled(lambda x: family(tf.zeros(4), 3).score(x).log_prob_terms)(slates)
+    assert_close(terms, np.where(left, -np.log(np.maximum(left, 1)), -1e30))
+
+
 @each_top_k
 def test_reordering_the_candidates_reorders_the_probabilities(top_k):
     order, slate = np.array([3, 1, 4, 0, 2]), np.array([4, 0, 2])[:top_k]

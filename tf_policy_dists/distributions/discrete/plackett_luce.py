@@ -57,26 +57,34 @@ class PlackettLuce:
         `given` is the caller's own int64 form of the slate, to return in its place.
         """
         sample = tf.cast(choose(self.unfilled, -1, slate if given is None else given), tf.int64)
-        return Draw(sample, sample, self._terms(slate))
-
-    def _terms(self, slate: tf.Tensor) -> tf.Tensor:
-        """The log-prob of each place."""
         items = tf.clip_by_value(slate, 0, self._size - 1)
-        is_listed, is_repeated = self._find_listed_and_repeated(items)
-        listed = choose(self.unfilled, -math.inf, gather_in_rows(self._logits, items))
+        is_void = self.unfilled
+        if given is not None:
+            is_void |= tf.not_equal(items, slate) | _repeats(slate)
+        return Draw(sample, sample, self._terms(items, is_void))
+
+    def _terms(self, items: tf.Tensor, is_void: tf.Tensor) -> tf.Tensor:
+        """The log-prob of each place. A void place takes no item, and so changes no other place."""
+        is_listed = scatter_in_rows(choose(is_void, 0, tf.ones_like(items)), items, self._size) > 0
+        listed = choose(is_void, -math.inf, gather_in_rows(self._logits, items))
         listed = choose(listed > listed.dtype.max, listed.dtype.max, listed)
         top, total = _denominators(listed, *_unlisted_denominator(self._logits, is_listed))
 
         shifted = listed - top
-        impossible = (shifted < IMPOSSIBLE) | tf.not_equal(items, slate) | is_repeated
+        impossible = shifted < IMPOSSIBLE
         log_total = tf.math.log(choose(tf.equal(total, 0), 1.0, total))
         terms = choose(self.unfilled, 0.0, choose(impossible, IMPOSSIBLE, shifted - log_total))
         return choose(self._has_nan, math.nan, terms)
 
-    def _find_listed_and_repeated(self, items: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """Which items [..., N] are in the slate, and which places [..., k] hold a repeat."""
-        counts = scatter_in_rows(choose(self.unfilled, 0, tf.ones_like(items)), items, self._size)
-        return counts > 0, gather_in_rows(counts, items) > 1
+
+def _repeats(slate: tf.Tensor) -> tf.Tensor:
+    """Which places of `slate` [..., k] hold the same item as an earlier one."""
+    top_k = slate.shape[-1]
+    if top_k == 1:
+        return tf.zeros_like(slate, tf.bool)
+    items, places = tf.math.top_k(slate, top_k)  # Equal items stay in the order of their places.
+    is_repeat = tf.cast(tf.equal(items[..., 1:], items[..., :-1]), tf.int32)
+    return scatter_in_rows(is_repeat, places[..., 1:], top_k) > 0
 
 
 def _narrow_gaps(logits: tf.Tensor, top_k: int) -> tf.Tensor:
