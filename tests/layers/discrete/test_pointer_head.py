@@ -109,6 +109,19 @@ def test_a_masked_candidate_may_hold_anything(top_k, compiled):
     assert out["valid"].numpy().tolist() == [True, True, False]
 
 
+def test_a_second_gradient_through_a_compiled_call():
+    head, inputs = built(tpd.PointerHead()), [normal(1, F), normal(1, 4, E)]
+    log_prob = tf.function(lambda: head(inputs, seed=0)["total_log_probs"], jit_compile=True)
+    with tf.GradientTape() as outer:
+        with tf.GradientTape() as inner:
+            value = log_prob()
+        slope = inner.gradient(value, head.bias.value)[0]
+    # A softmax's Hessian is minus the covariance of the features.
+    probs = special.softmax(scores_of(head, *inputs)[0])
+    covariance = np.cov(inputs[1][0].T, aweights=probs, bias=True) / E
+    assert_close(outer.gradient(slope, head.bias.value), -covariance[0])
+
+
 def test_a_keras_mask_on_the_candidates_marks_padding():
     query, ids = keras.Input((F,)), keras.Input((None,), dtype="int32")
     embed, head = keras.layers.Embedding(9, E, mask_zero=True), tpd.PointerHead(2)

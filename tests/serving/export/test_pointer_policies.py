@@ -6,6 +6,7 @@ import gymnasium
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from scipy import special
 
 import tf_policy_dists as tpd
@@ -130,6 +131,11 @@ def test_a_servers_own_draws_follow_the_scores_and_mark_rows_with_no_answer(tmp_
     empty = session.run("serving_default", {"scores": rows[:, :0]})
     assert (empty["sample"] == -1).all()
     assert not empty["valid"].any()
+
+
+def test_an_export_loads_with_no_warning_of_custom_gradients(tmp_path, caplog):
+    tf.saved_model.load(str(tpd.export_saved_model(model_of(tpd.PointerHead()), tmp_path)))
+    assert "custom gradients" not in caplog.text
 
 
 def test_nan_that_also_reaches_another_layer_is_refused():

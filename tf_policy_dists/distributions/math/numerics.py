@@ -25,6 +25,11 @@ def tracing_for_converter() -> Iterator[None]:
         _is_for_converter.reset(token)
 
 
+def is_for_converter() -> bool:
+    """Whether the caller is inside `tracing_for_converter`."""
+    return _is_for_converter.get()
+
+
 def in_density_dtype(x: tf.Tensor) -> tf.Tensor:
     """`x` in float64, or for a converter in float32: LiteRT has no float64, and ONNX no lgamma.
 

@@ -7,7 +7,13 @@ import tensorflow as tf
 
 from tf_policy_dists.arguments import last_size, leading_shape, with_width
 from tf_policy_dists.distributions.discrete.pointer import Pointer
-from tf_policy_dists.distributions.math.numerics import is_finite, keep_where, with_gradient
+from tf_policy_dists.distributions.math.numerics import (
+    is_finite,
+    is_for_converter,
+    keep_where,
+    with_gradient,
+)
+from tf_policy_dists.distributions.math.session_ops import is_for_session
 from tf_policy_dists.layers.head import PolicyHead, register_head
 from tf_policy_dists.layers.sequence_mask import sequence_mask
 from tf_policy_dists.layers.several_inputs import is_input_list, named_inputs, shapes_of
@@ -162,31 +168,22 @@ def _matrix_products(queries: tf.Tensor, candidates: tf.Tensor) -> tf.Tensor:
     """`queries` [..., M, E] times the transpose of `candidates` [..., N, E].
 
     A masked score gets a gradient of 0, but 0 times a NaN feature is NaN. Clearing such features
-    takes a copy of the candidates, so only a gradient that isn't finite is computed again that way.
+    takes a copy of the candidates, so only the gradient does it.
     """
 
     def forward(*inputs: tf.Tensor) -> tuple[tf.Tensor, list[tf.Tensor]]:
         return tf.matmul(*inputs, transpose_b=True), list(inputs)
 
+    if is_for_session() or is_for_converter():  # An export can't store a custom gradient.
+        return forward(queries, candidates)[0]
     return with_gradient(forward, _product_gradients, queries, candidates)
 
 
 def _product_gradients(
     queries: tf.Tensor, candidates: tf.Tensor, upstream: tf.Tensor
 ) -> list[tf.Tensor]:
-    # XLA multiplies by columns. Given rows, it would compute `upstream` again for the branch.
-    columns = tf.linalg.matrix_transpose(upstream)
-
-    def through(features: tf.Tensor) -> tf.Tensor:
-        return tf.matmul(features, columns, transpose_a=True)
-
-    plain = through(candidates)
-    of_queries = tf.cond(
-        tf.reduce_all(is_finite(plain)),
-        lambda: plain,
-        lambda: through(keep_where(is_finite(candidates), candidates, 0.0)),
-    )
-    gradients = tf.linalg.matrix_transpose(of_queries), tf.matmul(columns, queries)
+    cleared = keep_where(is_finite(candidates), candidates, 0.0)
+    gradients = tf.matmul(upstream, cleared), tf.matmul(upstream, queries, transpose_a=True)
     shapes = tf.shape(queries), tf.shape(candidates)
     broadcast_axes = tf.raw_ops.BroadcastGradientArgs(s0=shapes[0][:-2], s1=shapes[1][:-2])
     return [
