@@ -1,6 +1,7 @@
 """Checks and conversions for the arguments that masks, distributions, losses and heads share."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -260,3 +261,27 @@ def check_same_size(size: int, other: int) -> None:
     """Raises unless the two sides of a KL have the same number of dimensions."""
     if size != other:
         raise ValueError(f"KL needs equal sizes. Received: {size} and {other}.")
+
+
+def is_input_list(inputs: Any) -> bool:
+    """Whether `inputs` is a list of tensors or of shapes, and not one tensor or one shape."""
+    return isinstance(inputs, list | tuple) and not any(
+        entry is None or isinstance(entry, int | float) for entry in inputs
+    )
+
+
+def shapes_of(inputs: Any) -> Any:
+    """The shape of each tensor in `inputs`, for a message. Shapes stay as they are."""
+    if is_input_list(inputs):
+        return list(map(shapes_of, inputs))
+    return tuple(inputs.shape) if hasattr(inputs, "shape") else inputs
+
+
+def named_inputs(head: Any, inputs: Any, names: Sequence[str], remedy: str = "") -> Sequence[Any]:
+    """Returns `inputs`, or raises unless they are a tensor or a shape for each of `names`."""
+    if not (is_input_list(inputs) and len(inputs) == len(names)):
+        raise ValueError(
+            f"{type(head).__name__} takes a list of {len(names)} tensors: call it as "
+            f"head([{', '.join(names)}]). Received: {shapes_of(inputs)}.{remedy}"
+        )
+    return inputs

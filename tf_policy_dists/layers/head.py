@@ -11,14 +11,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.arguments import TensorLike, float_tensor, rows_of, with_width
+from tf_policy_dists.arguments import TensorLike, float_tensor, is_input_list, rows_of, with_width
 from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.math import large_batches
 from tf_policy_dists.distributions.random.noise import Seed, as_noise
 from tf_policy_dists.layers.interception import HeadCall, run_intercepted
 from tf_policy_dists.layers.outputs import HeadOutput, head_output
 from tf_policy_dists.layers.random_state import CallCounter, CountedNoise
-from tf_policy_dists.layers.several_inputs import is_input_list
 from tf_policy_dists.layers.training_record import KeepsTrainingRecord
 from tf_policy_dists.layers.variables import AssignsToVariables, Setting
 
@@ -85,6 +84,8 @@ class PolicyHead(AssignsToVariables, KeepsTrainingRecord, abc.ABC):
 
     # How many axes of `params`, between the rows and the last, run over units.
     _all_unit_axes = 0
+    # What the pointers in this head read, "candidates" or "scores". None if it has no pointer.
+    _list_input: str | None = None
 
     def __init__(
         self,

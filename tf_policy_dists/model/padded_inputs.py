@@ -12,7 +12,6 @@ import tensorflow as tf
 
 from tf_policy_dists.distributions.discrete.pointer import Pointer
 from tf_policy_dists.distributions.structured.per_unit import PerUnit
-from tf_policy_dists.layers.discrete.pointer import PointerHead
 from tf_policy_dists.layers.interception import HeadCall
 from tf_policy_dists.model import graphs
 
@@ -28,7 +27,7 @@ def find_padded_inputs(
     other_uses, params = [], set()
     for index, (call, output) in enumerate(zip(calls, head_outputs, strict=True)):
         features = keras.tree.flatten(call.features)
-        position = _padded_position(call, len(features))
+        position = _padded_position(call)
         name = position is not None and graphs.input_behind(features[position], inputs)
         if position is not None and name and name not in found:
             found[name] = index
@@ -50,7 +49,7 @@ def outside_padding(flags: tf.Tensor, call: HeadCall) -> tf.Tensor:
         return flags & tf.expand_dims(call.distribution.present, -1)
     pointers = _pointers(call)
     allowed = functools.reduce(tf.logical_or, (pointer.allowed for pointer in pointers))
-    if not any(isinstance(head, PointerHead) and head.project for head in call.head.leaves()):
+    if call.head._list_input != "candidates":
         return flags & allowed
     # A candidate that several steps share is padding only if it is masked in them all.
     rank = pointers[0].params.shape.rank
@@ -59,16 +58,13 @@ def outside_padding(flags: tf.Tensor, call: HeadCall) -> tf.Tensor:
     return flags & tf.expand_dims(allowed, -1)
 
 
-def _padded_position(call: HeadCall, count: int) -> int | None:
-    """Which of the head's `count` inputs has padding: the units' features, or the candidates."""
+def _padded_position(call: HeadCall) -> int | None:
+    """Which of the head's inputs has padding: the units' features, or the candidates."""
     if isinstance(units := call.distribution, PerUnit):
         is_nested = isinstance(units.inner.leaves()[0], PerUnit)
         return None if units.present is None or is_nested else 0
     pointers = _pointers(call)
-    if not pointers or any(pointer.allowed is None for pointer in pointers):
-        return None
-    # A lone input of a head with several parts holds more than scores.
-    return -1 if count > 1 or len(call.distribution.leaves()) == 1 else None
+    return -1 if pointers and all(pointer.allowed is not None for pointer in pointers) else None
 
 
 def _pointers(call: HeadCall) -> list[Pointer]:

@@ -234,9 +234,19 @@ def test_a_nested_pointer_takes_scores(project):
     out = head([query, scores], deterministic=True)
     assert_close(out["params"], np.concatenate([kind(query)["params"], scores], -1))
     assert_close(out["sample"][1], scores.argmax(-1))
-    if not project:  # The one input may also be all the parameters.
-        for each in (head, tpd.CompositeHead.from_config(head.get_config())):
-            assert_same_structure(each(out["params"], deterministic=True), out)
+    with pytest.raises(ValueError, match=r"head\(\[query, scores\]\)"):
+        head(out["params"])
+    lone = tpd.head_for_space(spaces.Discrete(4), tpd.PointerHead(project=False))
+    assert_close(lone(scores, deterministic=True)["sample"], scores.argmax(-1))
+
+
+def test_a_masked_nan_stays_out_of_the_params_of_nested_units():
+    target = tpd.head_for_space(spaces.Discrete(3), tpd.PointerHead(project=False))
+    parts = tpd.MultiCategoricalHead([2], project=False), target
+    logits, scores = normal(1, 2, 2, 2), np.tile(np.float32([1, np.nan, 2]), [1, 2, 2, 1])
+    head = tpd.PerUnitHead(tpd.PerUnitHead(parts))
+    out = head([logits, scores], action_mask=(None, np.isfinite(scores)))
+    assert_close(out["params"], np.concatenate([logits, np.nan_to_num(scores)], -1))
 
 
 def test_a_discrete_space_takes_a_pointer():

@@ -9,6 +9,8 @@ from tf_policy_dists.arguments import last_size
 from tf_policy_dists.distributions.draw import Draw
 from tf_policy_dists.distributions.math.numerics import choose, is_finite
 from tf_policy_dists.distributions.math.rows import gather_in_rows, pad_rows, scatter_in_rows
+from tf_policy_dists.distributions.random.gumbel import gumbel_noise
+from tf_policy_dists.distributions.random.noise import Noise
 from tf_policy_dists.specs.numbers import IMPOSSIBLE
 
 # Gumbel noise swaps two logits this far apart with probability e^-64: in effect, never.
@@ -40,6 +42,12 @@ class PlackettLuce:
     def keys(self) -> tf.Tensor:
         """Finite keys for the items. Sorting them with Gumbel noise added draws a slate."""
         return choose(self._masked, IMPOSSIBLE, _narrow_gaps(self._finite_logits(), self._top_k))
+
+    def drawn(self, noise: Noise) -> Draw:
+        """A draw in which an item's noise doesn't depend on how many items follow it."""
+        keys = self.keys()
+        keys += tf.squeeze(gumbel_noise(noise.for_items(keys), tf.expand_dims(keys, -1)), -1)
+        return self.scored(tf.math.top_k(keys, self._top_k).indices)
 
     def greedy_draw(self) -> Draw:
         """The items with the largest logits. Ties go to the lowest index."""

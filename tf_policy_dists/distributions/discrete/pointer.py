@@ -10,9 +10,8 @@ from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.discrete.list_softmax import ListSoftmax
 from tf_policy_dists.distributions.discrete.plackett_luce import PlackettLuce
 from tf_policy_dists.distributions.draw import Draw
-from tf_policy_dists.distributions.math.numerics import choose, is_finite, keep_where, unless_nan
+from tf_policy_dists.distributions.math.numerics import choose, keep_where, unless_nan
 from tf_policy_dists.distributions.math.rows import given_indices
-from tf_policy_dists.distributions.random.gumbel import gumbel_noise
 from tf_policy_dists.distributions.random.noise import Noise
 from tf_policy_dists.masks.tensors import candidate_mask
 from tf_policy_dists.specs.numbers import IMPOSSIBLE, positive_int
@@ -69,11 +68,7 @@ class Pointer(Distribution):
             self.assert_valid()
 
     def draw_from(self, noise: Noise, pathwise: bool) -> Draw:
-        if isinstance(self._law, ListSoftmax):
-            return self._law.drawn(noise)
-        keys = self._law.keys()
-        keys += tf.squeeze(gumbel_noise(noise.for_items(keys), tf.expand_dims(keys, -1)), -1)
-        return self._law.scored(tf.math.top_k(keys, self.top_k).indices)
+        return self._law.drawn(noise)
 
     def deterministic_draw(self) -> Draw:
         return self._law.greedy_draw()
@@ -132,9 +127,3 @@ class Pointer(Distribution):
             "sample_onehot": self._first_place().one_hot(draw.raw_sample),
             "branch_log_probs": draw.log_prob_terms,
         }
-
-    def _finite_where_masked(self) -> tf.Tensor:
-        """`params`, with 0 in place of a masked NaN or infinity."""
-        if self.allowed is None:
-            return self.params
-        return keep_where(self.allowed | is_finite(self.params), self.params, 0.0)

@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.arguments import TensorLike, check_rows_broadcast, with_width
+from tf_policy_dists.arguments import TensorLike, check_rows_broadcast, named_inputs, with_width
 from tf_policy_dists.distributions.continuous.gaussian import Gaussian
 from tf_policy_dists.distributions.math.rows import join_parts
 from tf_policy_dists.layers.continuous.normal import NormalHead
 from tf_policy_dists.layers.head import register_head
-from tf_policy_dists.layers.several_inputs import named_inputs
 from tf_policy_dists.specs.action_spaces import describe_box
 
 _INPUTS = ("features", "low", "high")

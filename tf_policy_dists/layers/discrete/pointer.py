@@ -5,7 +5,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_policy_dists.arguments import last_size, leading_shape, with_width
+from tf_policy_dists.arguments import (
+    is_input_list,
+    last_size,
+    leading_shape,
+    named_inputs,
+    shapes_of,
+    with_width,
+)
 from tf_policy_dists.distributions.discrete.pointer import Pointer
 from tf_policy_dists.distributions.math.numerics import (
     is_finite,
@@ -16,7 +23,6 @@ from tf_policy_dists.distributions.math.numerics import (
 from tf_policy_dists.distributions.math.session_ops import is_for_session
 from tf_policy_dists.layers.head import PolicyHead, register_head
 from tf_policy_dists.layers.sequence_mask import sequence_mask
-from tf_policy_dists.layers.several_inputs import is_input_list, named_inputs, shapes_of
 from tf_policy_dists.specs.numbers import IMPOSSIBLE, positive_int
 
 
@@ -62,7 +68,8 @@ class PointerHead(PolicyHead):
     def __init__(self, top_k: int = 1, project: bool = True, **kwargs: Any) -> None:
         super().__init__(project=project, **kwargs)
         self.top_k = positive_int(top_k, "top_k")
-        self._candidate_width: Any = None
+        self._list_input = "candidates" if project else "scores"
+        self._candidate_width = 0
 
     @property
     def projection_size(self) -> int:
@@ -114,7 +121,9 @@ class PointerHead(PolicyHead):
         return Pointer(params, self.top_k, action_mask)
 
     def _params_output(self, params: tf.Tensor, distribution: Any) -> tf.Tensor:
-        return distribution._finite_where_masked()
+        if distribution.allowed is None:
+            return params
+        return keep_where(distribution.allowed | is_finite(params), params, 0.0)
 
     def describe_actions(self) -> dict[str, Any]:
         return {"type": "MultiDiscrete", "nvec": [None] * self.top_k}

@@ -60,9 +60,6 @@ class CompositeHead(DelegatingHead):
         parts = zip(self._heads, self._split_params(params), masks, strict=True)
         return Composite(self._nesting.pack(head.distribution(x, mask) for head, x, mask in parts))
 
-    def _distributions_of_parts(self, distribution: Any) -> Sequence[Any]:
-        return self._nesting.unpack(distribution.parts, "parts")
-
     def describe_actions(self) -> dict[str, Any]:
         spaces = [head.describe_actions() for head in self._heads]
         if self._nesting.is_dict:

@@ -8,11 +8,17 @@ from typing import Any, Self
 import keras
 import tensorflow as tf
 
-from tf_policy_dists.arguments import last_size, leading_shape, with_width
+from tf_policy_dists.arguments import (
+    is_input_list,
+    last_size,
+    leading_shape,
+    named_inputs,
+    with_width,
+)
 from tf_policy_dists.distributions.math.rows import join_parts
-from tf_policy_dists.layers.discrete.pointer import PointerHead
+from tf_policy_dists.distributions.structured.per_unit import PerUnit
 from tf_policy_dists.layers.head import PolicyHead
-from tf_policy_dists.layers.several_inputs import is_input_list, named_inputs
+from tf_policy_dists.layers.sequence_mask import keeping_mask
 from tf_policy_dists.layers.variables import variable_of_parts
 
 _DENSE_ARGUMENTS = set(inspect.signature(PolicyHead.__init__).parameters) - {"validate_args"}
@@ -56,12 +62,13 @@ class DelegatingHead(PolicyHead):
                 "head inside a PerUnitHead. For an action beside the units', use a second head."
             )
         self._heads, self._all_unit_axes = list(heads), unit_axes.pop()
-        if len({pointer.project for pointer in _pointers(self)}) > 1:
+        if len(lists := {head._list_input for head in heads} - {None}) > 1:
             raise ValueError(
                 f"The pointers in a {type(self).__name__} share one input, the candidates or their "
                 "scores, so they need the same `project`. Received both True and False. For "
                 "different inputs, give the model a head for each."
             )
+        self._list_input = next(iter(lists), None)
 
     @classmethod
     @abc.abstractmethod
@@ -82,93 +89,70 @@ class DelegatingHead(PolicyHead):
         return [leaf for head in self._heads for leaf in head.leaves()]
 
     @property
-    def _has_pointers(self) -> bool:
-        return bool(_pointers(self))
+    def _cuts_input(self) -> bool:
+        """Whether the features are the parts' parameters. A pointer's are not among them."""
+        return not self.project and self.projection_size > 0
 
     def build(self, features_shape: Any) -> None:
         features_shape, items_shape = self._features_and_items(features_shape)
-        if self.project:
-            shapes = [features_shape] * len(self._heads)
-        else:
-            if not self._has_pointers:
-                super().build(features_shape)
-            widths = [_input_width(head, 0) for head in self._heads]
-            if items_shape is None:
-                widths = [
-                    None if _pointers(h) else w for h, w in zip(self._heads, widths, strict=True)
-                ]
-            shapes = [(*features_shape[:-1], width) for width in widths]
+        shapes = [features_shape] * len(self._heads)
+        if self._cuts_input:
+            super().build(features_shape)
+            shapes = [(*features_shape[:-1], head.projection_size) for head in self._heads]
         for head, shape in zip(self._heads, shapes, strict=True):
             if not head.built:
                 head.build(_inputs_of(head, shape, items_shape))
 
     def compute_params(self, features: Any) -> tf.Tensor:
         features, items = self._features_and_items(features)
-        if self.project:
-            pieces = [features] * len(self._heads)
-        else:
-            pieces = self._cut_input(features, has_scores=items is None)
+        pieces = [features] * len(self._heads)
+        if self._cuts_input:
+            features = tf.convert_to_tensor(features)
+            checked = with_width(features, self.projection_size, "features", "the parameters")
+            pieces = tf.split(checked, [head.projection_size for head in self._heads], -1)
+            if self._all_unit_axes:  # The Keras mask marks absent units, and a cut loses it.
+                pieces = [keeping_mask(lambda _, x=x: x, features) for x in pieces]
         pairs = zip(self._heads, pieces, strict=True)
         return _joined([head.compute_params(_inputs_of(head, x, items)) for head, x in pairs])
 
     def _features_and_items(self, inputs: Any) -> tuple[Any, Any]:
         """What every part reads; and the candidates or scores that only pointers read, or None."""
-        pointers = _pointers(self)
-        if not pointers or not (self.project or is_input_list(inputs)):
+        needs_query = self.project or len(self.leaves()) > 1
+        if not self._list_input or not (needs_query or is_input_list(inputs)):
             return inputs, None
-        second = "candidates" if pointers[0].project else "scores"
-        features, items = named_inputs(self, inputs, ("query", second))
+        features, items = named_inputs(self, inputs, ("query", self._list_input))
         return features, items
 
-    def _cut_input(self, features: Any, has_scores: bool) -> list[Any]:
-        """Each head's piece of an input that is the parameters, with or without the scores."""
-        if self._has_pointers and len(self.leaves()) == 1:
-            return [features]  # A cut would lose its Keras mask.
-        features = tf.convert_to_tensor(features)
-        fixed = _input_width(self, 0)
-        if self._has_pointers and has_scores:
-            count = self._count_candidates(features, fixed, "features")
-            return _split(features, [_input_width(head, count) for head in self._heads])
-        if not fixed:
-            return [features] * len(self._heads)
-        features = with_width(features, fixed, "features", "the parameters")
-        return _split(features, [_input_width(head, 0) for head in self._heads])
-
-    def _count_candidates(self, tensor: tf.Tensor, fixed: int, name: str) -> Any:
-        """N, for a `tensor` that has `fixed` columns, and N more for each pointer."""
-        width, pointers = last_size(tensor), len(_pointers(self))
-        if isinstance(width, int) and (width < fixed or (width - fixed) % pointers):
-            raise ValueError(
-                f"`{name}` must have width {fixed} + {pointers} * N on its last axis, for N "
-                f"candidates. Received shape {tensor.shape}."
-            )
-        return (width - fixed) // pointers
-
-    def _split_params(self, params: tf.Tensor) -> list[tf.Tensor]:
-        """Each head's piece of `params`."""
-        if any(leaf.params_size is None and not _pointers(leaf) for leaf in self.leaves()):
+    def _split_params(self, params: tf.Tensor, heads: Any = None) -> list[tf.Tensor]:
+        """The piece of `params` for each of `heads`, by default this head's own parts."""
+        heads = heads or self._heads
+        if any(leaf.params_size is None and not leaf._list_input for leaf in self.leaves()):
             raise ValueError(
                 f"A part of this {type(self).__name__} takes the width of its `params` from the "
                 "features, and the head isn't built. Call it on features first, or load it from a "
                 "file."
             )
-        if len(self._heads) == 1:
+        if len(heads) == 1:
             return [params]
-        count = None
-        if self._has_pointers:
-            count = self._count_candidates(params, _params_width(self, 0), "params")
-        return _split(params, [_params_width(head, count) for head in self._heads])
+        count = self._count_candidates(params) if self._list_input else None
+        return _split(params, [_params_width(head, count) for head in heads])
+
+    def _count_candidates(self, params: tf.Tensor) -> Any:
+        width, fixed = last_size(params), _params_width(self, 0)
+        pointers = _params_width(self, 1) - fixed
+        if isinstance(width, int) and (width < fixed or (width - fixed) % pointers):
+            raise ValueError(
+                f"`params` must have width {fixed} + {pointers} * N on its last axis, for N "
+                f"candidates. Received shape {params.shape}."
+            )
+        return (width - fixed) // pointers
 
     def _params_output(self, params: tf.Tensor, distribution: Any) -> tf.Tensor:
-        if not self._has_pointers:
+        if not self._list_input:
             return params
-        pieces, own = self._split_params(params), self._distributions_of_parts(distribution)
-        parts = zip(self._heads, pieces, own, strict=True)
-        return _joined([head._params_output(piece, each) for head, piece, each in parts])
-
-    @abc.abstractmethod
-    def _distributions_of_parts(self, distribution: Any) -> Sequence[Any]:
-        """What each head made for `distribution`, a result of `make_distribution`."""
+        heads, pieces = self.leaves(), self._split_params(params, self.leaves())
+        leaves = zip(heads, pieces, map(_of_one_unit, distribution.leaves()), strict=True)
+        return _joined([head._params_output(piece, leaf) for head, piece, leaf in leaves])
 
     def get_config(self) -> dict[str, Any]:
         config = {k: v for k, v in super().get_config().items() if k not in _DENSE_ARGUMENTS}
@@ -180,23 +164,18 @@ class DelegatingHead(PolicyHead):
         return cls._from_heads(**{**config, "heads": heads})
 
 
-def _pointers(head: PolicyHead) -> list[PointerHead]:
-    return [leaf for leaf in head.leaves() if isinstance(leaf, PointerHead)]
+def _of_one_unit(distribution: Any) -> Any:
+    return _of_one_unit(distribution.inner) if isinstance(distribution, PerUnit) else distribution
 
 
 def _params_width(head: PolicyHead, candidates: Any) -> Any:
     """The width of the `params` of `head`, for that many candidates."""
-    return sum(candidates if _pointers(leaf) else leaf.params_size for leaf in head.leaves())
-
-
-def _input_width(head: PolicyHead, candidates: Any) -> Any:
-    """The width of the input of `head` with `project=False`, for that many candidates."""
-    return sum(candidates if _pointers(leaf) else leaf.projection_size for leaf in head.leaves())
+    return sum(candidates if leaf._list_input else leaf.params_size for leaf in head.leaves())
 
 
 def _inputs_of(head: PolicyHead, features: Any, items: Any) -> Any:
     """What the part `head` is called on. `items` are the candidates or scores, or None."""
-    if items is None or not _pointers(head):
+    if items is None or not head._list_input:
         return features
     return [features, items] if head.project or isinstance(head, DelegatingHead) else items
 

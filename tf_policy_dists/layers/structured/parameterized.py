@@ -77,15 +77,12 @@ class ParameterizedHead(DelegatingHead):
         parts = zip(self.alternatives, pieces, masks, strict=True)
         alternatives = [head.distribution(piece, mask) for head, piece, mask in parts]
         # Even with no mask, a pointer's list may be empty or all padding.
-        if self._has_pointers or any(mask is not None for mask in masks):
+        if self._list_input or any(mask is not None for mask in masks):
             usable = join_parts([~has_no_action(part)[..., None] for part in alternatives])
             if choice_mask is not None:
                 usable &= flat_mask(choice_mask, [len(masks)], params)
             choice_mask = usable
         return Parameterized(self.choice.distribution(choice_params, choice_mask), alternatives)
-
-    def _distributions_of_parts(self, distribution: Any) -> Sequence[Any]:
-        return [distribution.choice, *distribution.alternatives]
 
     def describe_actions(self) -> dict[str, Any]:
         return {"type": "OneOf", "spaces": [head.describe_actions() for head in self.alternatives]}

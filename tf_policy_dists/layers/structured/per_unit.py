@@ -102,7 +102,7 @@ class PerUnitHead(DelegatingHead):
             return self.inner.compute_params(features), None
         # A pointer keeps its candidates' NaN out of gradients by itself, and units may share them.
         cleaned = [_without_absent(first, present)] + [
-            x if self._has_pointers or _is_shared(x, present) else _without_absent(x, present)
+            x if self._list_input or _is_shared(x, present) else _without_absent(x, present)
             for x in inputs[1:]
         ]
         params = self.inner.compute_params(keras.tree.pack_sequence_as(features, cleaned))
@@ -161,9 +161,6 @@ class PerUnitHead(DelegatingHead):
             axes = tuple(range(row_rank, len(mask.shape)))
             mask = keras.ops.any(mask, axes) if row_rank > 1 else None
         return None if mask is None else [mask] * self._output_count
-
-    def _distributions_of_parts(self, distribution: Any) -> Sequence[Any]:
-        return [distribution.inner]
 
     def describe_actions(self) -> dict[str, Any]:
         """That of `inner`, in which each array or OneOf also has the key "unit_axes"."""

@@ -43,9 +43,6 @@ class ReshapedHead(DelegatingHead):
         action_mask = parser.unnest_branches(action_mask, shape, self.mask_size)
         return Reshaped(self._heads[0].distribution(params, action_mask), self._members)
 
-    def _distributions_of_parts(self, distribution: Any) -> Sequence[Any]:
-        return [distribution.flat]
-
     def describe_actions(self) -> dict[str, Any]:
         return json.loads(self._space)
 
