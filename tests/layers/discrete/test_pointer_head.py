@@ -137,6 +137,17 @@ def test_a_keras_mask_on_the_candidates_marks_padding():
         assert_close(head.distribution(out["params"]).deterministic_sample(), expected["sample"])
 
 
+def test_cloning_says_that_a_target_is_padding():
+    query, ids = keras.Input((F,), name="query"), keras.Input((None,), dtype="int32", name="ids")
+    out = tpd.PointerHead()([query, keras.layers.Embedding(9, E, mask_zero=True)(ids)])
+    policy = tpd.PolicyModel(keras.Model({"query": query, "ids": ids}, out))
+    policy.compile("adam")
+    with pytest.raises(ValueError, match=r"for a pointer.*padding"):
+        policy.evaluate(
+            {"query": normal(2, F), "ids": np.array([[4, 0]] * 2)}, np.int64([[1], [-1]])
+        )
+
+
 def test_a_keras_mask_on_scores_marks_padding_and_does_not_pass_on():
     class Scores(keras.layers.Layer):
         def call(self, items):

@@ -27,7 +27,8 @@ class Cause(enum.Enum):
     )
     OUT_OF_RANGE = (
         "the action is outside the head's bounds or support: give the head the range of the "
-        "actions, or rescale them"
+        "actions, or rescale them; for a pointer or a ranking, give distinct items that aren't "
+        "padding, and -1 only where no item is left"
     )
     NO_GRADIENT = (
         "the loss or the batch's gradient is not finite: look for NaN or huge "
