@@ -176,8 +176,8 @@ def _products(query: tf.Tensor, candidates: tf.Tensor) -> tf.Tensor:
 def _matrix_products(queries: tf.Tensor, candidates: tf.Tensor) -> tf.Tensor:
     """`queries` [..., M, E] times the transpose of `candidates` [..., N, E].
 
-    A masked score gets a gradient of 0, but 0 times a NaN feature is NaN. Clearing such features
-    takes a copy of the candidates, so only the gradient does it.
+    A masked score gets a gradient of 0, but 0 times a NaN feature is NaN. So the gradient reads
+    such features as 0.
     """
 
     def forward(*inputs: tf.Tensor) -> tuple[tf.Tensor, list[tf.Tensor]]:
@@ -191,9 +191,43 @@ def _matrix_products(queries: tf.Tensor, candidates: tf.Tensor) -> tf.Tensor:
 def _product_gradients(
     queries: tf.Tensor, candidates: tf.Tensor, upstream: tf.Tensor
 ) -> list[tf.Tensor]:
-    cleared = keep_where(is_finite(candidates), candidates, 0.0)
-    gradients = tf.matmul(upstream, cleared), tf.matmul(upstream, queries, transpose_a=True)
-    shapes = tf.shape(queries), tf.shape(candidates)
+    weights = tf.linalg.matrix_transpose(upstream)  # XLA is faster with this layout.
+    candidates = tf.identity(candidates)  # Brings them into the graph of the gradient.
+    # The sums need a gradient of their own, since XLA can't differentiate their `tf.cond`.
+    sums = with_gradient(_weighted_sums, _sum_gradients, candidates, weights)
+    of_queries, of_candidates = tf.linalg.matrix_transpose(sums), tf.matmul(weights, queries)
+    return _summed_to([of_queries, of_candidates], queries, candidates)
+
+
+def _weighted_sums(candidates: tf.Tensor, weights: tf.Tensor) -> tuple[tf.Tensor, list[tf.Tensor]]:
+    """The sums [..., E, M] of `candidates` by `weights` [..., N, M], and what their gradient needs.
+
+    Clearing the candidates doubles the time of a training step, so it is done only where needed.
+    """
+    plain = tf.matmul(candidates, weights, transpose_a=True)
+    sums = tf.cond(
+        tf.reduce_all(is_finite(plain)),
+        lambda: plain,
+        lambda: tf.matmul(_cleared(candidates), weights, transpose_a=True),
+    )
+    return sums, [candidates, weights]
+
+
+def _sum_gradients(
+    candidates: tf.Tensor, weights: tf.Tensor, upstream: tf.Tensor
+) -> list[tf.Tensor]:
+    of_candidates = tf.matmul(weights, upstream, transpose_b=True)
+    of_weights = tf.matmul(_cleared(candidates), upstream)
+    return _summed_to([of_candidates, of_weights], candidates, weights)
+
+
+def _cleared(candidates: tf.Tensor) -> tf.Tensor:
+    return keep_where(is_finite(candidates), candidates, 0.0)
+
+
+def _summed_to(gradients: list[tf.Tensor], *factors: tf.Tensor) -> list[tf.Tensor]:
+    """The `gradients` of a product's two factors, summed over the axes that it broadcast."""
+    shapes = list(map(tf.shape, factors))
     broadcast_axes = tf.raw_ops.BroadcastGradientArgs(s0=shapes[0][:-2], s1=shapes[1][:-2])
     return [
         tf.reshape(tf.reduce_sum(gradient, axes), shape)

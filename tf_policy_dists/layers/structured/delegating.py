@@ -15,6 +15,7 @@ from tf_policy_dists.arguments import (
     named_inputs,
     with_width,
 )
+from tf_policy_dists.distributions.discrete.pointer import Pointer
 from tf_policy_dists.distributions.math.rows import join_parts
 from tf_policy_dists.distributions.structured.per_unit import PerUnit
 from tf_policy_dists.layers.head import PolicyHead
@@ -150,9 +151,12 @@ class DelegatingHead(PolicyHead):
     def _params_output(self, params: tf.Tensor, distribution: Any) -> tf.Tensor:
         if not self._list_input:
             return params
-        heads, pieces = self.leaves(), self._split_params(params, self.leaves())
-        leaves = zip(heads, pieces, map(_of_one_unit, distribution.leaves()), strict=True)
-        return _joined([head._params_output(piece, leaf) for head, piece, leaf in leaves])
+        leaves = map(_of_one_unit, distribution.leaves())
+        pointers = (leaf for leaf in leaves if isinstance(leaf, Pointer))
+        pairs = zip(self.leaves(), self._split_params(params, self.leaves()), strict=True)
+        return _joined(
+            [head._params_output(x, next(pointers)) if head._list_input else x for head, x in pairs]
+        )
 
     def get_config(self) -> dict[str, Any]:
         config = {k: v for k, v in super().get_config().items() if k not in _DENSE_ARGUMENTS}
