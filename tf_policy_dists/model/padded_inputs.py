@@ -24,7 +24,8 @@ def find_padded_inputs(
 ) -> dict[str, int]:
     """Maps each input that only one head reads, and with padding, to the index of that head."""
     found: dict[str, int] = {}
-    other_uses, params = [], set()
+    other_uses: list[tf.Tensor] = []
+    params = set()
     for index, (call, output) in enumerate(zip(calls, head_outputs, strict=True)):
         features = keras.tree.flatten(call.features)
         position = _padded_position(call)
@@ -48,7 +49,7 @@ def outside_padding(flags: tf.Tensor, call: HeadCall) -> tf.Tensor:
     if isinstance(call.distribution, PerUnit):
         return flags & tf.expand_dims(call.distribution.present, -1)
     pointers = _pointers(call)
-    allowed = functools.reduce(tf.logical_or, (pointer.allowed for pointer in pointers))
+    allowed: Any = functools.reduce(tf.logical_or, (pointer.allowed for pointer in pointers))
     if call.head._list_input != "candidates":
         return flags & allowed
     # A candidate that several steps share is padding only if it is masked in them all.

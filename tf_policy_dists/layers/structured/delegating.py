@@ -112,7 +112,7 @@ class DelegatingHead(PolicyHead):
             checked = with_width(features, self.projection_size, "features", "the parameters")
             pieces = tf.split(checked, [head.projection_size for head in self._heads], -1)
             if self._all_unit_axes:  # The Keras mask marks absent units, and a cut loses it.
-                pieces = [keeping_mask(lambda _, x=x: x, features) for x in pieces]
+                pieces = [_with_mask_of(features, x) for x in pieces]
         pairs = zip(self._heads, pieces, strict=True)
         return _joined([head.compute_params(_inputs_of(head, x, items)) for head, x in pairs])
 
@@ -166,6 +166,10 @@ class DelegatingHead(PolicyHead):
     def from_config(cls, config: dict[str, Any]) -> Self:
         heads = list(map(keras.saving.deserialize_keras_object, config["heads"]))
         return cls._from_heads(**{**config, "heads": heads})
+
+
+def _with_mask_of(features: tf.Tensor, piece: tf.Tensor) -> tf.Tensor:
+    return keeping_mask(lambda _: piece, features)
 
 
 def _of_one_unit(distribution: Any) -> Any:
