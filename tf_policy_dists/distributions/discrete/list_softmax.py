@@ -10,7 +10,7 @@ from tf_policy_dists.arguments import last_size, leading_shape
 from tf_policy_dists.distributions.discrete.blocks import Block
 from tf_policy_dists.distributions.discrete.softmax import BlockSoftmax, invert_cdf
 from tf_policy_dists.distributions.draw import Draw
-from tf_policy_dists.distributions.math.numerics import choose
+from tf_policy_dists.distributions.math.numerics import choose, with_gradient
 from tf_policy_dists.distributions.math.rows import gather_in_rows, pad_rows
 from tf_policy_dists.distributions.random.noise import Noise
 from tf_policy_dists.distributions.random.runtime_noise import StatefulNoise
@@ -49,6 +49,7 @@ class ListSoftmax(BlockSoftmax):
     """
 
     def __init__(self, logits: tf.Tensor) -> None:
+        self._uncapped = logits
         self._logits = logits = tf.minimum(logits, logits.dtype.max)
         if not logits.shape[-1]:  # The list may be empty, so give the gathers an item to read.
             logits = pad_rows(logits, 1, -math.inf)
@@ -86,6 +87,31 @@ class ListSoftmax(BlockSoftmax):
         sample = choose(self.empty, -1, given)
         return Draw(sample, sample, self.log_prob(index))
 
+    def log_prob(self, action: tf.Tensor) -> tf.Tensor:
+        value = super().log_prob(action)
+        is_constant = self.empty | (value <= IMPOSSIBLE)
+        return self._with_gradient(value, _log_prob_gradient, action, is_constant)
+
+    def entropy(self) -> tf.Tensor:
+        value = super().entropy()
+        return self._with_gradient(value, _entropy_gradient, self._shifted, self._log_total - value)
+
+    def _with_gradient(self, value: tf.Tensor, gradient: Any, *needed: tf.Tensor) -> tf.Tensor:
+        """`value` [..., 1], whose gradient by the logits is `gradient`'s in a graph of known shape.
+
+        The automatic gradient is the same, but has so many ops that XLA wakes a second thread for
+        it, which slows a small batch.
+        """
+        shape = self._uncapped.shape
+        is_fixed = shape.is_fully_defined() and shape[-1] and shape[:-1] == value.shape[:-1]
+        if not (is_fixed and tf.is_symbolic_tensor(value)):
+            return value
+        return with_gradient(
+            lambda logits, value, *kept: (tf.identity(value), list(kept)),
+            lambda *kept: [gradient(*kept), *[None] * len(kept)],
+            *(self._uncapped, value, self._weights, self._total, *needed),
+        )
+
     def log_probs(self) -> tf.Tensor:
         log_probs = choose(self._impossible, IMPOSSIBLE, self._shifted - self._log_total)
         return log_probs if self._logits.shape[-1] else log_probs[..., :-1]
@@ -94,6 +120,22 @@ class ListSoftmax(BlockSoftmax):
         """`index` as floats [..., N]. They are all 0 for -1."""
         items = tf.cast(tf.range(last_size(self._logits)), index.dtype)
         return tf.cast(tf.equal(index, items), self._shifted.dtype)
+
+
+def _log_prob_gradient(
+    weights: tf.Tensor, total: tf.Tensor, action: tf.Tensor, is_constant: tf.Tensor, upstream: Any
+) -> tf.Tensor:
+    """The one-hot of the action, minus the probabilities."""
+    upstream = choose(is_constant, 0.0, upstream)
+    is_other = tf.not_equal(action, tf.range(weights.shape[-1]))
+    return choose(is_other, 0.0, upstream) - weights * (upstream / total)
+
+
+def _entropy_gradient(
+    weights: tf.Tensor, total: tf.Tensor, logits: tf.Tensor, mean_logit: tf.Tensor, upstream: Any
+) -> tf.Tensor:
+    """Each probability, times how far its logit lies below the mean logit."""
+    return weights * (mean_logit - logits) * (upstream / total)
 
 
 def _served_draw(logits: tf.Tensor) -> Draw:
