@@ -1,11 +1,13 @@
 from functools import partial
 
 import keras
+from gymnasium import spaces
 
 import tf_policy_dists as tpd
 from tests.layers.cases import Case
 
 UNITS = 2
+SPACE = spaces.Tuple([spaces.MultiDiscrete([[3, 40]] * UNITS), spaces.Box(-9, 9, (UNITS, 2))])
 
 
 @keras.saving.register_keras_serializable("tests")
@@ -28,5 +30,5 @@ def per_unit(**arguments):
 CASES = [
     # The suite's mask puts the second branch out of play in every other row.
     Case("optional", partial(tpd.MultiCategoricalHead, [1, 1, 3], optional_branches=[1])),
-    Case("per_unit", per_unit, inputs=lambda features: AsUnits()(features)),
+    Case("per_unit", per_unit, inputs=lambda features: AsUnits()(features), action_space=SPACE),
 ]
