@@ -72,8 +72,8 @@ def main():
         for task in ("acting", "training"):
             before, after = (in_new_process(peak_megabytes, task, *problem) for problem in pair)
             growths = in_new_process(time_growth, task, pair), after / before
-            rows.append([name, task, *(f"{growth:.1f}" for growth in growths)])
-    print_table(["ten times the", "task", "time grows by", "peak memory grows by"], rows)
+            rows.append([name, task, *(f"{growth:.1f}" for growth in growths), f"{after:.0f}"])
+    print_table(["ten times the", "task", "time grows by", "peak memory grows by", "to MB"], rows)
     seconds = statistics.median(in_new_process(import_seconds) for _ in range(3))
     print(f"Import, after TensorFlow and Keras: {seconds:.2f} s")
 
