@@ -8,9 +8,10 @@ import keras
 import numpy as np
 import pytest
 from gymnasium import spaces
+from scipy import special
 
 import tf_policy_dists as tpd
-from tests.checks import assert_close
+from tests.checks import assert_close, assert_frequencies
 from tests.training.demonstrations.writers import write_minari
 
 RANDOM = np.random.default_rng(0)
@@ -78,6 +79,31 @@ def test_an_open_grid_takes_its_sizes_from_the_observation():
     for layout in (grid.ravel(), grid.reshape(6, 5), (BY_BRANCH, BY_BRANCH[::-1])):
         action = policy.act(np.zeros((2, 3, 1)), layout, deterministic=True)
         assert action[..., 0].tolist() == [[2, 0, 0], [0, 0, 2]]
+
+
+@pytest.mark.slow
+def test_a_served_grid_draws_by_the_right_law_in_the_cells_in_play(tmp_path):
+    logits, mask = keras.Input((None, None, 43)), keras.Input((None, None, 43))
+    cell = tpd.MultiCategoricalHead([3, 40], 0.5, optional_branches=True, project=False)
+    out = tpd.PerUnitHead(cell, unit_axes=2)(logits, action_mask=mask)
+    policy = tpd.load_policy(tpd.export_saved_model(keras.Model([logits, mask], out), tmp_path))
+    board, legal = RANDOM.normal(size=(2, 3, 43)), np.zeros((2, 3, 43), bool)
+    legal[0, 1, 1:], legal[1, 2, :3] = True, True
+    outputs = policy.run(np.stack([board] * 5000), legal)
+    expected = np.zeros((5000, 2, 3))
+    for place, branch, columns in [
+        ((0, 1), 0, np.s_[:3]),
+        ((0, 1), 1, np.s_[3:]),
+        ((1, 2), 0, np.s_[:3]),
+    ]:
+        probs = special.softmax(np.where(legal, 2 * board, -np.inf)[place][columns])
+        drawn = outputs["sample"][:, *place, branch]
+        assert_frequencies(drawn, probs)
+        expected[:, *place] += np.log(probs[drawn])
+    assert_close(outputs["unit_log_probs"], expected)
+    assert not outputs["sample"][:, ~legal.any(-1)].any()
+    for empty in (board, board[:0]):
+        assert not policy.act(empty, np.zeros(empty.shape)).any()
 
 
 def test_any_number_of_units(policy):
