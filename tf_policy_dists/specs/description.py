@@ -19,7 +19,8 @@ _REQUIRED_KEYS = ("inputs", "outputs", "signatures", "action_space", "action", "
 def encode_description(description: Description) -> str:
     """Returns strict JSON. Keys keep their order, which is the order of a Dict space's parts."""
     # Version 2 only adds open sizes, so an export without them is one that older clients can read.
-    version = FORMAT_VERSION if has_open_sizes(description["action_space"]) else 1
+    space = description.get("action_space")
+    version = FORMAT_VERSION if space and has_open_sizes(space) else 1
     description = {"format_version": version, **description}
     try:
         return json.dumps(description, indent=1, allow_nan=False)
