@@ -102,6 +102,7 @@ class ActionScorer:
             return total
         total = np.where(logged.is_outside, IMPOSSIBLE, total)
         for output, is_given in logged.is_given.items():
+            # Transposed, so that each row's flag broadcasts over any unit axes after it.
             given, rows = inputs[self._input_for[output]], (is_given.T & (total > IMPOSSIBLE).T).T
             _check_echo(output, given[rows], reply[output].reshape(given.shape)[rows])
         return total

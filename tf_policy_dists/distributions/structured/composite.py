@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import tensorflow as tf
 
-from tf_policy_dists.arguments import TensorLike, all_sizes, float_tensor, with_width
+from tf_policy_dists.arguments import TensorLike, float_tensor, last_size, with_width
 from tf_policy_dists.distributions.base import Distribution, comparable, valid_by_term
 from tf_policy_dists.distributions.draw import (
     Draw,
@@ -108,7 +108,7 @@ class Composite(Distribution):
     @functools.cached_property
     def _term_counts(self) -> list[Any]:
         """How many log-prob terms each part has: a tensor, if its number of units is unknown."""
-        return [all_sizes(valid_by_term(part))[-1] for part in self._parts]
+        return [last_size(valid_by_term(part)) for part in self._parts]
 
     def _split_draw(self, draw: Draw) -> list[Draw]:
         samples = self._nesting.unpack(draw.sample, "sample")

@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from tf_policy_dists.arguments import (
     TensorLike,
-    all_sizes,
     checked_when_run,
+    last_size,
     leading_shape,
     merge_last_axes,
     rows_of,
@@ -192,7 +192,7 @@ class PerUnit(Distribution):
         shape = [
             *leading_shape(draw.log_prob_terms),
             *units,
-            all_sizes(valid_by_term(self.inner))[-1],
+            last_size(valid_by_term(self.inner)),
         ]
         draw = draw._replace(log_prob_terms=tf.reshape(draw.log_prob_terms, shape))
         outputs = own_outputs(self.inner, draw)

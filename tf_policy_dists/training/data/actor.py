@@ -191,9 +191,8 @@ class Actor:
             terms = run.distribution.score_raw(run.raw_sample).log_prob_terms
             log_probs = tf.cast(terms, tf.float32)
         actions = contract.heads.join(output["sample"] for output in run.head_outputs)
-        has_no_action = run.has_no_action
         return Decision(
-            run.sample, actions, run.raw_sample, log_probs, run.next_states, has_no_action
+            run.sample, actions, run.raw_sample, log_probs, run.next_states, run.has_no_action
         )
 
     def _decide_flat(self, *arguments: tf.Tensor) -> list[tf.Tensor]:

@@ -129,6 +129,8 @@ class PolicyNetwork:
         No head sees such a mask, so `valid` may not show it. `inputs` follow `input_specs`.
         """
         found: Any = np.False_
+        if not self._own_masks:  # The usual case, and this runs at every step.
+            return found
         for name, array in zip(self.input_specs, inputs, strict=True):
             if name in self._own_masks:
                 found = found | self._mask_reader.slots[name].has_empty_branch(array)
