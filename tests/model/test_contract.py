@@ -52,7 +52,8 @@ def model_returning(arrange):
 )
 def test_outputs_are_the_heads_and_the_models_others(arrange, prefix, others):
     description = describe(model_returning(arrange))
-    assert set(description["outputs"]) == {prefix + key for key in GAUSSIAN_KEYS} | others
+    of_head = {prefix + key for key in GAUSSIAN_KEYS}
+    assert set(description["outputs"]) == of_head | others | {"log_propensity"}
     assert description["action"] == f"{prefix}sample"
     assert list(description["signatures"]["evaluate"]) == ["given_action"]
 

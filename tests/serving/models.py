@@ -131,8 +131,9 @@ def greedy_in_stock_runtime(path, inputs):
 
 
 def assert_outputs_match(actual, expected):
-    """Each of `actual` must equal its namesake to 1e-4."""
+    """Each of `actual` must equal its namesake to 1e-4. A live model has no propensity."""
     assert actual
-    for name, array in actual.items():
+    for name in actual.keys() - ({"log_propensity"} - expected.keys()):
+        array = actual[name]
         assert array.shape == expected[name].shape, name
         np.testing.assert_allclose(array, expected[name], rtol=1e-4, atol=1e-4, err_msg=name)

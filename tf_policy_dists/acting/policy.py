@@ -135,6 +135,9 @@ class Policy:
     ) -> Arrays:
         """Like `act`, but returns every output by name: log-probs, a value, `valid` and the rest.
 
+        `log_propensity`, [B], is what a service logs: the log-prob that this call returned this
+        action, over all heads. It is 0 for a greedy action.
+
         An invalid row does not raise. One observation gives outputs without a batch axis.
         """
         inputs, is_batch = self._read(observation, action_mask)

@@ -48,6 +48,8 @@ class Distribution(abc.ABC):
     Attributes:
         reparameterize: Whether gradients flow through samples, unless a draw says otherwise.
         has_density: Whether log-probs are a density or mass that a policy gradient can use.
+        has_mass: Whether log-probs are of a mass although the action is a float, as for counts.
+            An integer action always has a mass.
         has_exact_entropy: Whether `entropy` works; by default, whether the family wrote one. If
             not, use `estimate_entropy`. A head then gives `entropy_estimate` in place of `entropy`.
         has_pathwise_draw: Whether a draw can be reparameterised.
@@ -55,6 +57,7 @@ class Distribution(abc.ABC):
 
     reparameterize = False
     has_density = True
+    has_mass = False
     has_exact_entropy = False
     has_pathwise_draw = False
 

@@ -190,6 +190,7 @@ class Contract:
             "action": self.heads.join(head.names("sample") for head in self.heads),
             "valid": [tensor_name((head.prefix, "valid")) for head in self.heads],
             "heads_score_as_given": not any(head.is_action_changed for head in self.heads),
+            "probabilities": [head.probability for head in self.heads],
         }
 
     def _argument(self, inputs: Tensors) -> Any:

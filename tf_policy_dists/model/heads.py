@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.layers.head import PolicyHead
 from tf_policy_dists.layers.interception import HeadCall
 from tf_policy_dists.model import graphs
@@ -27,7 +28,10 @@ class ModelHead:
         action_space: The head's `describe_actions()`.
         sample: A `tf.TensorSpec` for each part of the head's action, nested like it.
         row_rank: The number of leading axes: 1 for [B], 2 for [B, T].
+        params_dtype: The precision of the head's parameters and log-probs.
         has_density: Whether the head's log-probs can be trained.
+        probability: What its log-probs are of: "mass" if every part of the action is discrete,
+            "none" if a real action isn't scored, as by a `DeterministicHead`, and else "density".
         has_computed_limits: Whether the model computes the head's mask, or gives it row bounds.
         is_action_changed: Whether the model returns other values in place of the head's `sample`.
     """
@@ -38,7 +42,9 @@ class ModelHead:
     action_space: dict[str, Any]
     sample: Any
     row_rank: int
+    params_dtype: tf.DType
     has_density: bool
+    probability: str
     has_computed_limits: bool
     is_action_changed: bool
 
@@ -137,7 +143,9 @@ def _describe_head(
         action_space=call.head.describe_actions(),
         sample=tf.nest.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), output["sample"]),
         row_rank=output["valid"].shape.rank,
+        params_dtype=output["total_log_probs"].dtype,
         has_density=call.distribution.has_density,
+        probability=_probability(call.distribution, output),
         has_computed_limits=isinstance(call.features, list | tuple)
         or any(
             tf.is_symbolic_tensor(source := graphs.origin(mask)) and source.op.type != "Placeholder"
@@ -149,6 +157,19 @@ def _describe_head(
             for path, part in leaves(output["sample"])
         ),
     )
+
+
+def _probability(distribution: Distribution, output: Any) -> str:
+    # A binned action is real with an integer raw sample, and a Gumbel-softmax's is the reverse.
+    samples = (tf.nest.flatten(output[key]) for key in ("sample", "raw_sample"))
+    continuous = [
+        leaf
+        for leaf, sample, raw in zip(distribution.leaves(), *samples, strict=False)
+        if sample.dtype.is_floating and raw.dtype.is_floating and not leaf.has_mass
+    ]
+    if not continuous:
+        return "mass"
+    return "density" if all(leaf.has_density for leaf in continuous) else "none"
 
 
 def _label(head: PolicyHead) -> str:

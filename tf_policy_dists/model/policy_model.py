@@ -175,6 +175,16 @@ class PolicyModel(CloningModel):
         """
         return self._actor().act(observation, action_mask, deterministic, seed)
 
+    def run(
+        self,
+        observation: Any,
+        action_mask: Any = None,
+        deterministic: Any = False,
+        seed: Any = None,
+    ) -> dict[str, Any]:
+        """Like `act`, but with every output by name, and `log_propensity`. See `Policy.run`."""
+        return self._actor().run(observation, action_mask, deterministic, seed)
+
     def log_prob(self, observation: Any, action: Any, action_mask: Any = None) -> Any:
         """The log-prob of a logged action, or of a batch, in NumPy, as `Policy.log_prob` gives it.
 

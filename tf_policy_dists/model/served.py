@@ -9,10 +9,11 @@ import keras
 import tensorflow as tf
 
 from tf_policy_dists import __version__
+from tf_policy_dists.distributions.math.numerics import keep_where
 from tf_policy_dists.distributions.random.noise import Noise
 from tf_policy_dists.model.contract import CONTROL_NAMES, Contract, describe_specs, wire_specs
 from tf_policy_dists.model.export_adjustments import for_export
-from tf_policy_dists.model.graphs import Specs, Tensors
+from tf_policy_dists.model.graphs import Specs, Tensors, batch_size
 from tf_policy_dists.model.heads import ModelHead
 from tf_policy_dists.model.padded_inputs import outside_padding
 from tf_policy_dists.specs.action_spaces import ArraySpace, unit_axes_of
@@ -21,6 +22,7 @@ from tf_policy_dists.specs.names import leaves, names_like, tensor_name
 
 # The least number that rounds to infinity in float16.
 _FLOAT16_OVERFLOW = 65520.0
+PROPENSITY = "log_propensity"
 
 
 class ServedModel:
@@ -33,7 +35,8 @@ class ServedModel:
 
     Attributes:
         traced_model: The Keras model that a call runs: the contract's, or its adjusted copy.
-        input_specs, output_specs: The model's inputs and outputs, as a client sees them.
+        input_specs, output_specs: The model's inputs and outputs, as a client sees them. The
+            outputs gain `log_propensity`, unless the model has its own output of that name.
         given_action_specs: The further inputs that hold an action to score.
 
     Raises:
@@ -49,6 +52,11 @@ class ServedModel:
         self.traced_model = self._traced.model
         self.input_specs = wire_specs(contract.input_specs)
         self.output_specs = wire_specs(contract.output_specs)
+        self._adds_propensity = PROPENSITY not in self.output_specs
+        if self._adds_propensity:
+            is_wide = any(head.params_dtype == tf.float64 for head in contract.heads)
+            dtype = tf.float64 if is_wide else tf.float32
+            self.output_specs[PROPENSITY] = tf.TensorSpec([None], dtype, PROPENSITY)
         action_specs: Specs = {}
         for head in contract.heads:
             _check_description(head)
@@ -78,6 +86,9 @@ class ServedModel:
                 is_usable = _all_in_row(~outside_padding(is_bad, run.head_calls[index]))
                 usable_rows = is_usable if usable_rows is None else usable_rows & is_usable
         named = run.named
+        if self._adds_propensity:
+            dtype = self.output_specs[PROPENSITY].dtype
+            named[PROPENSITY] = _log_propensity(run.head_outputs, deterministic, dtype, inputs)
         if usable_rows is not None:
             for name in (tensor_name((head.prefix, "valid")) for head in heads):
                 named[name] = _only_in_rows(named[name], usable_rows)
@@ -108,6 +119,17 @@ def row_control_specs() -> Specs:
 def given_action_names(head: ModelHead) -> Any:
     """The names of the inputs that hold an action for `head` to score, nested like the action."""
     return names_like(head.sample, ("given_action", "" if head.key == "" else head.prefix))
+
+
+def _log_propensity(
+    head_outputs: list[Any], deterministic: Any, dtype: tf.DType, inputs: Tensors
+) -> tf.Tensor:
+    """[B]: the log-prob that each row returned its action, over all heads and steps."""
+    if deterministic is True:
+        return tf.zeros([batch_size(inputs)], dtype)
+    totals = (tf.cast(output["total_log_probs"], dtype) for output in head_outputs)
+    drawn = functools.reduce(tf.add, (tf.reduce_sum(x, [*range(1, x.shape.rank)]) for x in totals))
+    return drawn if deterministic is False else keep_where(~deterministic, drawn, 0.0)
 
 
 def _flat(tree: Any) -> list[Any]:

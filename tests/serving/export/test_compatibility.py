@@ -26,15 +26,22 @@ WITH_DTYPES = models.FORMAT_1.with_name("format_1_dtypes")
 FORMAT_2 = models.FORMAT_1.with_name("format_2")
 
 
+def with_propensity(released):
+    """The released signatures, with the one output that each has gained."""
+    gained = {"log_propensity": "float32 [None]"}
+    return {name: x | {"outputs": x["outputs"] | gained} for name, x in released.items()}
+
+
 @pytest.mark.parametrize("suffix", STORED)
 def test_one_head_keeps_its_signatures(suffix, exports):
     path = exports(models.two_branches).path(suffix)
-    assert signatures_of(path) == signatures_of(models.FORMAT_1 / STORED[suffix])
+    assert signatures_of(path) == with_propensity(signatures_of(models.FORMAT_1 / STORED[suffix]))
 
 
 @pytest.mark.parametrize("suffix", STORED)
 def test_several_heads_with_nested_inputs_and_state_keep_their_signatures(suffix, agent_export):
-    assert signatures_of(agent_export(suffix)) == json.loads(AGENT_SIGNATURES.read_text())[suffix]
+    released = json.loads(AGENT_SIGNATURES.read_text())[suffix]
+    assert signatures_of(agent_export(suffix)) == with_propensity(released)
 
 
 @pytest.mark.parametrize("name", STORED.values())

@@ -46,6 +46,7 @@ def test_a_head_acts_and_scores_as_in_tensorflow(case, tmp_path):
         raw = keras.tree.pack_sequence_as(nesting, [drawn["/".join(x)] for x in paths])
         assert drawn["valid"].all()
         assert_close(drawn["total_log_probs"][..., 0], distribution.raw_log_prob(raw))
+        assert_close(drawn["log_propensity"], np.sum(distribution.raw_log_prob(raw), axis=1))
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)

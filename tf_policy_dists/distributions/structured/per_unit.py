@@ -70,7 +70,7 @@ class PerUnit(Distribution):
         self.present = None if present is None else presence(present, inner.params, unit_axes)
         self.params = merge_last_axes(inner.params, self.unit_axes + 1)
         self.reparameterize = inner.reparameterize
-        self.has_density = inner.has_density
+        self.has_density, self.has_mass = inner.has_density, inner.has_mass
         self.has_exact_entropy = inner.has_exact_entropy
         self.has_pathwise_draw = inner.has_pathwise_draw
         if validate_args:

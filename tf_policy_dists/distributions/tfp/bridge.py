@@ -74,6 +74,9 @@ class TfpFamily:
         measures = tfp.experimental.tangent_spaces
         measure = _base_measure(example.distribution) if has_raw else None
         self.has_raw_mass = isinstance(measure, measures.ZeroSpace)
+        self.has_mass = self.has_raw_mass or (
+            bijector is None and isinstance(_base_measure(example), measures.ZeroSpace)
+        )
         has_raw = self.has_raw_mass or isinstance(measure, measures.FullSpace)
         self.fixed_bijector = bijector if has_raw else None
         self.raw_shape = [
@@ -155,7 +158,7 @@ class TfpDistribution(Distribution):
 
     def __init__(self, params: tf.Tensor, family: TfpFamily, reparameterize: bool = False) -> None:
         self.params, self._family = params, family
-        self.reparameterize = reparameterize
+        self.reparameterize, self.has_mass = reparameterize, family.has_mass
         self.has_exact_entropy, self.has_pathwise_draw = family.has_entropy, family.is_pathwise
         self._valid = tf.reduce_all(is_finite(params), -1, keepdims=True)
         self._usable_params = choose(~self._valid, 0.0, params)

@@ -18,7 +18,7 @@ from tf_policy_dists.model import graphs, naming
 from tf_policy_dists.model.graphs import Specs, Tensors
 from tf_policy_dists.model.heads import ModelHead
 from tf_policy_dists.model.policy_model import deployed_contract
-from tf_policy_dists.model.served import ServedModel
+from tf_policy_dists.model.served import PROPENSITY, ServedModel
 from tf_policy_dists.serving.export.checks import (
     check_servable,
     find_example,
@@ -140,8 +140,7 @@ class Conversion:
 
     def _refuse_float64_heads(self, cause: Exception) -> None:
         for head in self.served.contract.heads:
-            params = self.served.output_specs[tensor_name((head.prefix, "params"))]
-            if params.dtype == tf.float64 and not self._format.has_float64:
+            if head.params_dtype == tf.float64 and not self._format.has_float64:
                 raise ValueError(
                     f"{head.label} computes in float64, which {self._format.name} lacks, so "
                     "nothing was written. Build the model in float32 (for `head_for_space`, from a "
@@ -235,7 +234,7 @@ class Conversion:
                 inputs[name] = np.ones([batch_size, *spec.shape[1:]], spec.dtype.as_numpy_dtype)
             for name, array in runtime.run(inputs, outputs).items():
                 # Actions aren't compared, since rounding may break a tie the other way.
-                is_compared = name.rpartition("/")[2] in ("total_log_probs", "valid")
+                is_compared = name.rpartition("/")[2] in ("total_log_probs", PROPENSITY, "valid")
                 if array.shape != expected[name].shape or (
                     is_compared and not np.allclose(array, expected[name], **_TRIAL_CLOSENESS)
                 ):
