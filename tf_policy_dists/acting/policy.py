@@ -178,8 +178,8 @@ class Policy:
             valid = outputs[name]
             if np.count_nonzero(valid) < valid.size:
                 for slot in (*self._observations.slots, *self._next_state):
-                    rows = flagged_rows(np.isinf(inputs[slot.name]))
-                    if rows and slot.name not in self._padded:
+                    is_checked = slot.dtype.kind == "f" and slot.name not in self._padded
+                    if is_checked and (rows := flagged_rows(np.isinf(inputs[slot.name]))):
                         raise ValueError(f"Input {slot.name!r} holds infinity in the rows {rows}.")
                 raise ValueError(
                     f"No valid action exists for the rows {flagged_rows(~valid)} ({name!r} is "
