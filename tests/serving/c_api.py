@@ -39,7 +39,12 @@ _PROTOTYPES = {
     "TF_NumDims": (c_int, [c_void_p]),
     "TF_Dim": (c_int64, [c_void_p, c_int]),
     "TF_DeleteTensor": (None, [c_void_p]),
+    "TF_StringInit": (None, [c_void_p]),
+    "TF_StringCopy": (None, [c_void_p, c_char_p, c_size_t]),
+    "TF_StringGetDataPointer": (c_void_p, [c_void_p]),
+    "TF_StringGetSize": (c_size_t, [c_void_p]),
 }  # fmt: skip
+_STRING_BYTES = 24  # The size of a TF_TString.
 
 _api = ctypes.CDLL(str(next(Path(tf.sysconfig.get_lib()).glob("libtensorflow_cc.*"))))
 for _name, (_result, _arguments) in _PROTOTYPES.items():
@@ -120,8 +125,17 @@ def _checked(function, *arguments):
 
 def _to_tensor(array):
     array = np.ascontiguousarray(array)
-    dtype = tf.as_dtype(array.dtype).as_datatype_enum
     shape = (c_int64 * array.ndim)(*array.shape)
+    if array.dtype.kind in "OSU":
+        size = array.size * _STRING_BYTES
+        tensor = _api.TF_AllocateTensor(tf.string.as_datatype_enum, shape, array.ndim, size)
+        for place, text in zip(
+            _strings_in(tensor), map(tf.compat.as_bytes, array.flat), strict=True
+        ):
+            _api.TF_StringInit(place)
+            _api.TF_StringCopy(place, text, len(text))
+        return tensor
+    dtype = tf.as_dtype(array.dtype).as_datatype_enum
     tensor = _api.TF_AllocateTensor(dtype, shape, array.ndim, array.nbytes)
     ctypes.memmove(_api.TF_TensorData(tensor), array.ctypes.data, array.nbytes)
     return tensor
@@ -129,6 +143,18 @@ def _to_tensor(array):
 
 def _to_array(tensor):
     shape = [_api.TF_Dim(tensor, axis) for axis in range(_api.TF_NumDims(tensor))]
+    if _api.TF_TensorType(tensor) == tf.string.as_datatype_enum:
+        texts = [
+            ctypes.string_at(_api.TF_StringGetDataPointer(place), _api.TF_StringGetSize(place))
+            for place in _strings_in(tensor)
+        ]
+        return np.array(texts, object).reshape(shape)
     content = ctypes.string_at(_api.TF_TensorData(tensor), _api.TF_TensorByteSize(tensor))
     dtype = tf.as_dtype(_api.TF_TensorType(tensor)).as_numpy_dtype
     return np.frombuffer(content, dtype).reshape(shape)
+
+
+def _strings_in(tensor):
+    """The address of each entry of a string tensor."""
+    start = _api.TF_TensorData(tensor) or 0
+    return range(start, start + _api.TF_TensorByteSize(tensor), _STRING_BYTES)

@@ -1,5 +1,6 @@
-"""Matches an observation, nested as Gymnasium gives it, to the inputs of an export."""
+"""Matches an observation, nested as Gymnasium gives it or as a table, to an export's inputs."""
 
+import contextlib
 import itertools
 from collections.abc import Mapping
 from typing import Any
@@ -7,13 +8,22 @@ from typing import Any
 import numpy as np
 
 from tf_policy_dists.acting.runtime import Arrays
+from tf_policy_dists.specs.columns import is_series, is_table
 from tf_policy_dists.specs.description import Description
 from tf_policy_dists.specs.input_slot import InputSlot
 from tf_policy_dists.specs.names import parent_paths, tensor_name
 
+# Types that are no DataFrame or Series. Checking for them first keeps `act` quick.
+_USUAL = (np.ndarray, dict)
+
+
+def as_columns(value: Any) -> Any:
+    """Returns a DataFrame as a dict of NumPy columns, and any other `value` as it is."""
+    return {key: np.asarray(value[key]) for key in value.columns} if is_table(value) else value
+
 
 class ObservationReader:
-    """Reads an array, or nested dicts and tuples, into the observation inputs."""
+    """Reads an array, a table, or nested dicts and tuples, into the observation inputs."""
 
     def __init__(self, description: Description) -> None:
         inputs = description["inputs"]
@@ -39,28 +49,47 @@ class ObservationReader:
             listed = {name: entry for name, entry in inputs.items() if "position" in entry}
             self._input_at |= {str(entry["position"]): name for name, entry in listed.items()}
         self._known_paths = {*self._input_at, *parent_paths(self._input_at)}
+        self._has_masks = any(entry["role"] == "mask" for entry in inputs.values())
         self._containers = (Mapping, tuple) if "0" in self._known_paths else (Mapping,)
 
-    def read(self, observation: Any) -> tuple[Arrays, bool, dict[str, Any]]:
+    def read(self, observation: Any, is_batch: bool = False) -> tuple[Arrays, bool, dict[str, Any]]:
         """Returns the observation inputs, whether they are a batch, and any other inputs named.
 
         An observation dict may also hold a mask or recurrent state, under that input's name.
+
+        Args:
+            is_batch: Whether every part is known to have a batch axis, as in a DataFrame. A dict
+                is then a table too: columns that the model doesn't take are ignored.
         """
+        if is_batch or not isinstance(observation, _USUAL):
+            is_batch = is_batch or is_table(observation)
+            observation = self._without_other_columns(observation, is_batch)
         if len(self.slots) == 1 and not isinstance(observation, self._containers):
-            array, is_batch = self.slots[0].read(observation)
-            return {self.slots[0].name: array}, is_batch, {}
-        values: dict[str, Any] = {}
-        self._collect(observation, "", values)
-        if missing := [slot.name for slot in self.slots if slot.name not in values]:
+            slot = self.slots[0]
+            if is_batch:
+                return {slot.name: slot.read_batch(observation)}, True, {}
+            # A bare array of numbers is more likely an observation of the wrong size.
+            may_be_column = slot.is_string or not isinstance(observation, (np.ndarray, list, tuple))
+            array, is_batch = slot.read(observation, may_be_column)
+            return {slot.name: array}, is_batch, {}
+        named: dict[str, Any] = {}
+        self._collect(observation, "", named)
+        if missing := [slot.name for slot in self.slots if slot.name not in named]:
             raise self._mismatch(f"It lacks {missing}")
-        read = {slot.name: slot.read(values.pop(slot.name)) for slot in self.slots}
-        rows = {name: len(array) if is_batch else None for name, (array, is_batch) in read.items()}
-        if len(set(rows.values())) > 1:
+        arrays, rows = {}, {}
+        for slot in self.slots:
+            value = named.pop(slot.name)
+            array, has_rows = (slot.read_batch(value), True) if is_batch else slot.read(value, True)
+            arrays[slot.name], rows[slot.name] = array, len(array) if has_rows else None
+        if len(sizes := set(rows.values())) > 1:
+            if sizes == {1, None}:  # A column of one row looks like one observation of shape (1,).
+                with contextlib.suppress(ValueError):
+                    return self.read(observation, is_batch=True)
             raise ValueError(
                 "The parts of `observation` must all be single, or batches of one size. "
                 f"Received the batch sizes {rows}."
             )
-        return {name: array for name, (array, _) in read.items()}, None not in rows.values(), values
+        return arrays, None not in sizes, named
 
     def check_bounds(self, inputs: Arrays) -> None:
         """Raises ValueError if a Discrete or MultiDiscrete input is outside its space."""
@@ -73,6 +102,38 @@ class ObservationReader:
                     f"observation space. Received {inputs[name][row]} in row {row}. Check that "
                     "this is the environment that the policy was made for."
                 )
+
+    def _without_other_columns(self, value: Any, is_batch: bool) -> Any:
+        """Returns a table, or one row of it, as a dict of what the model takes."""
+        if is_table(value):
+            keys = list(value.columns)
+        elif isinstance(value, Mapping) if is_batch else is_series(value):
+            keys = list(value.keys())
+        else:
+            return value
+        is_row = is_series(value)
+        taken = {
+            key: value[key]
+            for key in keys
+            # A Series with an index of numbers is a column, not a row.
+            if (isinstance(key, str) or not is_row) and self._takes(tensor_name([key]))
+        }
+        slot, found = self.slots[0], [self._input_at.get(tensor_name([key])) for key in taken]
+        if len(self.slots) > 1 or slot.name in found:
+            return taken
+        # With no column of its name, a lone vector input takes all the columns, in order.
+        if is_row:
+            return value
+        if taken or (slot.is_string and slot.name != "observation"):
+            return taken
+        if len(keys) == 1 and (slot.name == "observation" or slot.shape == (1,)):
+            return np.asarray(value[keys[0]])
+        if slot.shape in ((len(keys),), (None,)):
+            return np.stack([value[key] for key in keys], axis=1)
+        return taken
+
+    def _takes(self, path: str) -> bool:
+        return path in self._known_paths or (path == "action_mask" and self._has_masks)
 
     def _collect(self, value: Any, path: str, values: dict[str, Any]) -> None:
         if path == "action_mask":

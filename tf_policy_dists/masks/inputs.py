@@ -15,6 +15,7 @@ from tf_policy_dists.masks.layouts import (
     PartsLayout,
     mask_layout,
 )
+from tf_policy_dists.specs.columns import is_series, stack_cells
 from tf_policy_dists.specs.description import Description
 from tf_policy_dists.specs.input_slot import InputSlot
 from tf_policy_dists.specs.names import parent_paths, tensor_name
@@ -67,10 +68,11 @@ class MaskReader:
         `named` holds the masks that came inside the observation, by input name.
         """
         rows = len(next(iter(observations.values())))
+        action_mask = _from_column(action_mask)
         if isinstance(action_mask, np.ndarray) and len(self.slots) == 1:
             slot = self._slot_at[self._only_part]
             return {slot.name: self._read_slot(slot, action_mask, rows, observations)}
-        values = {name: mask for name, mask in named.items() if mask is not None}
+        values = {name: _from_column(mask) for name, mask in named.items() if mask is not None}
         if action_mask is not None:
             # With one mask input, a mask that isn't nested like the space can only be for that.
             is_nested = isinstance(action_mask, Mapping) or (
@@ -115,6 +117,7 @@ class MaskReader:
 
     def _collect(self, mask: Any, path: str, values: dict[str, Any]) -> None:
         """Puts each part of `mask`, which is for the part of the space at `path`, in `values`."""
+        mask = _from_column(mask)
         if _is_blank(mask) and not (isinstance(mask, Mapping) and path in self._parents):
             for part, slot in self._slot_at.items():
                 if (mask is None or mask) and path in (part, *parent_paths([part])):
@@ -313,6 +316,13 @@ def _layouts(layout: MaskLayout, path: str) -> Iterator[tuple[str, MaskLayout]]:
     yield path, layout
     for key, part in layout.parts.items():
         yield from _layouts(part, tensor_name((path, key)))
+
+
+def _from_column(mask: Any) -> Any:
+    """Returns a table's column, with a mask in each cell, as one array; and others as they are."""
+    if isinstance(mask, np.ndarray):
+        return stack_cells(mask, "`action_mask`") if mask.dtype.hasobject else mask
+    return _from_column(np.asarray(mask)) if is_series(mask) else mask
 
 
 def _is_blank(mask: Any) -> bool:

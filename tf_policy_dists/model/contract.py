@@ -60,6 +60,7 @@ class Contract:
         roles: Which tensors are observations, masks, recurrent state and the value.
         head_dtypes: For each mask input, the dtype in which its head receives it.
         heads: The heads, in call order.
+        reads_tables: Whether the model uses a resource that is no variable, such as a lookup table.
         action_space: The space of the whole action, as JSON data.
     """
 
@@ -252,6 +253,7 @@ class Contract:
         self.build_model(eagerly=not self.model.built and _holds_tf_function(self.model))
         traced = graphs.trace(trace_once, self._declared)
         check_weights_are_read(self.model, traced.get_concrete_function())
+        self.reads_tables = bool(graphs.table_handles(traced.get_concrete_function()))
 
 
 class ModelRun:
@@ -344,7 +346,8 @@ def _holds_tf_function(model: keras.Model) -> bool:
 
 
 def _row_of_ones(spec: tf.TensorSpec) -> tf.Tensor:
-    return tf.ones([size or 1 for size in spec.shape], spec.dtype)
+    shape = [size or 1 for size in spec.shape]
+    return tf.fill(shape, "1") if spec.dtype == tf.string else tf.ones(shape, spec.dtype)
 
 
 def _symbolic_tensor(spec: tf.TensorSpec) -> keras.KerasTensor:

@@ -40,6 +40,13 @@ def nodes(graph: tf.Graph, nested_only: bool = False) -> list[Any]:
     return nested if nested_only else [*definition.node, *nested]
 
 
+def table_handles(function: Any) -> list[tf.Tensor]:
+    """The resources of a concrete function that are no variables, such as lookup tables."""
+    variables = {id(variable.handle) for variable in function.variables}
+    resources = (tensor for tensor in function.captured_inputs if tensor.dtype == tf.resource)
+    return [handle for handle in resources if id(handle) not in variables]
+
+
 def fingerprint(function: Any) -> list[str]:
     """For each output of a concrete function, a hash of the ops and the values that it comes from.
 

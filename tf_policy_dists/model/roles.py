@@ -97,8 +97,8 @@ def _check_state(state: Mapping[str, str], inputs: Specs, outputs: Specs) -> Non
             )
         if not _can_feed(outputs[output], inputs[name]):
             raise ValueError(
-                f"`state` must pair tensors of one dtype and one fixed shape. Received "
-                f"{inputs[name]} and {outputs[output]}."
+                f"`state` must pair tensors of one dtype and one fixed shape, and no strings. "
+                f"Received {inputs[name]} and {outputs[output]}."
             )
 
 
@@ -107,6 +107,7 @@ def _can_feed(next_state: tf.TensorSpec, state: tf.TensorSpec) -> bool:
     are_floats = state.dtype.is_floating and next_state.dtype.is_floating
     return (
         (are_floats or wire_dtype(state.dtype) == wire_dtype(next_state.dtype))
+        and state.dtype != tf.string  # State starts from zeros.
         and state.shape[1:].is_fully_defined()
         and state.shape.is_compatible_with(next_state.shape)
     )

@@ -143,10 +143,11 @@ def _check_tensors(contract: Contract) -> None:
             f"with its own {clashes}. Rename that input."
         )
     for name, spec in (*contract.input_specs.items(), *contract.output_specs.items()):
-        if not (spec.dtype.is_floating or spec.dtype.is_integer or spec.dtype.is_bool):
+        dtype = spec.dtype
+        if not (dtype.is_floating or dtype.is_integer or dtype in (tf.bool, tf.string)):
             raise TypeError(
-                f"An export takes and gives numbers and bools, but {name!r} is {spec.dtype.name}. "
-                "Convert it outside the model."
+                f"An export takes and gives real numbers, bools and strings, but {name!r} is "
+                f"{dtype.name}. Convert it outside the model."
             )
         if not spec.shape.rank or spec.shape[0] is not None:
             raise ValueError(

@@ -14,6 +14,7 @@ from tf_policy_dists.serving.runtime.loading import find_export, load_policy
 from tf_policy_dists.serving.runtime.saved_model import read_description
 from tf_policy_dists.specs.action_spaces import ArraySpace, Space, subspaces, unit_axes_of
 from tf_policy_dists.specs.description import Description
+from tf_policy_dists.specs.input_slot import InputSlot
 from tf_policy_dists.storage import PathLike
 
 _FILE_FORMATS = {".tflite": "LiteRT", ".onnx": "ONNX", ".keras": "Keras"}
@@ -78,6 +79,8 @@ def _signatures(description: Description) -> Iterator[tuple[str, ...]]:
 
 def _observation_space(entry: Mapping[str, Any]) -> str:
     """Names an input's space. Exports record the range of a discrete input, but not of a Box."""
+    if entry["dtype"] == "string":
+        return f"strings of shape {tuple(entry['shape'][1:])}"
     if "bounds" not in entry:
         return f"{entry['dtype']} of shape {tuple(entry['shape'][1:])}, with no bounds recorded"
     low, high = np.array(entry["bounds"]["low"]), np.array(entry["bounds"]["high"])
@@ -140,13 +143,14 @@ def _request(folder: Path, description: Description) -> list[str]:
 
 
 def _example_row(description: Description) -> dict[str, Any]:
-    """Returns inputs that the model accepts: the values nearest to 0, and masks that allow all."""
+    """Returns inputs that the model accepts: known keys or values near 0, and open masks."""
     arrays = {}
     for name, entry in description["inputs"].items():
         sizes = entry.get("example_shape", entry["shape"])[1:]
         shape = [1, *(_EXAMPLE_SIZE if size is None else size for size in sizes)]
         bounds = entry.get("bounds", {"low": 0, "high": 0})
-        arrays[name] = np.full(shape, np.clip(0, bounds["low"], bounds["high"]), entry["dtype"])
+        value = entry.get("example_value", np.clip(0, bounds["low"], bounds["high"]))
+        arrays[name] = np.full(shape, value, InputSlot(name, entry).dtype)
     for name, slot in MaskReader(description).slots.items():
         arrays[name][...] = slot.allow_all
     return {name: array[0].tolist() for name, array in arrays.items()}

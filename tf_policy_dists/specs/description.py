@@ -6,7 +6,7 @@ from typing import Any
 
 from tf_policy_dists.specs.action_spaces import has_open_sizes
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # Where each format keeps it: a file in a SavedModel, a metadata entry in LiteRT and ONNX.
 DESCRIPTION_FILE = "assets.extra/policy.json"
 METADATA_KEY = "tf_policy_dists"
@@ -18,10 +18,7 @@ _REQUIRED_KEYS = ("inputs", "outputs", "signatures", "action_space", "action", "
 
 def encode_description(description: Description) -> str:
     """Returns strict JSON. Keys keep their order, which is the order of a Dict space's parts."""
-    # Version 2 only adds open sizes, so an export without them is one that older clients can read.
-    space = description.get("action_space")
-    version = FORMAT_VERSION if space and has_open_sizes(space) else 1
-    description = {"format_version": version, **description}
+    description = {"format_version": _oldest_version(description), **description}
     try:
         return json.dumps(description, indent=1, allow_nan=False)
     except (TypeError, ValueError) as error:
@@ -29,6 +26,15 @@ def encode_description(description: Description) -> str:
             "A head's `describe_actions` must return plain lists and numbers, with None for an "
             f"infinite bound. Received: {description['action_space']}."
         ) from error
+
+
+def _oldest_version(description: Description) -> int:
+    """The first format that can hold `description`, so that older clients read all they can."""
+    tensors = (*description.get("inputs", {}).values(), *description.get("outputs", {}).values())
+    if any(entry["dtype"] == "string" for entry in tensors):
+        return 3
+    space = description.get("action_space")
+    return 2 if space and has_open_sizes(space) else 1
 
 
 def decode_description(text: str | bytes | None, source: Path) -> Description:

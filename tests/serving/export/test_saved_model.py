@@ -159,7 +159,7 @@ def with_clashing_names():
         (lambda: tpd.GaussianHead(1), "must be a keras.Model"),
         (lambda: keras.Sequential([tpd.GaussianHead(1)]), "must be built"),
         (lambda: behind(keras.layers.Dense(1), name="seed"), "Rename that input"),
-        (lambda: behind(keras.layers.Hashing(3), (1,), dtype="string"), "numbers and bools"),
+        (lambda: behind(keras.layers.Lambda(tf.abs), dtype="complex64"), "real numbers"),
         (lambda: behind(keras.layers.GRU(2, stateful=True), (1, 3), batch_size=1), "stateful=True"),
         (calling_python, "calls back into Python"),
         (with_scalar_output, "Output 'loss'"),

@@ -114,8 +114,8 @@ def test_a_truncated_file_is_named(tmp_path, name, kept):
 def test_a_newer_format_is_refused(tmp_path, name):
     export = shutil.copytree(FORMAT_1, tmp_path / "copy") / name
     file = export / "1/assets.extra/policy.json" if export.is_dir() else export
-    file.write_bytes(file.read_bytes().replace(b'"format_version": 1', b'"format_version": 3'))
-    with pytest.raises(ValueError, match=r"format version 3, .* up to version 2.*Upgrade"):
+    file.write_bytes(file.read_bytes().replace(b'"format_version": 1', b'"format_version": 4'))
+    with pytest.raises(ValueError, match=r"format version 4, .* up to version 3.*Upgrade"):
         tpd.load_policy(export)
 
 

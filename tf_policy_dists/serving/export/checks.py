@@ -19,6 +19,7 @@ from tf_policy_dists.masks.inputs import MaskReader
 from tf_policy_dists.model import graphs
 from tf_policy_dists.model.graphs import Tensors
 from tf_policy_dists.model.heads import ModelHead
+from tf_policy_dists.model.lookups import known_keys
 from tf_policy_dists.model.served import ServedModel
 from tf_policy_dists.specs.action_spaces import has_open_sizes
 from tf_policy_dists.specs.description import Description
@@ -37,6 +38,10 @@ _UNSERVABLE_OPS = {
     **dict.fromkeys(
         ("CudnnRNN", "CudnnRNNV2", "CudnnRNNV3"),
         "runs only on a GPU. Give that layer use_cudnn=False",
+    ),
+    **dict.fromkeys(
+        ("LookupTableInsertV2", "LookupTableRemoveV2"),
+        "changes a lookup table, which all requests would share. Fill the table beforehand",
     ),
 }
 # The sizes to try for an axis that the model leaves open. A stack of convolutions needs a large
@@ -91,7 +96,9 @@ def find_example(served: ServedModel, act_greedily: Callable[[Tensors], Tensors]
     check_weights(served.contract.model)
     failure, unsound = None, []
     choices = [*_equal_sizes(served), *_uneven_sizes(served), *_sizes_by_input(served)]
-    for inputs in _made_up_rows(served, _RANGES, dict.fromkeys(choices)):
+    fills = [known, {}] if (known := _known_values(served)) else [{}]
+    rows = (_made_up_rows(served, _RANGES, dict.fromkeys(choices), fill) for fill in fills)
+    for inputs in itertools.chain.from_iterable(rows):
         try:
             unsound = _unsound_heads(served, act_greedily, inputs)
         except tf.errors.OpError as error:
@@ -123,9 +130,10 @@ def resized_examples(
     specs = (*served.input_specs.values(), *served.output_specs.values())
     uneven = [tuple(3 + axis for _, axis in axes), *_uneven_sizes(served)]
     has_two_open_axes = any(spec.shape.as_list()[1:].count(None) > 1 for spec in specs)
-    found = []
+    found, fill = [], {name: x.flat[0] for name, x in example.items() if x.dtype.kind in "iuO"}
+    fill = {name: value for name, value in fill.items() if value}
     for choices in (all_changed, uneven if has_two_open_axes else []):
-        for inputs in _made_up_rows(served, [(0, 1)], choices):
+        for inputs in _made_up_rows(served, [(0, 1)], choices, fill):
             with contextlib.suppress(tf.errors.OpError):
                 if not _unsound_heads(served, act_greedily, inputs):
                     found.append(inputs)
@@ -139,8 +147,14 @@ def repeated(example: Arrays, rows: int) -> Arrays:
 
 
 def with_example_shapes(description: Description, example: Arrays) -> Description:
-    """Adds to `description` a shape that works, for each input that has an open size."""
+    """Adds to `description` a shape that works for each open size, and a string or id that does."""
     for name, entry in description["inputs"].items():
+        values = example[name].ravel().tolist()
+        if entry["role"] == "observation" and "bounds" not in entry and len(set(values)) == 1:
+            if entry["dtype"] == "string":
+                entry["example_value"] = values[0].decode()
+            elif values[0]:
+                entry["example_value"] = values[0]
         if None in entry["shape"][1:]:
             entry["example_shape"] = example[name].shape
     return description
@@ -180,12 +194,36 @@ def _sizes_by_input(served: ServedModel) -> list[Sizes]:
     return [tuple(sizes[distinct.index(name)] for name in names) for sizes in choices]
 
 
+def _known_values(served: ServedModel) -> dict[str, Any]:
+    """A string for each string input and an id for each looked-up one, from their vocabularies."""
+    values: dict[str, Any] = {}
+    keys = known_keys(served.contract)
+    for name in served.contract.roles.observations:
+        dtype, key = served.contract.input_specs[name].dtype, keys.get(name)
+        if dtype == tf.string:
+            # "1" also suits a model that parses a number. The description holds the value as text.
+            text = key.decode(errors="replace") if isinstance(key, bytes) else str(key or 1)
+            values[name] = text.encode()
+        elif isinstance(key, int) and (
+            dtype.is_floating or (dtype.is_integer and dtype.min <= key <= dtype.max)
+        ):
+            values[name] = key
+    return values
+
+
 def _made_up_rows(
-    served: ServedModel, ranges: Iterable[tuple[float, float]], choices: Iterable[Sizes]
+    served: ServedModel,
+    ranges: Iterable[tuple[float, float]],
+    choices: Iterable[Sizes],
+    fill: dict[str, Any],
 ) -> Iterator[Arrays]:
-    """Yields rows of inputs, with masks that allow all, the lowest indices and a state of zeros."""
+    """Yields rows of inputs, with masks that allow all, the lowest indices and a state of zeros.
+
+    An input in `fill` has that value throughout. Any other string is empty.
+    """
     contract, specs, axes = served.contract, served.input_specs, open_axes(served)
-    fixed = {name: bounds["low"] for name, bounds in contract.bounds.items()}
+    fixed = {name: b"" for name, spec in specs.items() if spec.dtype == tf.string} | fill
+    fixed |= {name: bounds["low"] for name, bounds in contract.bounds.items()}
     fixed |= dict.fromkeys(contract.roles.states, 0)
     fixed |= {name: x.allow_all for name, x in MaskReader(contract.describe()).slots.items()}
     generator = np.random.default_rng(0)
@@ -193,7 +231,7 @@ def _made_up_rows(
     def made_up(name: str, shape: list[int], low: float, high: float) -> np.ndarray:
         dtype = specs[name].dtype
         value = generator.uniform(low, high, shape) if dtype.is_floating else int(high > 0)
-        return np.full(shape, fixed.get(name, value), dtype.as_numpy_dtype)
+        return np.full(shape, np.array(fixed.get(name, value), dtype.as_numpy_dtype))
 
     for (low, high), sizes in itertools.product(ranges, choices):
         shapes = {name: [1, *spec.shape[1:]] for name, spec in specs.items()}
