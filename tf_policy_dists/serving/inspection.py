@@ -43,6 +43,9 @@ def describe_export(path: PathLike) -> str:
         ],
         "Action space": list(_action_space(description["action_space"], "action")),
     }
+    if features := description.get("example_features"):
+        title = "Features of each tf.Example, which serve_examples takes in place of the inputs"
+        sections[title] = list(features.items())
     lines = [f"{kind}: {source}"]
     if kind != "Keras":  # For a .keras file, `libraries` holds the versions that loaded it.
         lines.append(f"Written with {versions}")

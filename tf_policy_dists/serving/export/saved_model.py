@@ -24,6 +24,7 @@ from tf_policy_dists.model.policy_model import contract_of, deployed_contract
 from tf_policy_dists.model.served import ServedModel, given_action_names, row_control_specs
 from tf_policy_dists.notices import without_needless_notices
 from tf_policy_dists.serving.export.checks import check_servable, find_example, with_example_shapes
+from tf_policy_dists.serving.export.examples import EXAMPLES_SIGNATURE, ExampleReader
 from tf_policy_dists.serving.export.session_graph import XLA_ATTRIBUTE, optimize_for_sessions
 from tf_policy_dists.serving.runtime.saved_model import SavedModelRuntime
 from tf_policy_dists.specs.checksums import describe_folder
@@ -51,6 +52,7 @@ def export_saved_model(
     *,
     input_signature: Any = None,
     state: Mapping[str, str] | None = None,
+    examples: bool = False,
 ) -> Path:
     """Writes `model` as the next version under `path`, ready for TF Serving and `load_policy`.
 
@@ -72,6 +74,9 @@ def export_saved_model(
             A plain subclassed model needs it.
         state: The output that feeds each recurrent input, as in `{"memory": "new_memory"}`.
             The pairs `x`, `next_x` and `x_in`, `x_out` are found without it.
+        examples: Whether to add the signature `serve_examples`. It draws as `serving_default`
+            does, but its only input is `examples`, string [B]: serialised `tf.Example`s with a
+            flat feature for each input. Their lists of candidates may differ in length.
 
     Returns:
         The new version's folder.
@@ -82,13 +87,17 @@ def export_saved_model(
     """
     base = versions_folder(path)
     served = ServedModel(deployed_contract(model, input_signature, state))
+    reader = ExampleReader(served.input_specs) if examples else None
     signatures = _signatures(served)
     greedy = _trace_servable(served, *signatures["deterministic"])
     example = find_example(served, greedy)
     requests = _warmup_requests(served, example, greedy)
-    archive = _archive(served, greedy)
+    archive = _archive(served, greedy, reader)
     added_inputs = {name: added for name, (_, added) in signatures.items()}
     description = with_example_shapes(served.describe(added_inputs, served.output_specs), example)
+    if reader:
+        requests[EXAMPLES_SIGNATURE] = reader.request_for(example)
+        reader.add_to(description)
 
     def write(folder: Path) -> None:
         try:
@@ -174,7 +183,9 @@ def _trace_servable(
     return traced.get_concrete_function()
 
 
-def _archive(served: ServedModel, greedy: Any) -> keras.export.ExportArchive:
+def _archive(
+    served: ServedModel, greedy: Any, reader: ExampleReader | None
+) -> keras.export.ExportArchive:
     """Traces every signature for saving. `greedy` is `deterministic`, traced on the variables."""
     model, signatures = served.traced_model, _signatures(served)
     functions = None
@@ -194,6 +205,8 @@ def _archive(served: ServedModel, greedy: Any) -> keras.export.ExportArchive:
     for name, function in functions.items():
         specs = served.input_specs | signatures[name][1]
         archive.add_endpoint(name, _caller_of(function), [specs])
+    if reader:
+        archive.add_endpoint(EXAMPLES_SIGNATURE, *reader.endpoint(functions["serving_default"]))
     archive.add_variable_collection("variables", [weight.value for weight in model.weights])
     if any(map(_uses_tables, functions.values())):
         for found in tf.train.TrackableView(model).descendants():
