@@ -13,7 +13,7 @@ import numpy as np
 from tf_policy_dists.acting.policy import Policy
 from tf_policy_dists.extras import import_extra
 from tf_policy_dists.matches.match import Match, Pace
-from tf_policy_dists.matches.players import as_policy
+from tf_policy_dists.serving.runtime.loading import as_policy
 from tf_policy_dists.spaces.description import describe_space
 from tf_policy_dists.specs.action_spaces import check_action_spaces_match
 from tf_policy_dists.specs.numbers import python_number

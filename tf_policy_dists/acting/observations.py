@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tf_policy_dists.acting.runtime import Arrays
-from tf_policy_dists.specs.columns import is_series, is_table
+from tf_policy_dists.specs.columns import is_series, is_table, row_number
 from tf_policy_dists.specs.description import Description
 from tf_policy_dists.specs.input_slot import InputSlot
 from tf_policy_dists.specs.names import parent_paths, tensor_name
@@ -99,8 +99,8 @@ class ObservationReader:
                 row = np.argwhere(outside)[0, 0]
                 raise ValueError(
                     f"Input {name!r} must be from {bounds['low']} to {bounds['high']}, as in its "
-                    f"observation space. Received {inputs[name][row]} in row {row}. Check that "
-                    "this is the environment that the policy was made for."
+                    f"observation space. Received {inputs[name][row]} in row {row_number(row)}. "
+                    "Check that this is the environment that the policy was made for."
                 )
 
     def _without_other_columns(self, value: Any, is_batch: bool) -> Any:

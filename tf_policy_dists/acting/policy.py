@@ -113,16 +113,15 @@ class Policy:
         >>> np.exp(policy.log_prob(np.zeros((2, 4)), [3, 4]))
         array([0.25, 0.  ], dtype=float32)
         """
-        scorer = self._scorer
+        if "evaluate" not in self.description["signatures"]:
+            raise ValueError(
+                "`log_prob` needs a SavedModel or a .keras file: a .tflite or .onnx file holds "
+                "only the graph that acts. Write the model with export_saved_model and load that. "
+                "For the log-prob of an action as it is drawn, read `log_propensity` from `run`."
+            )
         inputs, is_batch = self._read(observation, action_mask)
         self._check_values(inputs)
-        leading = scorer.leading_shape(inputs, self._observations.slots)
-        logged = scorer.read(action, leading, is_batch)
-        inputs |= scorer.inputs(logged)
-        needed = tuple(dict.fromkeys([*scorer.outputs, *self._needed_to_act]))
-        outputs = self._runtime.run(inputs, needed, "evaluate")
-        self._check_valid(inputs, outputs)
-        log_probs = scorer.log_probs(logged, inputs, outputs)
+        log_probs, outputs = self._score(inputs, action, is_batch)
         self._carry_state(outputs)
         return log_probs if is_batch else log_probs[0]
 
@@ -156,13 +155,20 @@ class Policy:
 
     @functools.cached_property
     def _scorer(self) -> ActionScorer:
-        if "evaluate" not in self.description["signatures"]:
-            raise ValueError(
-                "`log_prob` needs a SavedModel or a .keras file: a .tflite or .onnx file holds "
-                "only the graph that acts. Write the model with export_saved_model and load that. "
-                "For the log-prob of an action as it is drawn, read `total_log_probs` from `run`."
-            )
         return ActionScorer(self.description)
+
+    def _score(
+        self, inputs: Arrays, action: Any, is_batch: bool, more_outputs: Sequence[str] = ()
+    ) -> tuple[np.ndarray, Arrays]:
+        """Returns the log-probs of `action`, and the outputs of the call that scored it."""
+        scorer = self._scorer
+        leading = scorer.leading_shape(inputs, self._observations.slots)
+        logged = scorer.read(action, leading, is_batch)
+        inputs = inputs | scorer.inputs(logged)
+        needed = tuple(dict.fromkeys([*scorer.outputs, *self._needed_to_act, *more_outputs]))
+        outputs = self._runtime.run(inputs, needed, "evaluate")
+        self._check_valid(inputs, outputs)
+        return scorer.log_probs(logged, inputs, outputs), outputs
 
     def _check_values(self, inputs: Arrays) -> None:
         self._observations.check_bounds(inputs)
@@ -188,8 +194,10 @@ class Policy:
                     "check the observation and the weights."
                 )
 
-    def _read(self, observation: Any, action_mask: Any) -> tuple[Arrays, bool]:
-        inputs, is_batch, named = self._observations.read(observation)
+    def _read(
+        self, observation: Any, action_mask: Any, is_batch: bool = False
+    ) -> tuple[Arrays, bool]:
+        inputs, is_batch, named = self._observations.read(observation, is_batch)
         first = next(iter(inputs.values()))
         if not len(first):
             raise ValueError(f"`observation` must have at least one row. Received {first.shape}.")

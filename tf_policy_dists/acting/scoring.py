@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tf_policy_dists.acting.actions import output_names
+from tf_policy_dists.acting.observations import as_columns
 from tf_policy_dists.acting.runtime import Arrays
 from tf_policy_dists.masks.parser import shape_of
 from tf_policy_dists.specs.action_spaces import ArraySpace, Space, unit_axes_of
@@ -52,8 +53,8 @@ class ActionScorer:
 
     def __init__(self, description: Description) -> None:
         self._encode = _encoder(description["action_space"], description["action"], "action")
-        self._specs = description["signatures"]["evaluate"]
-        prefixes = [name.removesuffix("valid") for name in description["valid"]]
+        self._specs = description["signatures"].get("evaluate")
+        self._prefixes = prefixes = [name.removesuffix("valid") for name in description["valid"]]
         self._totals = [f"{prefix}total_log_probs" for prefix in prefixes]
         self._input_for = {
             name: _given_action_name(name, prefixes) for name in output_names(description["action"])
@@ -62,6 +63,11 @@ class ActionScorer:
         # If so, only the heads judge an action: they know which of its entries to ignore.
         self._heads_decide = description.get("heads_score_as_given", False)
         self.outputs = [*self._totals, *self._input_for]
+
+    def beside(self, sample: str, key: str) -> str:
+        """The name of the output `key`, such as "raw_sample", for the part that is in `sample`."""
+        prefix, path = _split_name(sample, self._prefixes)
+        return f"{prefix}{key}{path}"
 
     def leading_shape(self, observations: Arrays, slots: list[InputSlot]) -> tuple[int, ...]:
         """Returns [B], or [B, T] for a model of sequences, whose T the observations may decide."""
@@ -74,7 +80,7 @@ class ActionScorer:
     def read(self, action: Any, leading: tuple[int, ...], is_batch: bool) -> LoggedActions:
         """Checks `action` against the action space, and splits it into its parts."""
         logged = LoggedActions(leading, np.zeros(leading, bool))
-        self._encode(action, logged, () if is_batch else (0,))
+        self._encode(as_columns(action), logged, () if is_batch else (0,))
         return logged
 
     def inputs(self, logged: LoggedActions) -> Arrays:
@@ -108,11 +114,17 @@ class ActionScorer:
         return total
 
 
+def _split_name(sample: str, head_prefixes: list[str]) -> tuple[str, str]:
+    """Splits the name of a part of the action, such as "arm/sample/grip", around "sample"."""
+    prefix = max((x for x in head_prefixes if f"{sample}/".startswith(f"{x}sample/")), key=len)
+    return prefix, sample.removeprefix(f"{prefix}sample")
+
+
 def _given_action_name(output: str, head_prefixes: list[str]) -> str:
     """Returns the input that takes the part of the action which the model gives as `output`."""
-    prefix = max((x for x in head_prefixes if f"{output}/".startswith(f"{x}sample/")), key=len)
+    prefix, path = _split_name(output, head_prefixes)
     head = prefix.rstrip("/") if len(head_prefixes) > 1 else ""
-    return tensor_name(("given_action", head)) + output.removeprefix(f"{prefix}sample")
+    return tensor_name(("given_action", head)) + path
 
 
 def _check_echo(output: str, given: np.ndarray, returned: np.ndarray) -> None:

@@ -8,33 +8,13 @@ from typing import Any
 from urllib.parse import unquote
 
 from tf_policy_dists.acting.policy import Policy
-from tf_policy_dists.serving.runtime.loading import load_policy
+from tf_policy_dists.serving.runtime.loading import as_policy
 from tf_policy_dists.storage import local_path, version_folders
 from tf_policy_dists.training.envs.agent_mapping import default_behavior, matching_keys
 from tf_policy_dists.training.envs.gymnasium_masks import MASK_KEY
 from tf_policy_dists.training.envs.pettingzoo_api import Agent, Turn
 
 RANDOM = "random"
-
-
-def as_policy(policy: Any, argument: str = "policy") -> Policy:
-    """Returns a path, a Keras model or a Policy as a Policy."""
-    if isinstance(policy, Policy):
-        return policy
-    if isinstance(policy, str | os.PathLike):
-        return load_policy(policy)
-    # Imported here, so that a .tflite or .onnx file is evaluated without TensorFlow.
-    import keras
-
-    from tf_policy_dists.model.policy_model import live_policy
-
-    if not isinstance(policy, keras.Model):
-        raise TypeError(
-            f"`{argument}` must be a Keras model, the path of an export, or what load_policy "
-            f"gives. Received a {type(policy).__name__}. For a result of `train`, give its `model` "
-            "or its `export_path`."
-        )
-    return live_policy(policy)
 
 
 class Players:

@@ -1,10 +1,30 @@
 """Reads tables, such as a pandas DataFrame, and the Python objects that their columns hold."""
 
+import contextlib
+import contextvars
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 _SEQUENCES = (list, tuple, np.ndarray)
+_row_numbers: contextvars.ContextVar[Any] = contextvars.ContextVar("row_numbers", default=None)
+
+
+@contextlib.contextmanager
+def numbering_rows(numbers: Any) -> Iterator[None]:
+    """Makes errors about a batch name its rows by `numbers`: their places in a larger table."""
+    token = _row_numbers.set(numbers)
+    try:
+        yield
+    finally:
+        _row_numbers.reset(token)
+
+
+def row_number(index: int) -> int:
+    """What an error calls the row of a batch at `index`."""
+    numbers = _row_numbers.get()
+    return int(index if numbers is None or index >= len(numbers) else numbers[index])
 
 
 def is_table(value: Any) -> bool:
@@ -30,8 +50,9 @@ def stack_cells(array: np.ndarray, label: object) -> np.ndarray:
         lengths = [len(x) if isinstance(x, _SEQUENCES) and np.iterable(x) else None for x in cells]
         if (row := next((i for i, n in enumerate(lengths) if n != lengths[0]), None)) is not None:
             raise ValueError(
-                f"{label} must be a regular array, but row 0 has {lengths[0]} entries and row "
-                f"{row} is {cells[row]!r:.200}. Pad the rows to one length, and mask the padding."
+                f"{label} must be a regular array, but row {row_number(0)} has {lengths[0]} "
+                f"entries and row {row_number(row)} is {cells[row]!r:.200}. Pad the rows to one "
+                "length, and mask the padding."
             )
     try:
         stacked = np.array(cells)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tf_policy_dists.specs.columns import stack_cells
+from tf_policy_dists.specs.columns import row_number, stack_cells
 
 # From here on, float64 can't tell one whole number from the next.
 _LARGEST_EXACT = 2**53
@@ -180,7 +180,7 @@ class InputSlot:
         entry = array[index]
         shown = f"{entry!s}" if isinstance(entry, np.number) else f"{entry!r:.200}"
         is_batch = array.ndim and not self._fits(array.shape)
-        return f"Received: {shown}" + (f" in row {index[0]}." if is_batch else ".")
+        return f"Received: {shown}" + (f" in row {row_number(index[0])}." if is_batch else ".")
 
     def _refuse_rounding(self, integers: np.ndarray) -> None:
         """A model whose input was only assumed to be a float may need its integers exact."""
@@ -199,4 +199,4 @@ def _where(array: np.ndarray, test: Callable[[Any], bool]) -> np.ndarray:
 
 def flagged_rows(flags: np.ndarray) -> list[int]:
     """Returns the first few rows in which any flag is set, for an error message."""
-    return np.flatnonzero(flags.reshape(len(flags), -1).any(axis=1))[:10].tolist()
+    return list(map(row_number, np.flatnonzero(flags.reshape(len(flags), -1).any(axis=1))[:10]))

@@ -1,9 +1,11 @@
 """`load_policy`: opens a stored policy of any format."""
 
+import os
 import zipfile
 import zlib
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from tf_policy_dists.acting.policy import Policy
 from tf_policy_dists.acting.runtime import Runtime, claim_tensorflow
@@ -43,6 +45,26 @@ def load_policy(path: PathLike) -> "Policy":
     if source.suffix.lower() == ".keras":
         return _load_keras_file(source)
     return Policy(_FILE_RUNTIMES[source.suffix.lower()](source.read_bytes(), source))
+
+
+def as_policy(policy: Any, argument: str = "policy") -> Policy:
+    """Returns a path, a Keras model or a Policy as a Policy."""
+    if isinstance(policy, Policy):
+        return policy
+    if isinstance(policy, str | os.PathLike):
+        return load_policy(policy)
+    # Imported here, so that a .tflite or .onnx file is evaluated without TensorFlow.
+    import keras
+
+    from tf_policy_dists.model.policy_model import live_policy
+
+    if not isinstance(policy, keras.Model):
+        raise TypeError(
+            f"`{argument}` must be a Keras model, the path of an export, or what load_policy "
+            f"gives. Received a {type(policy).__name__}. For a result of `train`, give its `model` "
+            "or its `export_path`."
+        )
+    return live_policy(policy)
 
 
 def find_export(path: PathLike) -> Path:
