@@ -243,6 +243,16 @@ def test_logs_that_do_not_fit_together_are_refused(change, words):
         tpd.evaluate_logs(masked(), **LOGS | {"action_mask": MASK} | change)
 
 
+def test_a_row_with_no_unit_present_is_not_taken_for_a_greedy_request():
+    x = keras.Input((3, 1))
+    outputs = tpd.PerUnitHead(tpd.GaussianHead(1))(x, present=x[..., 0] > 0)
+    policy, observation = tpd.PolicyModel(keras.Model(x, outputs)), LOGITS[..., None]
+    logged = policy.run(observation)
+    assert 1 < np.count_nonzero(logged["log_propensity"] == 0) < ROWS
+    logs = (observation, logged["sample"], REWARD, logged["log_propensity"])
+    assert_close(tpd.evaluate_logs(policy, *logs).ips.value, REWARD.mean())
+
+
 def test_a_continuous_action_needs_a_density_on_both_sides():
     gaussian, logs = on(tpd.GaussianHead(1), 3), (LOGITS, REWARD, REWARD)
     with pytest.raises(ValueError, match="has no density"):

@@ -15,6 +15,7 @@ from tf_policy_dists.logs.rows import (
     Rows,
     check_propensities,
     number_column,
+    refuse_greedy_rows,
     refuse_rows,
 )
 from tf_policy_dists.logs.target import RewardModel, TargetPolicy
@@ -105,6 +106,7 @@ def evaluate_logs(
         raise
 
     sampling = ImportanceSampling(reward, float(gamma), int(index.lengths.max()))
+    is_greedy = np.zeros(count, bool)
     for episodes in index.batches(size * _STEPS_IN_BATCH if is_recurrent else size):
         log_prob, predicted, expected = np.empty((3, episodes.lengths.sum()))
         for places in _steps(episodes, target, size) if is_recurrent else _slices(episodes, size):
@@ -112,8 +114,12 @@ def evaluate_logs(
             with numbering_rows(range(count)[rows] if isinstance(rows, slice) else rows):
                 scores = target.score(observations[rows], actions[rows], masks[rows])
             log_prob[places], predicted[places], expected[places] = scores
+        logged = log_propensity[episodes.rows]
+        is_greedy[episodes.rows] = (logged == 0) & (log_prob != 0)
         with np.errstate(all="ignore"):  # Weights of 0 have a log of -inf, and some may overflow.
-            sampling.add(episodes, log_prob - log_propensity[episodes.rows], predicted, expected)
+            sampling.add(episodes, log_prob - logged, predicted, expected)
+    if not target.is_discrete:
+        refuse_greedy_rows(is_greedy, log_propensity)
 
     with np.errstate(all="ignore"):
         mean_weight, error = sampling.mean_ratio()

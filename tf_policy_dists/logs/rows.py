@@ -207,16 +207,23 @@ def check_propensities(log_propensity: np.ndarray, is_discrete: bool) -> None:
         remedy = "If these are probabilities, pass np.log of them."
         rule += ", which for a discrete action is never positive"
         refuse_rows(is_positive, rule, log_propensity, remedy)
-        return
-    is_greedy, count = log_propensity == 0, len(log_propensity)
+
+
+def refuse_greedy_rows(is_greedy: np.ndarray, log_propensity: np.ndarray) -> None:
+    """Raises if logs of a continuous action mix draws with greedy requests, which have no density.
+
+    Args:
+        is_greedy: The rows that the logger was sure of, although the target had a choice.
+    """
+    is_chance = np.count_nonzero(is_greedy) <= max(1, _CHANCE_SHARE * len(is_greedy))
     # If all rows hold 0, the logger may have drawn uniformly from an interval of length 1.
-    if max(1, _CHANCE_SHARE * count) < np.count_nonzero(is_greedy) < count:
+    if not is_chance and log_propensity.any():
         refuse_rows(
             is_greedy,
             "`log_propensity` must be a log-density for a continuous action, and the 0 of a greedy "
             "request is none",
             log_propensity,
-            "Drop the greedy requests.",
+            "Drop the greedy requests. If these rows were drawn, give them -1e-30 instead.",
         )
 
 
