@@ -66,6 +66,7 @@ nav:
       - tfp.md
       - own_distribution.md
       - deploy.md
+      - logs.md
   - The trainer:
       - training.md
       - environments.md

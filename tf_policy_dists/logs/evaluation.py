@@ -66,6 +66,12 @@ def evaluate_logs(
             is weighted by the decisions up to its own.
         gamma: The discount, from 0 to 1.
 
+    Returns:
+        A report with the estimates `ips`, `snips` and `doubly_robust` (None without a reward
+        model), and the logger's own mean, `logged`. Each has a `value`, and `low` and `high` at
+        95%. It also has `effective_sample_size`, `mean_weight`, `rows` and `episodes`, and prints
+        as a table, with any reason to doubt it.
+
     Raises:
         ValueError: Naming the rows, for a reward that isn't finite, a propensity that is NaN or
             zero, a positive `log_propensity` of a discrete action, and what `log_prob` refuses.
