@@ -6,13 +6,15 @@ import re
 from collections.abc import Iterator
 
 # No user can act on these: a signature keeps its nested names, tf2onnx makes those old calls,
-# workers exchange only a few small arrays eagerly, and acting takes no gradient.
+# workers exchange only a few small arrays eagerly, acting takes no gradient, and a converted
+# file fills its own tables.
 _NEEDLESS = re.compile(
     r"is not a valid tf\.function parameter name"
     r"|\(from tensorflow\.python\.framework\.\w+\) is deprecated"
     r"|Using CollectiveAllReduceStrategy eagerly"
     r"|with ops with unsaved custom gradients"
     r"|Please consider providing the trackable_obj"
+    r"|when serializing table_initializer"
 )
 
 

@@ -9,6 +9,9 @@ import tensorflow as tf
 from tf_policy_dists.model import graphs
 from tf_policy_dists.model.contract import Contract
 
+# The type of the op that looks keys up.
+FIND = "LookupTableFindV2"
+
 
 def known_keys(contract: Contract) -> dict[str, Any]:
     """For each input that feeds a table, a key that the table holds.
@@ -25,28 +28,37 @@ def known_keys(contract: Contract) -> dict[str, Any]:
         contract.run(traced_inputs, seed=0)
 
     graph = graphs.trace(run, contract.input_specs).get_concrete_function().graph
-    handles = {id(inner): outer for outer, inner in graph.captures}
+    handles = {id(inner) for _, inner in graph.captures}
     found: dict[str, list[list[Any]]] = {}
     for op in graph.get_operations():
-        if op.type == "LookupTableFindV2" and id(op.inputs[0]) in handles:
-            keys = _keys(handles[id(op.inputs[0])], op.inputs[1].dtype, op.outputs[0].dtype)
+        if op.type == FIND and id(op.inputs[0]) in handles:
+            keys = _keys(op)
             ancestors = graphs.ancestors([op.inputs[1]])
             # A table behind another, such as one that turns an index into a name, gets no raw keys.
-            if keys and not any(x.type in ("LookupTableFindV2", "MatMul") for x in ancestors):
+            if keys and not any(x.type in (FIND, "MatMul") for x in ancestors):
                 for name in (name for name, tensor in inputs.items() if tensor.op in ancestors):
                     found.setdefault(name, []).append(keys)
     return {name: functools.reduce(_shared, tables)[0] for name, tables in found.items()}
 
 
-def _keys(handle: tf.Tensor, key_dtype: tf.DType, value_dtype: tf.DType) -> list[Any]:
+def table_entries(find: tf.Operation) -> tuple[np.ndarray, np.ndarray]:
+    """The keys and the values of the table that a traced lookup has captured."""
+    (handle,) = (outer for outer, inner in find.graph.captures if inner is find.inputs[0])
+    dtypes = find.inputs[1].dtype, find.outputs[0].dtype
+    with tf.init_scope():
+        if not tf.raw_ops.LookupTableSizeV2(table_handle=handle):
+            return np.zeros(0, dtypes[0].as_numpy_dtype), np.zeros(0, dtypes[1].as_numpy_dtype)
+        keys, values = tf.raw_ops.LookupTableExportV2(
+            table_handle=handle, Tkeys=dtypes[0], Tvalues=dtypes[1]
+        )
+        return keys.numpy(), values.numpy()
+
+
+def _keys(find: tf.Operation) -> list[Any]:
     """The keys of a table, ordered by their values: for an adapted layer, the commonest first."""
-    if not tf.raw_ops.LookupTableSizeV2(table_handle=handle):
-        return []
-    keys, values = tf.raw_ops.LookupTableExportV2(
-        table_handle=handle, Tkeys=key_dtype, Tvalues=value_dtype
-    )
-    order = np.argsort(values.numpy().reshape(len(keys), -1)[:, 0], kind="stable")
-    return keys.numpy()[order].tolist()
+    keys, values = table_entries(find)
+    firsts = values if values.ndim == 1 else values.reshape(len(keys), -1)[:, 0]
+    return keys[np.argsort(firsts, kind="stable")].tolist()
 
 
 def _shared(keys: list[Any], others: list[Any]) -> list[Any]:

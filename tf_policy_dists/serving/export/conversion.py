@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.acting.runtime import Runtime
+from tf_policy_dists.acting.runtime import Arrays, Runtime
 from tf_policy_dists.distributions.math.numerics import tracing_for_converter
 from tf_policy_dists.distributions.random.runtime_noise import BlockNoise
 from tf_policy_dists.layers.interception import HeadCall, intercept_heads
@@ -29,6 +29,7 @@ from tf_policy_dists.serving.export.checks import (
 )
 from tf_policy_dists.serving.export.rewrites import Rules, rewritten
 from tf_policy_dists.serving.export.special_functions import SPECIAL_FUNCTIONS
+from tf_policy_dists.serving.export.tables import check_lookups, token_trials, without_model_tables
 from tf_policy_dists.specs.checksums import BLANK_CHECKSUM, seal_file
 from tf_policy_dists.specs.description import Description, encode_description
 from tf_policy_dists.specs.names import tensor_name
@@ -55,6 +56,7 @@ class FileFormat:
     convert: Callable[[Any, str], bytes]
     open: Callable[[bytes, Path], Runtime]
     rules: Rules
+    string_ops: set[str]
     has_float64: bool
 
 
@@ -112,6 +114,8 @@ class Conversion:
                 raise
             raise self._refusal("The model", error) from error
         check_servable(self._act_greedily)
+        greedy = self._act_greedily.get_concrete_function()
+        check_lookups(greedy, contract.model, file_format.name, file_format.string_ops)
         self.example = find_example(served, self._act_greedily)
         self._resized_examples = resized_examples(served, self._act_greedily, self.example)
         # Neither format has these special functions. `_convert` adds any that a converter reports.
@@ -192,7 +196,10 @@ class Conversion:
             kept = {name: tensors[name] for name in outputs} | (probes(calls) if probes else {})
             return rewritten(kept, self._format.rules, head_ops, self._missing)
 
-        traced = graphs.trace(act, served.input_specs | self._added_inputs)
+        specs = served.input_specs | self._added_inputs
+        traced = graphs.trace(act, specs)
+        if served.contract.reads_tables:
+            traced = without_model_tables(traced, specs)
         description = encode_description(self._describe(outputs))
         try:
             content = seal_file(self._format.convert(traced, description))
@@ -229,16 +236,37 @@ class Conversion:
         examples = [self.example, *(self._resized_examples or [self.example])]
         for example, batch_size in zip(examples, itertools.cycle(_TRIAL_BATCH_SIZES)):
             inputs = repeated(example, batch_size)
-            expected = self._act_greedily(inputs)
-            for name, spec in self._added_inputs.items():
-                inputs[name] = np.ones([batch_size, *spec.shape[1:]], spec.dtype.as_numpy_dtype)
-            for name, array in runtime.run(inputs, outputs).items():
-                # Actions aren't compared, since rounding may break a tie the other way.
-                is_compared = name.rpartition("/")[2] in ("total_log_probs", PROPENSITY, "valid")
-                if array.shape != expected[name].shape or (
-                    is_compared and not np.allclose(array, expected[name], **_TRIAL_CLOSENESS)
-                ):
-                    raise ValueError(f"it gives {name!r} as {array}, not {expected[name]}.")
+            _compare(self._run(runtime, inputs, outputs), self._act_greedily(inputs))
+        for inputs in token_trials(self._act_greedily.get_concrete_function(), self.example):
+            try:
+                expected = self._act_greedily(inputs)
+            except tf.errors.InvalidArgumentError:  # Another layer may have no use for a token.
+                continue
+            _compare(self._run(runtime, inputs, outputs), expected, has_tokens=True)
+
+    def _run(self, runtime: Runtime, inputs: Arrays, outputs: list[str]) -> Arrays:
+        """The file's greedy reply."""
+        batch_size = len(next(iter(inputs.values())))
+        added = {
+            name: np.ones([batch_size, *spec.shape[1:]], spec.dtype.as_numpy_dtype)
+            for name, spec in self._added_inputs.items()
+        }
+        return runtime.run(inputs | added, outputs)
+
+
+def _compare(actual: Arrays, expected: Tensors, has_tokens: bool = False) -> None:
+    """Raises unless a file's outputs match TensorFlow's, but for actions: ties may break anyhow."""
+    for name, array in actual.items():
+        wanted, key = expected[name].numpy(), name.rpartition("/")[2]
+        is_same = array.shape == wanted.shape
+        if is_same and key in ("total_log_probs", PROPENSITY, "valid"):
+            is_same = np.allclose(array, wanted, **_TRIAL_CLOSENESS)
+        elif is_same and key == "params" and has_tokens:
+            # An untrained head gives every token nearly the same log-prob, but not the same params.
+            size = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+            is_same = np.allclose(array, wanted, rtol=0, atol=1e-2 * size + 1e-6, equal_nan=True)
+        if not is_same:
+            raise ValueError(f"it gives {name!r} as {array}, not {wanted}.")
 
 
 def _runtime_uniforms(batch_size: tf.Tensor, width: int) -> tf.Tensor:

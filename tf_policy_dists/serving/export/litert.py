@@ -15,6 +15,7 @@ from tf_policy_dists.notices import without_needless_notices
 from tf_policy_dists.serving.export.conversion import Conversion, FileFormat, MissingOpsError
 from tf_policy_dists.serving.export.int8.network import agreement_sentence, convert_to_int8
 from tf_policy_dists.serving.export.rewrites import LITERT_RULES
+from tf_policy_dists.serving.export.tables import LITERT_STRING_OPS
 from tf_policy_dists.serving.runtime.litert import LiteRTRuntime, flatbuffer_utils, pack_model
 from tf_policy_dists.specs.checksums import seal_file
 from tf_policy_dists.specs.description import METADATA_KEY, encode_description
@@ -113,4 +114,6 @@ def _with_description(content: bytes, description: str) -> bytes:
     return pack_model(model)
 
 
-_LITERT = FileFormat("LiteRT", ".tflite", _convert, LiteRTRuntime, LITERT_RULES, has_float64=False)
+_LITERT = FileFormat(
+    "LiteRT", ".tflite", _convert, LiteRTRuntime, LITERT_RULES, LITERT_STRING_OPS, has_float64=False
+)

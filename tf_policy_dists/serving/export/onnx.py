@@ -8,10 +8,12 @@ import keras
 import tensorflow as tf
 
 from tf_policy_dists.extras import import_extra
+from tf_policy_dists.model.lookups import FIND
 from tf_policy_dists.notices import without_needless_notices
 from tf_policy_dists.serving.export.conversion import Conversion, FileFormat, MissingOpsError
 from tf_policy_dists.serving.export.onnx_rewrites import REWRITERS
 from tf_policy_dists.serving.export.rewrites import ONNX_RULES
+from tf_policy_dists.serving.export.tables import ONNX_STRING_OPS, filled_tables
 from tf_policy_dists.serving.runtime.onnx import OnnxRuntime
 from tf_policy_dists.specs.description import METADATA_KEY
 from tf_policy_dists.storage import PathLike, write_atomically
@@ -77,6 +79,9 @@ def convert_to_onnx(traced: Any, opset: int) -> Any:
         tensor.name: name for tensor, name in zip(function.outputs, output_names, strict=True)
     }
     graph_def = tf2onnx.tf_loader.from_function(function, list(inputs), list(outputs))
+    for node in graph_def.node:
+        if node.op == FIND:  # TensorFlow can't infer that these lookups give a vector.
+            node.attr["_output_shapes"].list.shape.add().dim.add(size=-1)
     with tf.Graph().as_default() as frozen:
         tf.import_graph_def(graph_def, name="")
 
@@ -96,6 +101,7 @@ def convert_to_onnx(traced: Any, opset: int) -> Any:
             input_names=list(inputs),
             output_names=list(outputs),
             tensors_to_rename=inputs | outputs,
+            initialized_tables=filled_tables(function),
         )
         return optimizer.optimize_graph(graph, catch_errors, optimizers)
 
@@ -130,4 +136,6 @@ def _convert(traced: Any, description: str) -> bytes:
     return model.SerializeToString()
 
 
-_ONNX = FileFormat("ONNX", ".onnx", _convert, OnnxRuntime, ONNX_RULES, has_float64=True)
+_ONNX = FileFormat(
+    "ONNX", ".onnx", _convert, OnnxRuntime, ONNX_RULES, ONNX_STRING_OPS, has_float64=True
+)

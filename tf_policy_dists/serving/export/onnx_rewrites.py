@@ -75,6 +75,15 @@ def _keep_negative_index_empty(graph: Any, node: Any) -> None:
         _become(graph, node, "OneHot", index, depth, *values)
 
 
+@_for_each("FloorMod")
+def _keep_remainder_positive(graph: Any, node: Any) -> None:
+    """tf2onnx gives a negative integer a negative remainder. ONNX's `Mod` is TensorFlow's."""
+    if graph.get_dtype(node.output[0]) in (_INT32, _INT64):
+        remainder = _op(graph, "Mod", *node.input)
+        graph.set_shape(remainder, graph.get_shape(node.output[0]))
+        _become(graph, node, "Identity", remainder)
+
+
 @_for_each("All")
 def _shorten_all(graph: Any, node: Any) -> None:
     """Writes `reduce_all` as a minimum, in three ops where tf2onnx takes five."""
@@ -119,5 +128,6 @@ REWRITERS = [
     _spell_out_expm1,
     _spell_out_bucketize,
     _keep_negative_index_empty,
+    _keep_remainder_positive,
     _shorten_all,
 ]

@@ -13,6 +13,7 @@ import tensorflow as tf
 from tf_policy_dists.distributions.math.numerics import choose
 from tf_policy_dists.model.graphs import Tensors, ancestors
 from tf_policy_dists.serving.export.special_functions import SPECIAL_FUNCTIONS, as_series
+from tf_policy_dists.serving.export.tables import TABLE_RULES
 
 # By op type. A rule takes an op and its inputs, and gives None for a use that it leaves as it is.
 Rules = Mapping[str, Callable[..., Any]]
@@ -188,6 +189,7 @@ def _triangular_solve(op: tf.Operation, matrix: tf.Tensor, right: tf.Tensor) -> 
 
 
 ONNX_RULES: Rules = {
+    **TABLE_RULES,
     "StridedSlice": _with_new_axes,
     # The ops of a multivariate normal.
     "BroadcastArgs": _broadcast_shape,

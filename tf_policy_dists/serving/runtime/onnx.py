@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tf_policy_dists.acting.runtime import Arrays, refused_inputs
 from tf_policy_dists.extras import import_extra
 from tf_policy_dists.specs.checksums import verify_file
@@ -31,6 +33,8 @@ class OnnxRuntime:
         metadata = session.get_modelmeta().custom_metadata_map
         self.description = decode_description(metadata.get(METADATA_KEY), source)
         self._inputs = [entry.name for entry in session.get_inputs()]
+        tensors = (*session.get_inputs(), *session.get_outputs())
+        self._strings = {entry.name for entry in tensors if entry.type == "tensor(string)"}
         self._batch_axes = [entry.shape[0] for entry in session.get_inputs()]
         _RUNTIMES.add(self)
 
@@ -44,11 +48,16 @@ class OnnxRuntime:
 
             content = keep_outputs(self._content, outputs)
             session = self._sessions[key] = self._open(content, is_single)
+        fed = {name: inputs[name] for name in self._inputs}
+        for name in self._strings.intersection(fed):
+            fed[name] = _as_text(name, fed[name])
         try:
-            values = session.run(outputs, {name: inputs[name] for name in self._inputs})
+            reply = dict(zip(outputs, session.run(outputs, fed), strict=True))
         except Exception as error:  # ONNX Runtime's errors have no base class of their own.
             raise refused_inputs(inputs, error) from error
-        return dict(zip(outputs, values, strict=True))
+        for name in self._strings.intersection(reply):
+            reply[name] = _encode(reply[name])
+        return reply
 
     def close(self) -> None:
         """Ends the sessions and their threads. The next `run` opens another."""
@@ -69,6 +78,18 @@ class OnnxRuntime:
         )
 
 
+def _as_text(name: str, strings: np.ndarray) -> np.ndarray:
+    """ONNX Runtime takes `str`. It would look the bytes b"a" up as the text "b'a'"."""
+    try:
+        return _decode(strings)
+    except UnicodeDecodeError as error:
+        raise ValueError(
+            f"Input {name!r} must be UTF-8, as all of ONNX's strings are. Received: "
+            f"{error.object!r:.200}. Decode it yourself, or use another format."
+        ) from error
+
+
+_decode, _encode = np.frompyfunc(bytes.decode, 1, 1), np.frompyfunc(str.encode, 1, 1)
 _RUNTIMES: weakref.WeakSet[OnnxRuntime] = weakref.WeakSet()
 
 

@@ -13,10 +13,12 @@ from tf_policy_dists.acting.actions import output_names
 from tf_policy_dists.acting.runtime import Arrays
 from tf_policy_dists.extras import import_extra
 from tf_policy_dists.masks.inputs import MaskReader
+from tf_policy_dists.model.contract import describe_specs
 from tf_policy_dists.model.served import ServedModel, check_inputs
 from tf_policy_dists.serving.export.checks import repeated
 from tf_policy_dists.serving.export.int8.ops import Ranges
 from tf_policy_dists.specs.description import Description
+from tf_policy_dists.specs.input_slot import InputSlot
 
 # Calibration keeps every activation of a batch in memory.
 _BATCH_SIZE = 64
@@ -147,6 +149,8 @@ def _by_name(names: Any, data: Any, served: ServedModel) -> dict[str, Any]:
 
 def _array(value: Any, spec: tf.TensorSpec, served: ServedModel) -> np.ndarray:
     """Returns `value` as a batch for the input `spec`, or says why it isn't one."""
+    if spec.dtype == tf.string:
+        return InputSlot(spec.name, describe_specs({"": spec})[""]).read_batch(value)
     try:
         array = np.asarray(value)
     except ValueError:

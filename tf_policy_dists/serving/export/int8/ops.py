@@ -8,6 +8,7 @@ the head is on its deny list, and `ai-edge-quantizer` pins an older LiteRT than 
 """
 
 import copy
+import itertools
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -89,7 +90,10 @@ def remove_unused(model: Any) -> None:
     """Drops the ops, tensors and constants that the outputs of the one signature don't need."""
     graph, (signature,) = model.subgraphs[0], model.signatureDefs
     outputs = [entry.tensorIndex for entry in signature.outputs]
-    graph.operators = [graph.operators[index] for index in sorted(ancestors(graph, outputs))]
+    # An op with no outputs fills a lookup table.
+    filled = {index: op.inputs for index, op in enumerate(graph.operators) if not len(op.outputs)}
+    needed = ancestors(graph, itertools.chain(outputs, *filled.values())) | filled.keys()
+    graph.operators = [graph.operators[index] for index in sorted(needed)]
     used = {*graph.inputs, *outputs}
     for op in graph.operators:
         used.update(op.inputs, op.outputs)
