@@ -60,9 +60,9 @@ def every_lookup():
 def shop():
     """It has a dense layer for int8, and string candidates whose mask it computes."""
     x = inputs_of(user=((), "int64"), offers=((None,), "string"))
-    user = layers.Embedding(8, 4)(layers.IntegerLookup(vocabulary=IDS)(x["user"]))
+    user = layers.Embedding(8, 4, "he_normal")(layers.IntegerLookup(vocabulary=IDS)(x["user"]))
     indices = layers.StringLookup(vocabulary=WORDS, mask_token="")(x["offers"])
-    features = [layers.Dense(4)(user * 30), layers.Embedding(7, 4)(indices) * 30]
+    features = [layers.Dense(4)(user), layers.Embedding(7, 4, "he_normal")(indices)]
     return keras.Model(x, tpd.PointerHead()(features, action_mask=keras.ops.not_equal(indices, 0)))
 
 

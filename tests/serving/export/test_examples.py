@@ -16,12 +16,12 @@ FIELDS = {"f": "float_list", "i": "int64_list", "b": "int64_list", "S": "bytes_l
 
 
 def serialized(row):
-    arrays = {name: np.asarray(value) for name, value in row.items()}
-    features = {
-        name: {FIELDS[x.dtype.kind]: {"value": (x + 0 if x.dtype == bool else x).ravel().tolist()}}
-        for name, x in arrays.items()
-    }
-    return tf.train.Example(features={"feature": features}).SerializeToString()
+    example = tf.train.Example()
+    for name, value in row.items():
+        array = np.ravel(value)
+        values = (array + 0 if array.dtype == bool else array).tolist()
+        getattr(example.features.feature[name], FIELDS[array.dtype.kind]).value.extend(values)
+    return example.SerializeToString()
 
 
 def fixed_model():
@@ -70,7 +70,21 @@ def units_model():
     return keras.Model(inputs, head(inputs["units"], present=inputs["present"]))
 
 
+def shop_model():
+    """It computes its mask, which forbids the empty string."""
+    city = keras.Input((), name="city", dtype="string")
+    offers = keras.Input((None,), name="offers", dtype="string")
+    lookup = keras.layers.StringLookup(vocabulary=["tea", "café", "Oslo"], mask_token="")
+    embed, indices = keras.layers.Embedding(5, 2), lookup(offers)
+    head = tpd.PointerHead()
+    outputs = head(
+        [embed(lookup(city)), embed(indices)], action_mask=keras.ops.not_equal(indices, 0)
+    )
+    return keras.Model({"city": city, "offers": offers}, outputs)
+
+
 ROWS = {
+    shop_model: {"city": b"Oslo", "offers": [b"", b"tea"]},
     fixed_model: {
         "grid": np.arange(6.0).reshape(2, 3),
         "age": -3,
@@ -96,7 +110,7 @@ def serve(exports):
 
 
 def keras_outputs(model, row):
-    return model({name: np.asarray(value)[None] for name, value in row.items()})
+    return model({name: tf.constant(np.asarray(value)[None]) for name, value in row.items()})
 
 
 def test_examples_give_what_the_model_gives(exports, serve):
@@ -120,6 +134,16 @@ def test_lists_of_any_length_give_what_each_gives_alone(exports, serve):
         np.testing.assert_allclose(reply["params"][index], padded, atol=1e-5)
         log_prob = scores[reply["sample"][index]] - np.logaddexp.reduce(scores)
         np.testing.assert_allclose(reply["total_log_probs"][index], log_prob, atol=1e-5)
+
+
+def test_string_candidates_are_looked_up(exports, serve):
+    rows = [{"city": b"", "offers": [b"tea", b"?", "café".encode()]}, ROWS[shop_model]]
+    reply = serve(shop_model, rows)
+    for index, row in enumerate(rows):
+        scores = keras_outputs(exports(shop_model).model, row)["params"][0]
+        np.testing.assert_allclose(reply["params"][index, : len(scores)], scores, atol=1e-6)
+    assert reply["sample"][1] == 1
+    np.testing.assert_array_equal(reply["log_propensity"], reply["total_log_probs"][:, 0])
 
 
 def test_it_draws_and_never_chooses_padding(serve):
@@ -178,7 +202,7 @@ def test_a_wrong_feature_is_named(serve, build, change, message):
         serve(build, [ROWS[build], ROWS[build] | change])
 
 
-@pytest.mark.parametrize("build", [fixed_model, pooling_model])
+@pytest.mark.parametrize("build", [fixed_model, shop_model])
 def test_it_is_warmed_up_and_described(exports, serve, build):
     path = exports(build).path(examples=True)
     records = tf.data.TFRecordDataset(str(path / "assets.extra/tf_serving_warmup_requests"))

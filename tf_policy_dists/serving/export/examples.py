@@ -53,11 +53,11 @@ class ExampleReader:
 
     def request_for(self, row: Arrays) -> Arrays:
         """The signature's input for one row of the model's inputs."""
-        features = {}
+        example = tf.train.Example()
         for name, spec in self._specs.items():
             values = row[name].astype(_feature_dtype(spec).as_numpy_dtype)
-            features[name] = {self._fields[name]: {"value": values.ravel().tolist()}}
-        example = tf.train.Example(features={"feature": features})
+            feature = getattr(example.features.feature[name], self._fields[name])
+            feature.value.extend(values.ravel().tolist())
         return {"examples": np.array([example.SerializeToString(deterministic=True)], object)}
 
     def endpoint(self, act: Any) -> tuple[Callable[[Tensors], Tensors], list[Specs]]:
