@@ -74,17 +74,19 @@ def shop_model():
     """It computes its mask, which forbids the empty string."""
     city = keras.Input((), name="city", dtype="string")
     offers = keras.Input((None,), name="offers", dtype="string")
+    prices = keras.Input((None, 1), name="prices")
     lookup = keras.layers.StringLookup(vocabulary=["tea", "café", "Oslo"], mask_token="")
     embed, indices = keras.layers.Embedding(5, 2), lookup(offers)
     head = tpd.PointerHead()
     outputs = head(
-        [embed(lookup(city)), embed(indices)], action_mask=keras.ops.not_equal(indices, 0)
+        [embed(lookup(city)), keras.layers.Multiply()([embed(indices), prices])],
+        action_mask=keras.ops.not_equal(indices, 0),
     )
-    return keras.Model({"city": city, "offers": offers}, outputs)
+    return keras.Model({"city": city, "offers": offers, "prices": prices}, outputs)
 
 
 ROWS = {
-    shop_model: {"city": b"Oslo", "offers": [b"", b"tea"]},
+    shop_model: {"city": b"Oslo", "offers": [b"", b"tea"], "prices": np.ones((2, 1))},
     fixed_model: {
         "grid": np.arange(6.0).reshape(2, 3),
         "age": -3,
@@ -137,7 +139,10 @@ def test_lists_of_any_length_give_what_each_gives_alone(exports, serve):
 
 
 def test_string_candidates_are_looked_up(exports, serve):
-    rows = [{"city": b"", "offers": [b"tea", b"?", "café".encode()]}, ROWS[shop_model]]
+    rows = [
+        {"city": b"", "offers": [b"tea", b"?", "café".encode()], "prices": np.ones((3, 1))},
+        ROWS[shop_model],
+    ]
     reply = serve(shop_model, rows)
     for index, row in enumerate(rows):
         scores = keras_outputs(exports(shop_model).model, row)["params"][0]
@@ -192,6 +197,7 @@ def test_a_missing_feature_is_named(serve, build, name):
         (masked_model, {"scores": [1, 2]}, "Key: scores.*types don't match"),
         (masked_model, {"action_mask": [1, -1]}, "action_mask is bool"),
         (masked_model, {"action_mask": [1]}, "`action_mask` has the wrong width"),
+        (shop_model, {"prices": [1.0]}, "offers and prices must list the same number"),
         (units_model, {"present": [1]}, "present and units must list the same number"),
         (pooling_model, {"prices": [1.0]}, r"offers and prices must list the same .*\[1\]"),
         (pooling_model, {"offers": np.ones(7)}, "offers .* needs a multiple of 2 values"),

@@ -256,6 +256,8 @@ class Conversion:
 
 def _compare(actual: Arrays, expected: Tensors, has_tokens: bool = False) -> None:
     """Raises unless a file's outputs match TensorFlow's, but for actions: ties may break anyhow."""
+    samples = (name for name in actual if "sample" in name.split("/"))
+    acts_alike = all(np.array_equal(actual[name], expected[name]) for name in samples)
     for name, array in actual.items():
         wanted, key = expected[name].numpy(), name.rpartition("/")[2]
         is_same = array.shape == wanted.shape
@@ -265,6 +267,8 @@ def _compare(actual: Arrays, expected: Tensors, has_tokens: bool = False) -> Non
             # An untrained head gives every token nearly the same log-prob, but not the same params.
             size = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
             is_same = np.allclose(array, wanted, rtol=0, atol=1e-2 * size + 1e-6, equal_nan=True)
+        elif is_same and array.dtype == object and acts_alike:  # It may be the action's name.
+            is_same = np.array_equal(array, wanted)
         if not is_same:
             raise ValueError(f"it gives {name!r} as {array}, not {wanted}.")
 

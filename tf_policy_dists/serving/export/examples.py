@@ -15,6 +15,8 @@ import tensorflow as tf
 from tf_policy_dists.acting.runtime import Arrays
 from tf_policy_dists.model.contract import describe_specs
 from tf_policy_dists.model.graphs import Specs, Tensors
+from tf_policy_dists.model.lookups import FIND
+from tf_policy_dists.serving.export.rewrites import copy_op
 from tf_policy_dists.specs.description import Description
 
 EXAMPLES_SIGNATURE = "serve_examples"
@@ -167,29 +169,45 @@ def _lists_of_one_length(act: Any, lists: Specs) -> list[tuple[str, str]]:
 def _first_clash(act: Any, lengths: dict[str, int]) -> tuple[str, str] | None:
     """Rebuilds the graph of `act` for lists of these lengths, and names two that an op rejects."""
     specs = tf.nest.flatten(act.structured_input_signature)
-    input_names = {x.name: spec.name for x, spec in zip(act.inputs, specs, strict=False)}
+    fed = {x.name: lengths.get(spec.name) for x, spec in zip(act.inputs, specs, strict=False)}
     list_of_length = {length: name for name, length in reversed(lengths.items())}
     rebuilt: Tensors = {}
-    with tf.Graph().as_default() as graph:
+    with tf.Graph().as_default():
         for op in act.graph.get_operations():  # In the order of creation.
-            inputs, outputs = [rebuilt[tensor.name] for tensor in op.inputs], []
-            try:
-                dtypes, attributes = [x.dtype for x in op.outputs], dict(op.node_def.attr)
-                outputs = graph.create_op(op.type, inputs, dtypes, attrs=attributes).outputs
-            except (ValueError, tf.errors.OpError):
+            inputs = [rebuilt[tensor.name] for tensor in op.inputs]
+            if (outputs := _rebuilt(op, inputs)) is None:
                 seen = [list_of_length.keys() & set(x.shape) for x in inputs if x.shape.rank]
-                found = [each for each in seen if each]
-                clashing = sorted(set().union(*found) - set.intersection(*found or [set()]))
-                if len(clashing) > 1 and (len(clashing) == 2 or op.type == "ConcatV2"):
+                seen = [each for each in seen if each] or [set()]
+                clashing = sorted(set.union(*seen) - set.intersection(*seen))
+                # The lengths are to blame only if the op takes its inputs once they are equal.
+                if len(clashing) > 1 and _rebuilt(op, [_equalized(x, clashing) for x in inputs]):
                     return list_of_length[clashing[0]], list_of_length[clashing[1]]
-            outputs = outputs or [tf.raw_ops.Placeholder(dtype=x.dtype) for x in op.outputs]
+                outputs = [tf.raw_ops.Placeholder(dtype=x.dtype) for x in op.outputs]
             for old, new in zip(op.outputs, outputs, strict=True):
-                if new.shape.is_compatible_with(old.shape):
-                    new.set_shape(old.shape)
-                if length := lengths.get(input_names.get(old.name, "")):
+                if length := fed.get(old.name):
                     new.set_shape([None, *(size or length for size in old.shape[1:])])
+                elif op.type == FIND and old.shape.rank == op.inputs[1].shape.rank:
+                    new.set_shape(inputs[1].shape)  # TensorFlow infers no shape for a lookup.
+                elif new.shape.is_compatible_with(old.shape):
+                    new.set_shape(old.shape)
                 rebuilt[old.name] = new
     return None
+
+
+def _rebuilt(op: tf.Operation, inputs: list[tf.Tensor]) -> list[tf.Tensor] | None:
+    """The outputs of a copy of `op` on other inputs, or None if their shapes don't suit it."""
+    try:
+        return copy_op(op, inputs)
+    except (ValueError, tf.errors.OpError):
+        return None
+
+
+def _equalized(tensor: tf.Tensor, lengths: list[int]) -> tf.Tensor:
+    """A stand-in for `tensor`, whose sizes that are among `lengths` become the first of them."""
+    if not tensor.shape.rank or set(tensor.shape).isdisjoint(lengths):
+        return tensor
+    shape = [lengths[0] if size in lengths else size for size in tensor.shape]
+    return tf.raw_ops.Placeholder(dtype=tensor.dtype, shape=shape)
 
 
 def _act_by_length(act: Any, inputs: dict[str, Any], lengths: Tensors, specs: Specs) -> Tensors:

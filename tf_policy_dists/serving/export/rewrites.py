@@ -42,14 +42,19 @@ def rewritten(
         if (result := _replacement(op, inputs, rules, needs_series)) is not None:
             results = tf.nest.flatten(result)
         elif any(tensor.name in replaced for tensor in op.inputs):
-            dtypes = [tensor.dtype for tensor in op.outputs]
-            results = graph.create_op(op.type, inputs, dtypes, attrs=dict(op.node_def.attr)).outputs
+            results = copy_op(op, inputs)
         else:
             continue
         for old, new in zip(op.outputs, results, strict=True):
             new.set_shape(old.shape)
             replaced[old.name] = new
     return {name: replaced.get(tensor.name, tensor) for name, tensor in outputs.items()}
+
+
+def copy_op(op: tf.Operation, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
+    """Adds an op like `op`, on other inputs, to the current graph. Returns its outputs."""
+    graph, dtypes = tf.compat.v1.get_default_graph(), [tensor.dtype for tensor in op.outputs]
+    return graph.create_op(op.type, inputs, dtypes, attrs=dict(op.node_def.attr)).outputs
 
 
 def _replacement(

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists.acting.actions import output_names
+from tf_policy_dists.acting.observations import as_columns
 from tf_policy_dists.acting.runtime import Arrays
 from tf_policy_dists.extras import import_extra
 from tf_policy_dists.masks.inputs import MaskReader
@@ -36,7 +37,7 @@ def read_representative_data(data: Any, served: ServedModel, example: Arrays) ->
         example: One row of inputs, which stands in for an absent state.
     """
     contract, specs = served.contract, served.input_specs
-    observations = contract.roles.observations
+    observations, data = contract.roles.observations, as_columns(data)
     if isinstance(data, Mapping) and data.keys() <= specs.keys():
         given = dict(data)
     elif len(observations) == 1 and hasattr(data, "shape"):
@@ -157,6 +158,8 @@ def _array(value: Any, spec: tf.TensorSpec, served: ServedModel) -> np.ndarray:
         raise _mismatch(served, f"The rows of {spec.name!r} differ in shape") from None
     if array.dtype.kind not in "biuf":
         raise _mismatch(served, f"{spec.name!r} is a {type(value).__name__}, not only numbers")
+    if array.ndim == 1 and spec.shape.as_list()[1:] == [1]:  # A table's column.
+        array = array[:, None]
     if not array.ndim or not spec.shape.is_compatible_with(array.shape):
         raise _mismatch(served, f"{spec.name!r} has shape {array.shape}")
     with np.errstate(invalid="ignore", over="ignore"):
