@@ -13,6 +13,7 @@ CALLS = {
     "discounted_returns": (4, lambda *x: losses.discounted_returns(*x, 0.9)),
     "entropy_coefficient_loss": (2, lambda *x: losses.entropy_coefficient_loss(np.float64(0), *x)),
     "generalized_advantages": (5, lambda *x: losses.generalized_advantages(*x, 0.9, 0.9)),
+    "importance_weighted": (3, losses.importance_weighted),
     "q_targets": (3, lambda *x: losses.q_targets(*x, 0.9)),
     "sac_critic_loss": (2, losses.sac_critic_loss),
     "sac_policy_loss": (3, lambda *x: losses.sac_policy_loss(x[:2], x[2], 0.1)),

@@ -1,4 +1,4 @@
-"""Returns, advantages and the losses of PPO, SAC and cloning, as pure functions.
+"""Returns, advantages and the losses of PPO, SAC, cloning and logs, as pure functions.
 
 Every function takes tensors or NumPy arrays, runs eagerly, in a graph and under XLA, and returns
 one value per row, not reduced. Shapes that differ are refused, because [B] against [B, 1] would

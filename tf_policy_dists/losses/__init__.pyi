@@ -1,4 +1,5 @@
 from .cloning import cloning_loss as cloning_loss
+from .off_policy import importance_weighted as importance_weighted
 from .ppo import approximate_kl as approximate_kl
 from .ppo import clipped_surrogate as clipped_surrogate
 from .ppo import value_loss as value_loss
