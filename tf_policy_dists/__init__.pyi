@@ -51,6 +51,7 @@ from .layers.structured.parameterized import ParameterizedHead as ParameterizedH
 from .layers.structured.per_unit import PerUnitHead as PerUnitHead
 from .layers.tfp import TfpHead as TfpHead
 from .logs.evaluation import evaluate_logs as evaluate_logs
+from .model.fit.targets import Targets as Targets
 from .model.policy_model import PolicyModel as PolicyModel
 from .serving.export.litert import export_litert as export_litert
 from .serving.export.onnx import export_onnx as export_onnx

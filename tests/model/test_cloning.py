@@ -35,6 +35,14 @@ def bias_policy(rate=1.0, regularizer=None, **options):
     return policy, head
 
 
+def strategy_with(replicas):
+    if replicas == 1:
+        return tf.distribute.get_strategy()
+    # The default, collective ops, reuses its keys in a second strategy of the same process.
+    reduction = tf.distribute.ReductionToOneDevice()
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"], cross_device_ops=reduction)
+
+
 def evaluate(policy, *data, **options):
     return policy.evaluate(*data, verbose=0, return_dict=True, **options)
 
@@ -87,7 +95,7 @@ def test_one_step_follows_the_weighted_gradient(options):
 
 @pytest.mark.slow
 def test_replicas_take_the_step_of_the_whole_batch():
-    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+    with strategy_with(2).scope():
         policy, head = bias_policy(regularizer=keras.regularizers.L2(0.1), metrics=["mae"])
     history = policy.fit(INPUTS, ACTIONS, batch_size=4, shuffle=False, verbose=0).history
     assert_close(head.bias, LOGITS + expected_step([1, 1, 1], 0) - 0.2 * LOGITS)

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 import tf_policy_dists as tpd
 from tests.checks import assert_close
-from tests.model.test_cloning import ALL, LOGITS, bias_policy, evaluate
+from tests.model.test_cloning import ALL, LOGITS, bias_policy, evaluate, strategy_with
 
 slow = pytest.mark.slow
 
@@ -125,12 +125,9 @@ def test_a_nan_that_the_model_would_clip_costs_only_its_own_row():
     ids=str,
 )
 def test_a_batch_that_overflows_inside_the_model_changes_no_weight(dtype, replicas, options):
-    strategy = tf.distribute.get_strategy()
-    if replicas > 1:
-        strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
     keras.mixed_precision.set_global_policy(dtype)
     try:
-        with strategy.scope():
+        with strategy_with(replicas).scope():
             layers = lambda: keras.layers.Activation("exponential"), keras.layers.BatchNormalization
             policy = small_policy(*layers, **options)
     finally:

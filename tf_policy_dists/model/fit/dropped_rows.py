@@ -1,7 +1,8 @@
-"""The rule for rows that cloning can't learn from: a few are dropped, and more are refused."""
+"""The rule for rows that `fit` can't learn from: a few are dropped, and more are refused."""
 
 import enum
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
@@ -17,6 +18,7 @@ class Cause(enum.Enum):
 
     BAD_OBSERVATION = "an observation is NaN, infinite or huge: clean or clip it"
     BAD_WEIGHT = "the `sample_weight` is NaN, infinite or huge: clip the weights"
+    BAD_EXTRA = "one of the `extras` is NaN or infinite: clean it, or leave it out of the Targets"
     NO_ACTION = (
         "a branch is wholly masked: give a mask of True where an action is allowed, "
         "with at least one in each branch"
@@ -34,6 +36,20 @@ class Cause(enum.Enum):
         "the loss or the batch's gradient is not finite: look for NaN or huge "
         "values in the inputs, the model's weights and your own `loss`, or lower the learning rate"
     )
+
+
+def can_be_squared(values: tf.Tensor) -> tf.Tensor:
+    """False at NaN and infinity, and where a variance or an optimizer's moment would overflow."""
+    wide = values if values.dtype == tf.float64 else tf.cast(values, tf.float32)
+    return tf.math.is_finite(tf.square(wide))
+
+
+def by_first_cause(found: Mapping[Cause, Any], among: Any) -> tuple[dict[Cause, Any], Any]:
+    """Puts each row of `among` under its first cause only. Also returns the rest of `among`."""
+    dropped = {}
+    for cause in Cause:
+        dropped[cause], among = among & found[cause], among & ~found[cause]
+    return dropped, among
 
 
 def report_dropped(kept: int, dropped: Mapping[Cause, int], rows: str) -> str | None:
@@ -63,11 +79,14 @@ class RowTally(keras.Metric):
     def __init__(self, rows: str) -> None:
         super().__init__(name="row_tally", dtype="float32")
         self._rows = rows
-        self._counts = self.add_variable((3 + len(Cause),), "zeros", name="counts")
+        self._counts = self.add_variable((4 + len(Cause),), "zeros", name="counts")
 
-    def update_state(self, is_step: Any, is_kept: Any, dropped: Mapping[Cause, Any]) -> None:
+    def update_state(
+        self, is_step: Any, is_kept: Any, is_possible: Any, dropped: Mapping[Cause, Any]
+    ) -> None:
         """Adds a batch, from bools for its rows. `is_step` is false in padding."""
-        flags = [tf.ones_like(is_step), is_step, is_kept, *(dropped[cause] for cause in Cause)]
+        flags = [tf.ones_like(is_step), is_step, is_kept, is_kept & is_possible]
+        flags += [dropped[cause] for cause in Cause]
         flat = tf.reshape(tf.stack(flags, -1), [-1, len(flags)])
         self._counts.assign_add(tf.reduce_sum(tf.cast(flat, tf.float32), 0))
 
@@ -76,10 +95,51 @@ class RowTally(keras.Metric):
 
     def report(self) -> str | None:
         """As `report_dropped`, for the rows since `reset_state`."""
-        rows, steps, kept, *dropped = map(int, self.result().numpy())
+        rows, steps, kept, possible, *dropped = map(int, self.result().numpy())
         if rows and not steps:
             raise ValueError(
                 f"The model's sequence mask marks all {rows} {self._rows} as padding. Check the "
                 "`mask_value` of its Masking layer, or `mask_zero` of its Embedding."
             )
-        return report_dropped(kept, dict(zip(Cause, dropped, strict=True)), self._rows)
+        notice = report_dropped(kept, dict(zip(Cause, dropped, strict=True)), self._rows)
+        if kept and not possible:
+            return (
+                f"The policy can take the logged action in none of the {kept} {self._rows}, so "
+                "each has an importance weight of 0. Check the masks and the head's bounds."
+            )
+        return notice
+
+
+class RowCheck(keras.callbacks.Callback):
+    """Refuses an epoch that dropped too many rows, and warns of the first that dropped any."""
+
+    def __init__(self, tally: RowTally) -> None:
+        super().__init__()
+        self._tally, self._has_warned = tally, False
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._tally.reset_state()
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        self._check()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._check()
+
+    def _check(self) -> None:
+        if (notice := self._tally.report()) and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(notice, stacklevel=1)
+
+
+def with_row_check(
+    tally: RowTally | None, method: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    """Calls `method`, then refuses or warns of the rows that it dropped."""
+    if tally is None:
+        return method(*args, **kwargs)  # Keras raises: the model isn't compiled.
+    tally.reset_state()
+    result = method(*args, **kwargs)
+    if notice := tally.report():
+        warnings.warn(notice, stacklevel=3)
+    return result

@@ -1,5 +1,6 @@
-"""Makes Keras's metrics, and the callbacks that monitor ours, mean what a Keras user expects."""
+"""The metrics of `fit`, and making Keras's metrics and callbacks mean what a user expects."""
 
+import functools
 import math
 import re
 from collections.abc import Mapping
@@ -7,13 +8,71 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from tf_policy_dists.model.sublayers import is_of_keras
+from tf_policy_dists.specs.action_spaces import unit_axes_of
 
 # These metrics of Keras's would take an action's index for a probability. Our own accuracy
 # replaces Keras's accuracies, and the other metrics that need probabilities are refused.
 _ACCURACY = re.compile(r"acc|(sparse_?)?(categorical_?)?accuracy", re.IGNORECASE)
 _NEEDS_PROBABILITIES = re.compile(r".*(crossentropy|categorical).*", re.IGNORECASE)
+
+
+class RunningMeans:
+    """The built-in metrics, each a mean over the rows of an epoch.
+
+    Args:
+        accuracies: The names under which to report accuracy, and whether each is weighted.
+    """
+
+    def __init__(self, accuracies: Mapping[str, bool]) -> None:
+        self.accuracies = accuracies
+        names = ("log_prob", "entropy", "forbidden_share", *accuracies)
+        self._means = {name: keras.metrics.Mean(name=name) for name in names}
+        self._has_accuracy = True
+
+    @property
+    def metrics(self) -> list[keras.Metric]:
+        """The means, without accuracy if the action turned out to have no discrete part."""
+        gone = () if self._has_accuracy else self.accuracies
+        return [mean for name, mean in self._means.items() if name not in gone]
+
+    def update(self, name: str, values: tf.Tensor, rows: tf.Tensor, weights: Any = 1.0) -> None:
+        """Adds `values` to the mean `name`, where the bool `rows` is true."""
+        # `where` removes a NaN or an infinity, which multiplying by a weight of 0 would not.
+        values = tf.where(rows, tf.cast(values, tf.float32), 0.0)
+        weights = tf.cast(rows, tf.float32) * tf.cast(weights, tf.float32)
+        self._means[name].update_state(tf.reshape(values, [-1]), tf.reshape(weights, [-1]))
+
+    def update_accuracy(
+        self, space: dict[str, Any], greedy: Any, logged: Any, rows: tf.Tensor, weights: tf.Tensor
+    ) -> None:
+        """Adds whether the two actions agree, where the bool `rows` is true."""
+        is_correct = _discrete_parts_agree(space, greedy, logged, rows.shape.rank)
+        self._has_accuracy = is_correct is not None
+        if is_correct is not None:
+            for name, is_weighted in self.accuracies.items():
+                self.update(name, is_correct, rows, weights if is_weighted else 1.0)
+
+
+def _discrete_parts_agree(space: dict[str, Any], a: Any, b: Any, row_rank: int) -> tf.Tensor | None:
+    """Whether two actions agree in every discrete part, for each row. None if no part is."""
+    if space["type"] == "OneOf":
+        rank = row_rank + unit_axes_of(space)
+        same = _discrete_parts_agree({"type": "Discrete"}, a[0], b[0], rank)
+        for index, alternative in enumerate(zip(space["spaces"], a[1], b[1], strict=True)):
+            if (agrees := _discrete_parts_agree(*alternative, rank)) is not None:
+                same &= agrees | (a[0] != index)
+        return tf.reduce_all(same, list(range(row_rank, rank)))
+    if "spaces" in space:
+        keys = space["spaces"] if space["type"] == "Dict" else range(len(space["spaces"]))
+        parts = [_discrete_parts_agree(space["spaces"][k], a[k], b[k], row_rank) for k in keys]
+        discrete = [part for part in parts if part is not None]
+        return functools.reduce(tf.logical_and, discrete) if discrete else None
+    if a.dtype.is_floating:
+        return None
+    return tf.reduce_all(a == tf.cast(b, a.dtype), list(range(row_rank, a.shape.rank)))
 
 
 def set_direction(callback: Any, directions: Mapping[str, str]) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import math
 import numbers
-import warnings
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -13,11 +12,15 @@ import keras
 import tensorflow as tf
 
 from tf_policy_dists.model import signature
-from tf_policy_dists.model.fit.dropped_rows import Cause, RowTally
-from tf_policy_dists.model.fit.float64_arrays import holds_large_floats, with_data_sets
+from tf_policy_dists.model.fit.arrays import ArrayReader
+from tf_policy_dists.model.fit.batches import as_declared, check_ranks
+from tf_policy_dists.model.fit.dropped_rows import Cause, RowCheck, with_row_check
 from tf_policy_dists.model.fit.metrics import set_direction, split_metrics, without_refused
+from tf_policy_dists.model.fit.own_loss import Loss, check_loss, deserialize_loss, serialize_loss
+from tf_policy_dists.model.fit.targets import Targets
+from tf_policy_dists.model.fit.traced_steps import TracedSteps, check_replicas_can_share
 from tf_policy_dists.model.normalizers import record_fitting
-from tf_policy_dists.model.sublayers import is_of_keras, layers_within
+from tf_policy_dists.model.sublayers import layers_within
 from tf_policy_dists.specs.numbers import python_number
 
 if TYPE_CHECKING:
@@ -33,10 +36,14 @@ class CloningModel(keras.Model):
     _cloning: Cloning | None = None
     _has_user_metrics = False
 
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._traced_steps = TracedSteps()
+
     def compile(
         self,
         optimizer: Any = "rmsprop",
-        loss: Callable[[Any, Any], tf.Tensor] | None = None,
+        loss: Loss | None = None,
         *,
         entropy_bonus: float = 0.0,
         **kwargs: Any,
@@ -50,6 +57,7 @@ class CloningModel(keras.Model):
         A row is left out, with a warning, if its action is masked or out of range, or its
         observation or weight is not a finite number. If that is more than a tenth of the rows and
         more than ten, or all of them, `fit` and `evaluate` raise ValueError with the cause.
+        `Targets` have their own rule for actions on a bound or out of range.
 
         The metrics are unweighted: `log_prob`, `entropy`, `forbidden_share` (of rows left out)
         and, if the action has discrete parts, `accuracy` (of rows in which the greedy action has
@@ -57,19 +65,16 @@ class CloningModel(keras.Model):
 
         Args:
             optimizer: As for any Keras model.
-            loss: A function in place of minus the log-prob. It takes the actions and the outputs of
-                `policy(inputs, given_action=actions)`, and returns the loss of each row.
+            loss: A function in place of minus the log-prob. It takes the actions, or the `Targets`,
+                and the outputs of `policy(inputs, given_action=actions)`, and returns the loss of
+                each row. An argument named `distribution` gets that of the whole action.
             entropy_bonus: The weight of the entropy.
             kwargs: As for any Keras model. Further `metrics` and `weighted_metrics` compare the
                 logged action with the greedy one, in the rows that count.
         """
         from tf_policy_dists.model.fit.cloning import Cloning
 
-        if not (loss is None or _is_user_function(loss)):
-            raise TypeError(
-                "Leave out `loss` to minimise minus the log-prob of the actions, or give a "
-                f"function of (actions, outputs). Received: {loss!r}."
-            )
+        check_loss(loss)
         entropy_bonus = python_number(entropy_bonus)
         if not isinstance(entropy_bonus, numbers.Real) or not math.isfinite(entropy_bonus):
             raise ValueError(f"`entropy_bonus` must be a number. Received: {entropy_bonus!r}.")
@@ -85,23 +90,23 @@ class CloningModel(keras.Model):
 
     @property
     def metrics(self) -> list[keras.Metric]:
-        return [*super().metrics, *(self._cloning.metrics if self._cloning else ())]
+        return [*super().metrics, *(self._cloning.means.metrics if self._cloning else ())]
 
     def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
-        """As for any Keras model, with the logged actions as `y`. See `compile`."""
+        """As for any Keras model, with the logged actions or `Targets` as `y`. See `compile`."""
         if self._cloning is None:
             return super().fit(*args, **kwargs)  # Keras raises: the model isn't compiled.
-        arguments = self._arguments(super().fit, args, kwargs)
+        arguments = self._arguments("train", super().fit, args, kwargs)
         self._set_class_weight(arguments.pop("class_weight", None))
         callbacks = arguments.pop("callbacks", None) or []
         if isinstance(callbacks, keras.callbacks.CallbackList):
             callbacks = callbacks.callbacks
         callbacks = keras.tree.flatten(callbacks)
-        directions = dict.fromkeys(["log_prob", *self._cloning.accuracies], "max")
+        directions = dict.fromkeys(["log_prob", *self._cloning.means.accuracies], "max")
         for callback in callbacks:
             set_direction(callback, directions | {"forbidden_share": "min"})
         # The check comes first, so that no callback saves an epoch that is refused.
-        check = _RowCheck(self._cloning.training_rows)
+        check = RowCheck(self._cloning.training_rows)
         return super().fit(**arguments, callbacks=[check, *callbacks])
 
     def train_on_batch(
@@ -112,31 +117,40 @@ class CloningModel(keras.Model):
         class_weight: Mapping[int, float] | None = None,
         return_dict: bool = False,
     ) -> Any:
-        """As for any Keras model, with the logged actions as `y`. See `compile`."""
+        """As for any Keras model, with the logged actions or `Targets` as `y`. See `compile`."""
         self._set_class_weight(class_weight)
         self.reset_metrics()  # Keras 3.10 would average over earlier calls.
         tally = self._cloning.training_rows if self._cloning else None
-        return _checked(tally, super().train_on_batch, x, y, sample_weight, None, return_dict)
+        data = self._batch("train", x, y, sample_weight)
+        return with_row_check(tally, super().train_on_batch, *data, None, return_dict)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        """As for any Keras model, with the logged actions as `y`. See `compile`."""
+        """As for any Keras model, with the logged actions or `Targets` as `y`. See `compile`."""
         tally = self._cloning.test_rows if self._cloning else None
-        return _checked(tally, super().evaluate, **self._arguments(super().evaluate, args, kwargs))
+        arguments = self._arguments("test", super().evaluate, args, kwargs)
+        return with_row_check(tally, super().evaluate, **arguments)
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
         """As for any Keras model."""
-        return super().predict(**self._arguments(super().predict, args, kwargs))
+        return super().predict(**self._arguments("predict", super().predict, args, kwargs))
 
-    def test_on_batch(self, *args: Any, **kwargs: Any) -> Any:
-        """As for any Keras model, with the logged actions as `y`. See `compile`."""
+    def predict_on_batch(self, x: Any) -> Any:
+        """As for any Keras model."""
+        return super().predict_on_batch(*self._batch("predict", x))
+
+    def test_on_batch(
+        self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False
+    ) -> Any:
+        """As for any Keras model, with the logged actions or `Targets` as `y`. See `compile`."""
         self.reset_metrics()
         tally = self._cloning.test_rows if self._cloning else None
-        return _checked(tally, super().test_on_batch, *args, **kwargs)
+        data = self._batch("test", x, y, sample_weight)
+        return with_row_check(tally, super().test_on_batch, *data, return_dict)
 
     @tf.autograph.experimental.do_not_convert
     def train_step(self, data: Any) -> dict[str, tf.Tensor]:
         assert self._cloning is not None
-        self._contract(keras.utils.unpack_x_y_sample_weight(data)[0])  # Builds the model.
+        data = self._unpacked(data)  # Also builds the model.
         record_fitting(self.model)
         # An overflow would spoil batch normalisation's moving statistics in the forward pass,
         # before any gradient shows it. So keep their values, to restore them below.
@@ -177,16 +191,21 @@ class CloningModel(keras.Model):
     @tf.autograph.experimental.do_not_convert
     def test_step(self, data: Any) -> dict[str, tf.Tensor]:
         assert self._cloning is not None
-        _, batch = self._loss(data, training=False)
+        _, batch = self._loss(self._unpacked(data), training=False)
         batch.add_to(self._cloning.test_rows)
         return self._metrics_after(batch)
+
+    @tf.autograph.experimental.do_not_convert
+    def predict_step(self, data: Any) -> Any:
+        return self(self._unpacked(data)[0], training=False)
 
     def compute_metrics(
         self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None
     ) -> dict[str, tf.Tensor]:
         # Under a distribution strategy, Keras builds the user's metrics through this method.
         greedy = self._greedy(x) if self._has_user_metrics else None
-        return super().compute_metrics(x, y, greedy, sample_weight)
+        actions = y.action if isinstance(y, Targets) else y
+        return super().compute_metrics(x, actions, greedy, sample_weight)
 
     def get_compile_config(self) -> dict[str, Any]:
         if self._cloning is None:
@@ -194,12 +213,13 @@ class CloningModel(keras.Model):
         return {
             **super().get_compile_config(),
             **self._serialize_metrics(),
-            "loss": keras.saving.serialize_keras_object(self._cloning.loss),
+            "loss": serialize_loss(self._cloning.loss),
             "entropy_bonus": self._cloning.entropy_bonus,
         }
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
-        config = keras.saving.deserialize_keras_object(config)
+        loss = deserialize_loss(config.get("loss"))
+        config = keras.saving.deserialize_keras_object(config | {"loss": None}) | {"loss": loss}
         for key in ("metrics", "weighted_metrics"):
             # Older files may list metrics that `compile` refuses. They open without those.
             config[key] = without_refused(config.get(key))
@@ -207,43 +227,45 @@ class CloningModel(keras.Model):
         if self.optimizer is not None and self.built:
             self.optimizer.build(self.trainable_weights)
 
-    def _arguments(self, method: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:
-        """All the arguments of a call by name, in a form that keeps a model's float64 exact."""
+    def _arguments(
+        self, step: str, method: Callable[..., Any], args: Any, kwargs: Any
+    ) -> dict[str, Any]:
+        """All the arguments of a call by name, with its data in a form that Keras takes."""
         bound = inspect.signature(method).bind(*args, **kwargs)
         bound.apply_defaults()
         arguments = dict(bound.arguments)
         arguments |= arguments.pop("kwargs", {})
-        if self.built:
-            contract = self._contract(None)
-            inputs = [spec.dtype for spec in contract.input_specs.values()]
-            samples = [spec.dtype for spec in tf.nest.flatten([x.sample for x in contract.heads])]
-            # A large integer may arrive in a float64 array, as from a table of mixed columns.
-            is_wide = tf.float64 in inputs + samples or (
-                any(dtype.is_integer for dtype in inputs) and holds_large_floats(arguments)
-            )
-        else:
-            is_wide = signature.numpy_float_in(self.model) == "float64"
-        return with_data_sets(arguments) if is_wide else arguments
+        arguments = self._reader().for_keras(arguments)
+        data = [arguments.get(key) for key in ("x", "y", "sample_weight")]
+        if step != "predict":
+            check_replicas_can_share(self, data)
+        self._traced_steps.prepare(self, step, data)
+        return arguments
+
+    def _batch(self, step: str, *data: Any) -> tuple[Any, ...]:
+        """One batch, in a form that Keras takes."""
+        data = self._reader().read(*data)
+        self._traced_steps.prepare(self, step, data)
+        return data
+
+    def _reader(self) -> ArrayReader:
+        contract = self._contract(None) if self.built else None
+        return ArrayReader(contract, signature.numpy_float_in(self.model))
 
     def _set_class_weight(self, class_weight: Mapping[int, float] | None) -> None:
-        """Gives `class_weight` to our loss. Keras would take several branches for a one-hot."""
-        try:
-            weights = {int(key): float(x) for key, x in (class_weight or {}).items()}
-        except (AttributeError, TypeError, ValueError):
-            weights = {0: math.nan}
-        if not all(map(math.isfinite, weights.values())):
-            raise ValueError(
-                f"`class_weight` must map indices to finite numbers. Received: {class_weight!r}."
-            )
-        if self._cloning is not None and self._cloning.set_class_weight(weights):
+        if self._cloning is not None and self._cloning.class_weights.set(class_weight):
             self.make_train_function(force=True)
 
-    def _loss(self, data: Any, training: bool) -> tuple[tf.Tensor, ScoredBatch]:
+    def _unpacked(self, data: Any) -> tuple[Any, Any, Any]:
+        """A batch's inputs as the model takes them, its targets and its weights."""
+        check_ranks(data)
+        inputs, targets, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
+        return as_declared(self._contract(inputs).signature, inputs), targets, sample_weight
+
+    def _loss(self, data: tuple[Any, Any, Any], training: bool) -> tuple[tf.Tensor, ScoredBatch]:
         """This replica's share of the batch's loss. Also updates the built-in metrics."""
         assert self._cloning is not None
-        inputs, actions, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-        contract = self._contract(inputs)
-        batch = self._cloning.score(contract, inputs, actions, sample_weight, training)
+        batch = self._cloning.score(self._contract(None), *data, training)
         total, count = batch.total, tf.reduce_sum(tf.cast(batch.counts, batch.total.dtype))
         penalty = sum(tf.cast(tf.reduce_sum(x), total.dtype) for x in self.model.losses)
         mean = next(metric for metric in self.metrics if metric.name == "loss")
@@ -260,57 +282,7 @@ class CloningModel(keras.Model):
         """Updates the user's metrics with the rows that count, and returns all the metrics."""
         if not self._has_user_metrics:
             return self.get_metrics_result()
-
-        def counted(logged: Any, greedy: Any, weights: Any, present: Any) -> list[tf.Tensor]:
-            counts = batch.counts
-            if present is not None:  # Each unit that is present counts as a row.
-                units = tf.ones(tf.shape(greedy)[: present.shape.rank], tf.bool) & present
-                counts = units & counts[(..., *[None] * (units.shape.rank - counts.shape.rank))]
-            rows = tf.where(counts)
-            pair = [tf.gather_nd(x, rows) for x in (logged, greedy)]
-            # A metric averages over the last axis, which for scalar actions would be the rows.
-            pair = [x[:, None] if x.shape.rank == 1 else x for x in pair]
-            return [*pair, tf.gather_nd(weights, rows[:, : weights.shape.rank])]
-
-        flat = map(tf.nest.flatten, (batch.actions, self._greedy(batch.inputs)))
-        *parts, weights = map(
-            list, zip(*map(counted, *flat, batch.weights, batch.present), strict=True)
-        )
-        actions = [tf.nest.pack_sequence_as(batch.actions, each) for each in parts]
-        return super().compute_metrics(batch.inputs, *actions, weights)
-
-
-class _RowCheck(keras.callbacks.Callback):
-    """Refuses an epoch that dropped too many rows, and warns of the first that dropped any."""
-
-    def __init__(self, tally: RowTally) -> None:
-        super().__init__()
-        self._tally, self._has_warned = tally, False
-
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._tally.reset_state()
-
-    def on_test_begin(self, logs: Any = None) -> None:
-        self._check()
-
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._check()
-
-    def _check(self) -> None:
-        if (notice := self._tally.report()) and not self._has_warned:
-            self._has_warned = True
-            warnings.warn(notice, stacklevel=1)
-
-
-def _checked(tally: RowTally | None, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Calls `method`, then refuses or warns of the rows that it dropped."""
-    if tally is None:
-        return method(*args, **kwargs)  # Keras raises: the model isn't compiled.
-    tally.reset_state()
-    result = method(*args, **kwargs)
-    if notice := tally.report():
-        warnings.warn(notice, stacklevel=3)
-    return result
+        return super().compute_metrics(batch.inputs, *batch.for_metrics(self._greedy(batch.inputs)))
 
 
 def _squared_norm(gradient: Any) -> tf.Tensor:
@@ -324,8 +296,3 @@ def _zero_if(condition: tf.Tensor, gradient: Any) -> Any:
         values = _zero_if(condition, gradient.values)
         return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
     return tf.where(condition, tf.zeros_like(gradient), gradient)
-
-
-def _is_user_function(loss: Any) -> bool:
-    """False for Keras's own losses, which compare arrays and can't read a head's outputs."""
-    return callable(loss) and not isinstance(loss, keras.Loss) and not is_of_keras(loss)
