@@ -53,6 +53,7 @@ nav:
   - Tutorials:
       - tutorial_model.md
       - tutorial_serving.md
+      - tutorial_service.md
       - tutorial_trainer.md
   - Your own model:
       - heads.md

@@ -26,7 +26,9 @@ from tf_policy_dists.training.settings.section import Section
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
-OWN_MODEL, SERVING, TRAINER = (DOCS / f"tutorial_{x}.md" for x in ("model", "serving", "trainer"))
+OWN_MODEL, SERVING, SERVICE, TRAINER = (
+    DOCS / f"tutorial_{x}.md" for x in ("model", "serving", "service", "trainer")
+)
 
 
 @pytest.fixture(autouse=True)
@@ -75,6 +77,21 @@ def run_commands(page):
     return [result.output for result in results]
 
 
+def answer_to_curl(page, version):
+    """The export's outputs for a page's REST request, whose rows must name every input."""
+    (curl,) = [words for words in commands(page) if words[0] == "curl"]
+    body = json.loads(curl[curl.index("-d") + 1])
+    session, signature = Session(version), body.get("signature_name", "serving_default")
+    infos = session.signatures[signature].inputs
+    (instance,) = body["instances"]
+    assert instance.keys() == infos.keys()
+    row = {
+        name: tf.constant([value], tf.as_dtype(infos[name].dtype)).numpy()
+        for name, value in instance.items()
+    }
+    return session.run(signature, row)
+
+
 def extras():
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg", encoding="utf-8")
@@ -87,7 +104,7 @@ def test_no_sample_is_of_a_kind_that_goes_unchecked():
 
 
 @pytest.mark.slow
-@pages_with("python", but=(OWN_MODEL, SERVING))
+@pages_with("python", but=(OWN_MODEL, SERVING, SERVICE))
 def test_samples_run(page):
     run("\n".join(samples(page, "python")))
 
@@ -108,18 +125,27 @@ def test_the_serving_tutorial_runs_and_its_grpc_and_rest_requests_agree(tmp_path
     (inspected,) = run_commands(SERVING)
     assert "curl" in inspected
 
-    (curl,) = [words for words in commands(SERVING) if words[0] == "curl"]
-    body = json.loads(curl[curl.index("-d") + 1])
-    session = Session(names["version"])
-    infos = session.signatures[body["signature_name"]].inputs
-    row = {
-        name: np.array([value], tf.as_dtype(infos[name].dtype).as_numpy_dtype)
-        for name, value in body["instances"][0].items()
-    }
-    over_rest = session.run(body["signature_name"], row)
+    over_rest = answer_to_curl(SERVING, names["version"])
     assert over_rest["valid"].tolist() == [True]
     over_grpc = {name: tf.make_ndarray(proto) for name, proto in names["reply"].outputs.items()}
     np.testing.assert_equal(over_grpc, over_rest)
+
+
+@pytest.mark.slow
+def test_the_service_tutorial_improves_and_its_rest_request_gets_the_reply_shown():
+    names = run("\n".join(samples(SERVICE, "python")))
+    assert names["report"].snips.low > names["report"].logged.high
+    assert names["second"].name == "2"
+
+    reply = answer_to_curl(SERVICE, names["first"])
+    (shown,) = json.loads(samples(SERVICE, "text")[0])["predictions"]
+    assert {key: np.shape(x) for key, x in shown.items()} == {
+        key: reply[key].shape[1:] for key in shown
+    }
+    assert reply["valid"].tolist() == [True]
+    # The untrained policy shows each of three offers about equally often.
+    propensities = [reply["log_propensity"][0], shown["log_propensity"]]
+    np.testing.assert_allclose(propensities, np.log(1 / 3), atol=0.05)
 
 
 @pytest.mark.slow
