@@ -9,7 +9,7 @@ from scipy import special, stats
 
 import tf_policy_dists as tpd
 from tests.checks import assert_close, assert_follows, assert_frequencies
-from tf_policy_dists.distributions.math.session_ops import tracing_for_session
+from tf_policy_dists.distributions.math.export_ops import tracing_for
 from tf_policy_dists.distributions.random.runtime_noise import StatefulNoise
 
 
@@ -30,7 +30,7 @@ def served_draw(logits, branches, mask):
     def draw(logits, mask):
         return tpd.MultiCategorical(logits, branches, mask).draw(seed=StatefulNoise())
 
-    with tracing_for_session():
+    with tracing_for("session"):
         return tf.nest.map_structure(np.asarray, draw(logits, mask))
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists.arguments import leading_shape
-from tf_policy_dists.distributions.math import large_batches, session_ops
+from tf_policy_dists.distributions.math import export_ops, large_batches
 from tf_policy_dists.distributions.math.numerics import choose
 
 # Up to this width, reductions are faster with the rows on the innermost axis.
@@ -80,7 +80,7 @@ class Block:
 
     def pick_in_range(self, values: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
         """`pick`, for an action that is in range and has the rows of `values`."""
-        if session_ops.is_for_session() and not self.is_transposed:
+        if export_ops.export_target() == "session" and not self.is_transposed:
             return tf.gather(values, action, batch_dims=values.shape.rank - 1)
         return self.pick(values, action)
 
@@ -129,7 +129,7 @@ class Arrangement:
             )
         ]
         if self._transposed:
-            cells = _reorder(session_ops.transpose(matrices[-1]), self._column_of_cell[-1], 0)
+            cells = _reorder(export_ops.transpose(matrices[-1]), self._column_of_cell[-1], 0)
             pieces = _split(cells, [columns.size for columns in self._transposed], 0)
             parts += [
                 tf.reshape(piece, [*columns.shape, -1])
@@ -149,7 +149,7 @@ class Arrangement:
                 for columns, part in zip(self._transposed, parts[len(self._plain) :], strict=True)
             ]
             cells = _reorder(tf.concat(pieces, 0), self._cell_of_column[-1], 0)
-            matrices.append(session_ops.transpose(cells))
+            matrices.append(export_ops.transpose(cells))
         runs: dict[int, tf.Tensor] = {}
         for indices, matrix in zip(self._runs, matrices, strict=True):
             runs.update(zip(indices, _split(matrix, self._run_sizes[indices], 1), strict=True))

@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists.distributions.discrete.blocks import SHORT_WIDTH, Block, reshape_rows
+from tf_policy_dists.distributions.math.export_ops import take_chunks, transpose
 from tf_policy_dists.distributions.math.numerics import choose, exp_remainder
-from tf_policy_dists.distributions.math.session_ops import take_chunks, transpose
 from tf_policy_dists.distributions.random.runtime_noise import StatefulNoise
 from tf_policy_dists.specs.numbers import IMPOSSIBLE
 

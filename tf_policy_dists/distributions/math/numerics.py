@@ -1,33 +1,16 @@
 """Numerical building blocks, each with its behaviour at the extremes."""
 
-import contextlib
-import contextvars
 import math
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tf_policy_dists.distributions.math.export_ops import export_target
+
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
-
-_is_for_converter = contextvars.ContextVar("is_for_converter", default=False)
-
-
-@contextlib.contextmanager
-def tracing_for_converter() -> Iterator[None]:
-    """Declares that the graph being traced will be converted to LiteRT or ONNX."""
-    token = _is_for_converter.set(True)
-    try:
-        yield
-    finally:
-        _is_for_converter.reset(token)
-
-
-def is_for_converter() -> bool:
-    """Whether the caller is inside `tracing_for_converter`."""
-    return _is_for_converter.get()
 
 
 def in_density_dtype(x: tf.Tensor) -> tf.Tensor:
@@ -35,7 +18,7 @@ def in_density_dtype(x: tf.Tensor) -> tf.Tensor:
 
     That can round a float64 `x`, so it suits a density and not an action.
     """
-    return tf.cast(x, tf.float32 if _is_for_converter.get() else tf.float64)
+    return tf.cast(x, tf.float32 if export_target() == "converter" else tf.float64)
 
 
 def unless_nan(valid: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
@@ -43,7 +26,7 @@ def unless_nan(valid: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
 
     TensorFlow's softmax notices NaN by itself, but LiteRT's minimum and maximum make it a number.
     """
-    if not _is_for_converter.get():
+    if export_target() != "converter":
         return valid
     return valid & tf.reduce_all(logits <= math.inf, -1, keepdims=True)
 

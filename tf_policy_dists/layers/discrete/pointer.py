@@ -14,13 +14,12 @@ from tf_policy_dists.arguments import (
     with_width,
 )
 from tf_policy_dists.distributions.discrete.pointer import Pointer
+from tf_policy_dists.distributions.math.export_ops import export_target
 from tf_policy_dists.distributions.math.numerics import (
     is_finite,
-    is_for_converter,
     keep_where,
     with_gradient,
 )
-from tf_policy_dists.distributions.math.session_ops import is_for_session
 from tf_policy_dists.layers.head import PolicyHead, register_head
 from tf_policy_dists.layers.sequence_mask import sequence_mask
 from tf_policy_dists.specs.numbers import IMPOSSIBLE, positive_int
@@ -183,7 +182,7 @@ def _matrix_products(queries: tf.Tensor, candidates: tf.Tensor) -> tf.Tensor:
     def forward(*inputs: tf.Tensor) -> tuple[tf.Tensor, list[tf.Tensor]]:
         return tf.matmul(*inputs, transpose_b=True), list(inputs)
 
-    if is_for_session() or is_for_converter():  # An export can't store a custom gradient.
+    if export_target():  # An export can't store a custom gradient.
         return forward(queries, candidates)[0]
     return with_gradient(forward, _product_gradients, queries, candidates)
 

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists.acting.runtime import Arrays, Runtime
-from tf_policy_dists.distributions.math.numerics import tracing_for_converter
+from tf_policy_dists.distributions.math.export_ops import tracing_for
 from tf_policy_dists.distributions.random.runtime_noise import BlockNoise
 from tf_policy_dists.layers.interception import HeadCall, intercept_heads
 from tf_policy_dists.model import graphs, naming
@@ -182,7 +182,7 @@ class Conversion:
                 block = inputs["noise"]
             else:
                 block = _runtime_uniforms(graphs.batch_size(inputs), self._noise_width)
-            with intercept_heads(record), tracing_for_converter():
+            with intercept_heads(record), tracing_for("converter"):
                 tensors = served(inputs, BlockNoise(block), inputs["deterministic"])
             head_ops: set[tf.Operation] = set()
             for head, call in zip(served.contract.heads, calls, strict=True):

@@ -14,7 +14,7 @@ from tensorflow_serving.apis import prediction_log_pb2
 
 from tf_policy_dists.acting.actions import output_names
 from tf_policy_dists.acting.runtime import Arrays
-from tf_policy_dists.distributions.math.session_ops import tracing_for_session
+from tf_policy_dists.distributions.math.export_ops import tracing_for
 from tf_policy_dists.distributions.random.counter import SeedState
 from tf_policy_dists.distributions.random.noise import SeededNoise
 from tf_policy_dists.distributions.random.runtime_noise import StatefulNoise
@@ -177,7 +177,7 @@ def _trace_servable(
     """Returns the concrete function of a signature, once it is known that a server can run it."""
     specs = served.input_specs | added_inputs
     naming.check_distinct(list(specs), "inputs")
-    with tracing_for_session():
+    with tracing_for("session"):
         traced = graphs.trace(function, specs)
     check_servable(traced)
     return traced.get_concrete_function()

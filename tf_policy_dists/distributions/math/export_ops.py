@@ -1,30 +1,35 @@
-"""Moves data with the ops that are fastest in a server's session, when tracing for one.
+"""Tells a formula which kind of export it is traced for, and moves data in the ops that suit it.
 
-Everywhere else each function uses ops that LiteRT and ONNX have. The values are the same.
+A server's session gets the ops that are fastest there. Everywhere else each function uses ops that
+LiteRT and ONNX have. The values are the same.
 """
 
 import contextlib
 import contextvars
 from collections.abc import Iterator
+from typing import Literal
 
 import tensorflow as tf
 
-_is_for_session = contextvars.ContextVar("is_for_session", default=False)
+# A session runs a SavedModel, without XLA. A converter writes a LiteRT or ONNX file.
+Target = Literal["session", "converter"]
+
+_target: contextvars.ContextVar[Target | None] = contextvars.ContextVar("target", default=None)
 
 
 @contextlib.contextmanager
-def tracing_for_session() -> Iterator[None]:
-    """Declares that the graph being traced will run in a session, with no XLA and no converter."""
-    token = _is_for_session.set(True)
+def tracing_for(target: Target) -> Iterator[None]:
+    """Declares what will take the graph that is being traced."""
+    token = _target.set(target)
     try:
         yield
     finally:
-        _is_for_session.reset(token)
+        _target.reset(token)
 
 
-def is_for_session() -> bool:
-    """Whether the caller is inside `tracing_for_session`."""
-    return _is_for_session.get()
+def export_target() -> Target | None:
+    """The target of the enclosing `tracing_for`, or None outside an export."""
+    return _target.get()
 
 
 def transpose(matrix: tf.Tensor) -> tf.Tensor:
@@ -32,7 +37,7 @@ def transpose(matrix: tf.Tensor) -> tf.Tensor:
     # For a single row or column this is a reshape, which TensorFlow merges with its neighbours.
     if 1 in matrix.shape.as_list():
         return tf.reshape(matrix, [-1, 1] if matrix.shape[0] == 1 else [1, -1])
-    if is_for_session() and matrix.dtype.is_floating:
+    if export_target() == "session" and matrix.dtype.is_floating:
         # oneDNN's Transpose wakes other threads however small the matrix is. Einsum does not.
         return tf.einsum("ij->ji", matrix)
     return tf.transpose(matrix)
@@ -41,7 +46,7 @@ def transpose(matrix: tf.Tensor) -> tf.Tensor:
 def take_chunks(chunks: tf.Tensor, index: tf.Tensor) -> tf.Tensor:
     """For each row of `chunks` [M, count, size], the chunk at its int32 `index` [M, 1]."""
     _, count, size = chunks.shape
-    if is_for_session():
+    if export_target() == "session":
         return tf.reshape(tf.gather(chunks, index, batch_dims=1), [-1, size])
     place = tf.range(tf.shape(chunks)[0]) * count + index[:, 0]
     return tf.gather(tf.reshape(chunks, [-1, size]), place)
