@@ -139,7 +139,8 @@ def test_a_column_times_a_reward_is_right_or_refused(batch_size, steps):
         steps_per_execution=steps,
     )
     if batch_size == 1:
-        assert_close(evaluate(policy, INPUTS, TARGETS, 1)["loss"], np.mean(GAINS * PROPENSITIES))
+        rows = tf.data.Dataset.from_tensor_slices((tuple(INPUTS), TARGETS)).batch(1, True)
+        assert_close(evaluate(policy, rows)["loss"], np.mean(GAINS * PROPENSITIES))
         return
     with pytest.raises(ValueError, match=r"\[B, 1\] times \[B\] is \[B, B\]"):
         evaluate(policy, INPUTS, TARGETS, batch_size)
