@@ -10,6 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_policy_dists.acting.observations import ObservationReader
 from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.math.numerics import is_finite
 from tf_policy_dists.distributions.random.noise import Seed
@@ -31,6 +32,7 @@ from tf_policy_dists.model.steering import (
 )
 from tf_policy_dists.model.sublayers import layers_within, with_sublayers
 from tf_policy_dists.specs.description import Description
+from tf_policy_dists.specs.input_slot import InputSlot
 from tf_policy_dists.specs.names import leaves, tensor_name
 
 # The inputs that an export's signatures add to the model's own.
@@ -160,9 +162,29 @@ class Contract:
                 slot = self._mask_reader.slots[name]
                 check_cast_keeps_meaning(slot, values, dtype.name, declared, at_head)
 
+    def read_table(self, table: Any) -> Any:
+        """The model's argument, from a DataFrame with a column for each of its inputs."""
+        inputs, _, named = ObservationReader(self.describe()).read(table)
+        inputs |= self._mask_reader.read(named.get("action_mask"), named, inputs)
+        if missing := [name for name in self._declared if name not in inputs | named]:
+            raise ValueError(f"`inputs` must have a column for each input, but lacks {missing}.")
+        inputs |= {name: self.slots[name].read_batch(named[name]) for name in self.roles.states}
+        specs = self.input_specs
+        return self.nest({x: inputs[x].astype(specs[x].dtype.as_numpy_dtype) for x in specs})
+
+    @functools.cached_property
+    def slots(self) -> dict[str, InputSlot]:
+        """What converts an array for each input."""
+        return {name: InputSlot(name, entry) for name, entry in self.describe()["inputs"].items()}
+
+    @functools.cached_property
+    def takes_strings(self) -> bool:
+        """Whether any input is a string."""
+        return any(spec.dtype == tf.string for spec in self.input_specs.values())
+
     @functools.cached_property
     def _mask_reader(self) -> MaskReader:
-        return MaskReader(self.describe())
+        return MaskReader(self.describe(), is_required=True)
 
     def name_outputs(self, steered: SteeredCall) -> naming.NamedOutputs:
         """The outputs of one call of the model, and of its heads, by flat name."""

@@ -10,6 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_policy_dists.model.adapted import has_lost_its_file
 from tf_policy_dists.model.contract import Contract
 from tf_policy_dists.model.rebuilding import rebuilt_copy
 from tf_policy_dists.model.sublayers import is_of_keras, layers_within, with_sublayers
@@ -57,6 +58,9 @@ def _adjustments(layer: Any, convertible: bool) -> Iterator[tuple[Adjustment, st
     is_lookup = hasattr(layer, "get_vocabulary")  # Its integers need no other policy.
     if convertible and layer.dtype_policy.name.startswith("mixed_") and not is_lookup:
         yield _setting("dtype_policy", "float32"), f"build {name} in float32"
+    if not convertible and has_lost_its_file(layer):
+        # A SavedModel would copy that file. A rebuilt lookup holds the vocabulary itself.
+        yield lambda _: None, f"give {name} its vocabulary as a list, since its file has changed"
     if isinstance(layer, keras.layers.RNN):
         # LiteRT converts a loop for one batch size only.
         if convertible and not layer.unroll:

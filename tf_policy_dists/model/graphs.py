@@ -4,11 +4,14 @@ import hashlib
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 Tensors = dict[str, tf.Tensor]
 Specs = dict[str, tf.TensorSpec]
 
+# The type of the op that looks keys up in a table.
+FIND = "LookupTableFindV2"
 CASTS = ("Cast", "Identity")
 # Ops that change the layout of a tensor and keep its values.
 LAYOUT_OPS = (*CASTS, "Reshape", "Squeeze", "ExpandDims", "StridedSlice")
@@ -47,6 +50,27 @@ def table_handles(function: Any) -> list[tf.Tensor]:
     return [handle for handle in resources if id(handle) not in variables]
 
 
+def lookups(graph: tf.Graph) -> dict[tf.Operation, tf.Tensor]:
+    """Each op of a traced `graph` that looks keys up in a captured table, with its eager handle."""
+    handles = {id(inner): outer for outer, inner in graph.captures}
+    finds = (op for op in graph.get_operations() if op.type == FIND)
+    return {op: handles[id(op.inputs[0])] for op in finds if id(op.inputs[0]) in handles}
+
+
+def table_entries(find: tf.Operation) -> tuple[np.ndarray, np.ndarray]:
+    """The keys and the values of the table of one of `lookups`, by value and then by key."""
+    handle, dtypes = lookups(find.graph)[find], (find.inputs[1].dtype, find.outputs[0].dtype)
+    with tf.init_scope():
+        if not tf.raw_ops.LookupTableSizeV2(table_handle=handle):  # It may not be initialised.
+            return np.zeros(0, dtypes[0].as_numpy_dtype), np.zeros(0, dtypes[1].as_numpy_dtype)
+        entries = tf.raw_ops.LookupTableExportV2(
+            table_handle=handle, Tkeys=dtypes[0], Tvalues=dtypes[1]
+        )
+        keys, values = (x.numpy() for x in entries)
+    order = np.lexsort((keys, values.reshape(len(keys), -1)[:, 0]))
+    return keys[order], values[order]
+
+
 def fingerprint(function: Any) -> list[str]:
     """For each output of a concrete function, a hash of the ops and the values that it comes from.
 
@@ -54,13 +78,16 @@ def fingerprint(function: Any) -> list[str]:
     """
     library = {x.signature.name: x for x in function.graph.as_graph_def().library.function}
     variables = {id(variable.handle): variable for variable in function.variables}
+    tables = {id(handle): op for op, handle in lookups(function.graph).items()}
 
     def hashed(*parts: Any) -> str:
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def of_capture(tensor: tf.Tensor) -> Any:
         value = variables.get(id(tensor), tensor)
-        if value.dtype == tf.resource:  # Such as a lookup table, whose contents can't be read.
+        if id(value) in tables:
+            return hashed(*(x.tolist() for x in table_entries(tables[id(value)])))
+        if value.dtype == tf.resource:  # Its contents can't be read.
             return id(value)
         return hashlib.sha256(tf.io.serialize_tensor(value).numpy()).hexdigest()
 

@@ -8,6 +8,7 @@ import tensorflow as tf
 from tf_policy_dists.acting.runtime import Arrays, as_seeded, claim_tensorflow, refused_inputs
 from tf_policy_dists.distributions.random.noise import SeededNoise, as_noise
 from tf_policy_dists.model import graphs
+from tf_policy_dists.model.adapted import check_adapted
 from tf_policy_dists.model.contract import Contract
 from tf_policy_dists.model.graphs import Tensors
 from tf_policy_dists.model.served import ServedModel, row_control_specs
@@ -43,6 +44,9 @@ class LiveRuntime:
         except tf.errors.InvalidArgumentError as error:
             # The message starts with the stack of the trace, and ends with the cause.
             raise refused_inputs(inputs, error.message.rpartition("\n\n")[2]) from error
+        except tf.errors.FailedPreconditionError:
+            check_adapted(self._served.contract.model)
+            raise
         return {name: tensor.numpy() for name, tensor in reply.items()}
 
     def _trace(self, signature: str, outputs: Sequence[str]) -> Any:

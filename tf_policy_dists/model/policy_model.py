@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
 
@@ -13,9 +14,16 @@ from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.random.noise import Seed
 from tf_policy_dists.layers.training_record import KeepsTrainingRecord
 from tf_policy_dists.model import signature as signatures
+from tf_policy_dists.model.adapted import (
+    adapted_attributes,
+    adapted_state,
+    restore_adapted,
+    without_vocabulary_files,
+)
 from tf_policy_dists.model.fit.steps import CloningModel
 from tf_policy_dists.model.keras_file import save_safely
 from tf_policy_dists.model.normalizers import behind_normalizers, missing_normalizers
+from tf_policy_dists.model.raw_inputs import as_model_inputs
 from tf_policy_dists.model.sublayers import layers_within
 from tf_policy_dists.specs.numbers import python_number
 
@@ -39,6 +47,8 @@ class _Knowledge:
     actor: Policy | None = None
     # The normalisers that each head had been trained behind when `actor` was made.
     normalizers: dict[KeepsTrainingRecord, Any] = dataclasses.field(default_factory=dict)
+    # Each layer, attribute and value that `adapt` had set by then.
+    adapted: list[tuple[keras.Layer, str, Any]] = dataclasses.field(default_factory=list)
 
 
 @keras.saving.register_keras_serializable(package="tf_policy_dists")
@@ -63,7 +73,7 @@ class PolicyModel(CloningModel):
             argument. By default they are taken from the first batch that the wrapper sees.
 
     Call arguments:
-        inputs: What `model` takes, with a batch axis.
+        inputs: What `model` takes, with a batch axis; or a DataFrame with a column for each input.
         deterministic: True for the greedy action; or one bool for each row.
         seed: One integer, or one int64 for each row. A row's seed gives the action that the
             export's `seeded` signature gives.
@@ -112,6 +122,7 @@ class PolicyModel(CloningModel):
             self._contract()
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        inputs = as_model_inputs(inputs, self._known.contract)
         # Inspect the model before Keras enters `call`. Otherwise Keras would collect the losses
         # that layers add during the inspection.
         self._contract(inputs)
@@ -147,11 +158,12 @@ class PolicyModel(CloningModel):
         With several heads it is a `Composite`, nested like the action: `distribution["move"]`.
 
         Args:
-            inputs: What the model takes, with a batch axis.
+            inputs: What the model takes, with a batch axis, or a DataFrame.
             given_action: Needed only if a head's input depends on an earlier head's action. Each
                 part of the result is then conditioned on the earlier parts of this action.
             training: Whether layers such as dropout behave as in training.
         """
+        inputs = as_model_inputs(inputs, self._known.contract)
         contract = self._contract(inputs)
         if given_action is None and not contract.heads.are_independent:
             raise ValueError(
@@ -219,6 +231,11 @@ class PolicyModel(CloningModel):
         }
         if self._known.signature is not None:
             config["input_signature"] = signatures.encode_signature(self._known.signature)
+        states = adapted_state(self.model)
+        # A `Normalization` needs nothing from here, and earlier releases refuse the key.
+        if any(state.keys() - {"build_config"} for state in states):
+            config["model"] = without_vocabulary_files(config["model"])
+            config["adapted"] = json.dumps(states, default=list)  # A shape becomes a list.
         return config
 
     @classmethod
@@ -228,7 +245,9 @@ class PolicyModel(CloningModel):
             key: keras.saving.deserialize_keras_object(value, custom_objects)
             for key, value in config.items()
         }
-        if isinstance(model := config["model"], keras.Sequential) and not model.built:
+        model = config["model"]
+        restore_adapted(model, json.loads(config.pop("adapted", "[]")))
+        if isinstance(model, keras.Sequential) and not model.built:
             # Keras would build it only after our constructor, which needs it in its stored shape.
             model.build_from_config(build_config)
         if config["state"] is not None:
@@ -274,14 +293,20 @@ class PolicyModel(CloningModel):
         return self._inspect(inputs, keras.config.floatx())
 
     def _actor(self) -> Policy:
-        """The `Policy` behind `act`. It is made again if `train` has since added a normaliser."""
+        """The `Policy` behind `act`. It is made again once `train` or `adapt` requires it."""
         known = self._known
-        if known.actor is None or any(
-            _normalizers_of(head) != then for head, then in known.normalizers.items()
+        if (
+            known.actor is None
+            or any(_normalizers_of(head) != then for head, then in known.normalizers.items())
+            or (
+                known.adapted
+                and any(getattr(x, name) is not then for x, name, then in known.adapted)
+            )
         ):
             heads = layers_within(self.model, KeepsTrainingRecord)
             known.actor = live_policy(self)
             known.normalizers = {head: _normalizers_of(head) for head in heads}
+            known.adapted = [(x, key, getattr(x, key)) for x, key in adapted_attributes(self.model)]
         return known.actor
 
 

@@ -1,7 +1,7 @@
 """Copies a model by rebuilding some of its layers from their configs, and proves the copy equal.
 
 A config may leave out what a layer depends on, such as an attribute that was set later. So the
-copy's graph is compared with the model's, op by op and weight by weight.
+copy's graph is compared with the model's, op by op, with its weights and tables.
 """
 
 import functools
@@ -13,6 +13,7 @@ import keras
 
 from tf_policy_dists.layers.head import PolicyHead
 from tf_policy_dists.model import graphs
+from tf_policy_dists.model.adapted import adapted_state, restore_adapted, without_vocabulary_files
 from tf_policy_dists.model.contract import Contract
 from tf_policy_dists.model.sublayers import is_of_keras, with_sublayers
 
@@ -49,7 +50,8 @@ def rebuilt_copy(contract: Contract, must_be_new: Callable[[keras.Layer], bool])
 
     copy = contract.with_model(copy_of(contract.model))
     has_fixed_sizes = all(x.shape[1:].is_fully_defined() for x in contract.input_specs.values())
-    copy.build_model(eagerly=has_fixed_sizes and not _is_plain_model(copy.model))
+    takes_any_row = has_fixed_sizes and not contract.reads_tables  # A lookup may refuse a key.
+    copy.build_model(eagerly=takes_any_row and not _is_plain_model(copy.model))
     for layer, new_layer in rebuilt.items():
         _copy_state(layer, new_layer)
     inside = [x for layer in rebuilt for x in with_sublayers(layer)]
@@ -114,7 +116,8 @@ def _from_config(layer: Any) -> keras.Layer:
     if type(layer) is keras.layers.Lambda:  # Its config would lose the function's globals.
         arguments = layer.function, layer.compute_output_shape, layer.mask, layer.arguments
         return keras.layers.Lambda(*arguments, name=layer.name, dtype=layer.dtype_policy)
-    config, parameters = layer.get_config(), inspect.signature(type(layer).__init__).parameters
+    config = without_vocabulary_files(layer.get_config())
+    parameters = inspect.signature(type(layer).__init__).parameters
     if not any(x.kind is x.VAR_KEYWORD for x in parameters.values()):
         # Keras adds these to every config, but many a user's constructor doesn't take them.
         for key in {"name", "trainable", "dtype"} - parameters.keys():
@@ -130,8 +133,7 @@ def _from_config(layer: Any) -> keras.Layer:
         else:
             new_layer = type(layer).from_config(config)
     new_layer.name, new_layer.trainable = layer.name, layer.trainable
-    for old, new in _normalizations(layer, new_layer):
-        new.build_from_config(old.get_build_config())  # Its build must not run inside a graph.
+    restore_adapted(new_layer, adapted_state(layer))
     return new_layer
 
 
@@ -144,17 +146,9 @@ def _copy_state(layer: keras.Layer, new_layer: keras.Layer) -> None:
             new.dtype_policy = old.dtype_policy
     for variable, new_variable in zip(layer.variables, new_layer.variables, strict=True):
         new_variable.assign(variable)
-    for _, new in _normalizations(layer, new_layer):
-        new.finalize_state()  # It computes with tensors that it derives from its variables.
-
-
-def _normalizations(layer: keras.Layer, new_layer: keras.Layer) -> list[tuple[Any, Any]]:
-    """Each built `Normalization` within `layer`, with its counterpart within `new_layer`."""
-    old, new = (
-        [x for x in with_sublayers(owner) if isinstance(x, keras.layers.Normalization)]
-        for owner in (layer, new_layer)
-    )
-    return [pair for pair in zip(old, new, strict=False) if pair[0].built]
+    for new in new_layers:
+        if isinstance(new, keras.layers.Normalization) and new.built:
+            new.finalize_state()  # It computes with tensors that it derives from its variables.
 
 
 def _fingerprint(contract: Contract, every_mode: bool) -> list[str]:

@@ -156,7 +156,7 @@ def _example_row(description: Description) -> dict[str, Any]:
         arrays[name] = np.full(shape, value, InputSlot(name, entry).dtype)
     for name, slot in MaskReader(description).slots.items():
         arrays[name][...] = slot.allow_all
-    return {name: array[0].tolist() for name, array in arrays.items()}
+    return {name: array.tolist()[0] for name, array in arrays.items()}
 
 
 def _printable(line: str) -> str:

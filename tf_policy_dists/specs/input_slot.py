@@ -10,6 +10,7 @@ from tf_policy_dists.specs.columns import row_number, stack_cells
 
 # From here on, float64 can't tell one whole number from the next.
 _LARGEST_EXACT = 2**53
+_DECLARE = 'Declare it: PolicyModel(model, input_signature=keras.Input(shape, dtype="{}")).'
 
 
 class InputSlot:
@@ -142,7 +143,9 @@ class InputSlot:
         if array.dtype.kind not in "biuf":
             is_other = is_time | _where(array, lambda x: not isinstance(x, numbers.Real | np.bool_))
             if is_other.any():
-                raise TypeError(f"Input {self} must hold numbers. {self._first(array, is_other)}")
+                remedy = f" {_DECLARE.format('string')}" if self._is_guessed else ""
+                found = self._first(array, is_other)
+                raise TypeError(f"Input {self} must hold numbers. {found}{remedy}")
         return array
 
     def _objects(self, value: Any) -> np.ndarray:
@@ -187,8 +190,7 @@ class InputSlot:
         if (integers.astype(self.dtype).astype(integers.dtype) != integers).any():
             raise ValueError(
                 f"The model doesn't declare its input {self}, so it is taken as {self.dtype}, "
-                "which would round these integers. Declare it: PolicyModel(model, "
-                f'input_signature=keras.Input(shape, dtype="{integers.dtype}")).'
+                f"which would round these integers. {_DECLARE.format(integers.dtype)}"
             )
 
 

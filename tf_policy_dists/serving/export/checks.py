@@ -17,10 +17,11 @@ import tensorflow as tf
 from tf_policy_dists.acting.runtime import Arrays
 from tf_policy_dists.masks.inputs import MaskReader
 from tf_policy_dists.model import graphs
+from tf_policy_dists.model.adapted import check_adapted
 from tf_policy_dists.model.graphs import Tensors
 from tf_policy_dists.model.heads import ModelHead
-from tf_policy_dists.model.lookups import known_keys
 from tf_policy_dists.model.served import ServedModel
+from tf_policy_dists.serving.export.known_keys import known_values
 from tf_policy_dists.specs.action_spaces import has_open_sizes
 from tf_policy_dists.specs.description import Description
 from tf_policy_dists.specs.names import tensor_name
@@ -96,12 +97,14 @@ def find_example(served: ServedModel, act_greedily: Callable[[Tensors], Tensors]
     check_weights(served.contract.model)
     failure, unsound = None, []
     choices = [*_equal_sizes(served), *_uneven_sizes(served), *_sizes_by_input(served)]
-    fills = [known, {}] if (known := _known_values(served)) else [{}]
+    fills = [known, {}] if (known := known_values(served.contract)) else [{}]
     rows = (_made_up_rows(served, _RANGES, dict.fromkeys(choices), fill) for fill in fills)
     for inputs in itertools.chain.from_iterable(rows):
         try:
             unsound = _unsound_heads(served, act_greedily, inputs)
         except tf.errors.OpError as error:
+            if isinstance(error, tf.errors.FailedPreconditionError):
+                check_adapted(served.contract.model)
             failure = failure or error
             continue
         if not unsound:
@@ -192,23 +195,6 @@ def _sizes_by_input(served: ServedModel) -> list[Sizes]:
     distinct = list(dict.fromkeys(names))
     choices = itertools.islice(itertools.product(_SIZES, repeat=len(distinct)), _MOST_SIZE_CHOICES)
     return [tuple(sizes[distinct.index(name)] for name in names) for sizes in choices]
-
-
-def _known_values(served: ServedModel) -> dict[str, Any]:
-    """A string for each string input and an id for each looked-up one, from their vocabularies."""
-    values: dict[str, Any] = {}
-    keys = known_keys(served.contract)
-    for name in served.contract.roles.observations:
-        dtype, key = served.contract.input_specs[name].dtype, keys.get(name)
-        if dtype == tf.string:
-            # "1" also suits a model that parses a number. The description holds the value as text.
-            text = key.decode(errors="replace") if isinstance(key, bytes) else str(key or 1)
-            values[name] = text.encode()
-        elif isinstance(key, int) and (
-            dtype.is_floating or (dtype.is_integer and dtype.min <= key <= dtype.max)
-        ):
-            values[name] = key
-    return values
 
 
 def _made_up_rows(

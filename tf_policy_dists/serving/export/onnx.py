@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from tf_policy_dists.extras import import_extra
-from tf_policy_dists.model.lookups import FIND
+from tf_policy_dists.model.graphs import FIND
 from tf_policy_dists.notices import without_needless_notices
 from tf_policy_dists.serving.export.conversion import Conversion, FileFormat, MissingOpsError
 from tf_policy_dists.serving.export.onnx_rewrites import REWRITERS

@@ -15,13 +15,13 @@ from tensorflow_serving.apis import prediction_log_pb2
 from tf_policy_dists.acting.actions import output_names
 from tf_policy_dists.acting.runtime import Arrays
 from tf_policy_dists.distributions.math.export_ops import tracing_for
-from tf_policy_dists.distributions.random.counter import SeedState
 from tf_policy_dists.distributions.random.noise import SeededNoise
 from tf_policy_dists.distributions.random.runtime_noise import StatefulNoise
 from tf_policy_dists.model import graphs, naming
 from tf_policy_dists.model.graphs import Specs, Tensors
 from tf_policy_dists.model.policy_model import contract_of, deployed_contract
 from tf_policy_dists.model.served import ServedModel, given_action_names, row_control_specs
+from tf_policy_dists.model.sublayers import with_sublayers
 from tf_policy_dists.notices import without_needless_notices
 from tf_policy_dists.serving.export.checks import check_servable, find_example, with_example_shapes
 from tf_policy_dists.serving.export.examples import EXAMPLES_SIGNATURE, ExampleReader
@@ -64,8 +64,10 @@ def export_saved_model(
     | `evaluate` | `given_action` | that action's log-probs, and the entropy |
 
     Every tensor has a leading batch axis, and keeps its dtype or takes a wider one. Nested names
-    are joined with `/`. A version appears whole or not at all, and is never overwritten. A broken
-    model, such as one with NaN weights, is refused with a `ValueError`.
+    are joined with `/`. Lookup tables and their vocabulary files travel with the export.
+
+    A version appears whole or not at all, and is never overwritten. A broken model, such as one
+    with NaN weights, is refused with a `ValueError`.
 
     Args:
         model: A Keras model that ends in one or more heads, or a `PolicyModel`.
@@ -208,11 +210,8 @@ def _archive(
     if reader:
         archive.add_endpoint(EXAMPLES_SIGNATURE, *reader.endpoint(functions["serving_default"]))
     archive.add_variable_collection("variables", [weight.value for weight in model.weights])
-    if any(map(_uses_tables, functions.values())):
-        for found in tf.train.TrackableView(model).descendants():
-            is_resource = isinstance(found, tf.saved_model.experimental.TrackableResource)
-            if is_resource and not isinstance(found, SeedState):  # An export has noise of its own.
-                archive.track(found)
+    for table in _tables(model, greedy):
+        archive.track(table)
     return archive
 
 
@@ -226,10 +225,14 @@ def _can_use_constants(model: keras.Model, function: Any) -> bool:
     return sum(sizes) <= _MOST_CONSTANT_BYTES
 
 
-def _uses_tables(function: Any) -> bool:
-    """Whether a concrete function uses a resource that is no variable, such as a lookup table."""
-    resources = [tensor for tensor in function.captured_inputs if tensor.dtype == tf.resource]
-    return len(resources) > len(function.variables)
+def _tables(model: keras.Model, function: Any) -> list[Any]:
+    """The lookup tables, and other resources that are no variables, that `function` uses."""
+    used = set(map(id, graphs.table_handles(function)))
+    # Each layer is searched, since TensorFlow doesn't see those that Keras keeps in a dict.
+    views = map(tf.train.TrackableView, with_sublayers(model) if used else ())
+    found = {id(x): x for view in views for x in view.descendants()}.values()
+    resources = (x for x in found if isinstance(x, tf.saved_model.experimental.TrackableResource))
+    return [resource for resource in resources if id(resource.resource_handle) in used]
 
 
 def _caller_of(function: Any) -> Callable[[Tensors], Tensors]:

@@ -14,8 +14,7 @@ import tensorflow as tf
 
 from tf_policy_dists.acting.runtime import Arrays
 from tf_policy_dists.model import graphs
-from tf_policy_dists.model.graphs import Specs, Tensors
-from tf_policy_dists.model.lookups import FIND, table_entries
+from tf_policy_dists.model.graphs import FIND, Specs, Tensors, table_entries
 from tf_policy_dists.serving.export.checks import repeated
 
 # The ops that may take or give strings in each format.
