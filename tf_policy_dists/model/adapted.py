@@ -109,8 +109,8 @@ def _state_of(layer: Any) -> dict[str, Any]:
     if not layer.lookup_table.size():
         return {}
     plain = str if isinstance(layer, keras.layers.StringLookup) else int
-    vocabulary = list(map(plain, layer.get_vocabulary()))
-    has_weights = layer.output_mode == "tf_idf"
+    has_weights = layer.output_mode == "tf_idf"  # If so, the special tokens have weights too.
+    vocabulary = list(map(plain, layer.get_vocabulary(include_special_tokens=has_weights)))
     weights = layer.idf_weights.numpy()[: len(vocabulary)].tolist() if has_weights else None
     # A .keras file has a text asset, with a token on each line, unless the layer was given a list.
     # That asset loses an empty last token, and splits one that holds a line break. Keras 3.10

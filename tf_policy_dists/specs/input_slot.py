@@ -162,6 +162,7 @@ class InputSlot:
         if not np.count_nonzero(is_large):
             return array
         exact, limits = np.array(value, object), np.iinfo(self._narrowest)
+        exact[array != array] = np.nan  # pandas has its own missing value, which won't compare.
         is_outside = _where(exact, lambda x: not limits.min <= x <= limits.max)
         if is_outside.any():
             raise ValueError(
