@@ -59,6 +59,7 @@ nav:
       - heads.md
       - spaces.md
       - policy_model.md
+      - features.md
       - candidates.md
       - units.md
       - modes.md

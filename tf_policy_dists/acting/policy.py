@@ -63,8 +63,9 @@ class Policy:
         """Returns the action for one observation, or the actions for a batch.
 
         Args:
-            observation: An array or number, or dicts and tuples of them, with or without a batch
-                axis. A dict may also hold the mask, under the name of that input.
+            observation: An array, number or string, or dicts and tuples of them, with or without a
+                batch axis; or a DataFrame, which is a batch. A dict or DataFrame may also hold the
+                mask, under the name of that input.
             action_mask: 1 or True where an action is allowed: flat, or nested like the action
                 space. A model with mask inputs needs a mask for each; a part that is `None`
                 allows everything. A batch may share one mask.

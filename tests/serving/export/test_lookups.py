@@ -55,6 +55,7 @@ def shop_model(folder):
     goods = vocabulary_file(folder / "goods", ["café", "tea"])
     features = [
         embedded(layers.StringLookup(vocabulary=cities, num_oov_indices=2)(city)),
+        embedded(layers.StringLookup(vocabulary=cities, num_oov_indices=2)(city)),  # Same table.
         embedded(adapted(layers.StringLookup())(city)),
         embedded(adapted(layers.TextVectorization(output_sequence_length=2))(city)),
         embedded(layers.IntegerLookup(vocabulary=[BIG, 7], num_oov_indices=0)(user)),
