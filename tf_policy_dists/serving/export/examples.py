@@ -14,8 +14,7 @@ import tensorflow as tf
 
 from tf_policy_dists.acting.runtime import Arrays
 from tf_policy_dists.model.contract import describe_specs
-from tf_policy_dists.model.graphs import Specs, Tensors
-from tf_policy_dists.model.lookups import FIND
+from tf_policy_dists.model.graphs import FIND, Specs, Tensors
 from tf_policy_dists.serving.export.rewrites import copy_op
 from tf_policy_dists.specs.description import Description
 
