@@ -71,7 +71,7 @@ def in_keras(model, rows):
 
 
 def acting_on(x, features):
-    flat = layers.Flatten()(keras.ops.cast(features, "float32"))
+    flat = layers.Flatten()(layers.Dense(2)(features))
     return keras.Model(x, {**tpd.MultiCategoricalHead([3])(flat), "features": features})
 
 
@@ -121,6 +121,15 @@ def test_a_feature_space_and_a_vocabulary_file_travel(tmp_path, suffix):
     np.testing.assert_allclose(tpd.load_policy(path).run(rows)["features"], expected, atol=1e-6)
 
 
+@pytest.mark.slow
+def test_a_head_with_a_custom_gradient_may_follow_a_lookup(tmp_path):
+    x = keras.Input((), dtype="int64")
+    features = layers.Embedding(8, 2)(layers.IntegerLookup(vocabulary=IDS)(x))
+    model = keras.Model(x, tpd.BetaHead(2)(features))
+    policy = tpd.load_policy(tpd.export_litert(model, tmp_path / "policy.tflite"))
+    np.testing.assert_allclose(policy.run(ALL_IDS)["params"], model(ALL_IDS)["params"], atol=1e-5)
+
+
 @pytest.mark.parametrize("suffix", FORMATS)
 def test_threads_and_a_forked_worker_look_up_without_tensorflow(exports, suffix):
     script = f"""
@@ -165,6 +174,12 @@ def test_int8_keeps_the_tables(exports, tmp_path):
         (layers.Hashing, {"num_bins": 4}, "int64", "hash outside the model"),
         (layers.StringLookup, {"vocabulary": WORDS, "num_oov_indices": 2}, "string", "indices=1"),
         (layers.IntegerLookup, {"vocabulary": IDS, "num_oov_indices": 0}, "int64", "indices=1"),
+        (
+            layers.IntegerLookup,
+            {"vocabulary": IDS, "output_mode": "count", "sparse": True},
+            "int64",
+            "sparse=False",
+        ),
         (layers.TextVectorization, {"vocabulary": WORDS, "output_mode": "count"}, "string", "step"),
     ],
 )

@@ -5,7 +5,7 @@ in ordinary ops.
 """
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -24,6 +24,8 @@ LITERT_STRING_OPS = {
 }
 ONNX_STRING_OPS = {*LITERT_STRING_OPS, "ConcatV2", "GatherV2", "Pack"}
 _TRIAL_KEYS = 16
+# Marks an op that has a `tf.custom_gradient`.
+_GRADIENT = "_gradient_op_type"
 
 
 def check_lookups(
@@ -60,6 +62,8 @@ def _faults(
         is_lacking = has_strings and op.type not in string_ops and not _has_rule(op)
         if op.type == FIND and buckets == 0 and not layer.invert:
             yield op.name, "must fail on an unknown token, and a file can't: set num_oov_indices=1"
+        elif op.type == FIND and getattr(layer, "sparse", False):
+            yield op.name, "gives a sparse tensor: set sparse=False"
         elif is_hash and buckets > 1:
             yield op.name, "hashes unknown tokens with TensorFlow's hash: set num_oov_indices=1"
         elif is_hash and isinstance(layer, keras.layers.Hashing | keras.layers.HashedCrossing):
@@ -197,7 +201,7 @@ def _find_in_table(tokens: tf.Tensor, keys: np.ndarray, values: np.ndarray, defa
     return found
 
 
-TABLE_RULES = {
+TABLE_RULES: dict[str, Callable[..., Any]] = {
     FIND: _lookup,
     "SelectV2": _lookup_with_mask,
     "Equal": _equals_string,
@@ -233,6 +237,8 @@ def without_model_tables(traced: Any, specs: Specs) -> Any:
     for node in (node for node in whole.node if node.name in kept):
         # An input "^name" only waits for that op.
         node.input[:] = [name for name in node.input if name[0] != "^" or name[1:] in kept]
+        if _GRADIENT in node.attr:  # It belongs to the first graph, and acting needs no gradient.
+            del node.attr[_GRADIENT]
         part.node.append(node)
 
     def copy(inputs: Tensors) -> Tensors:
