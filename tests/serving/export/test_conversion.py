@@ -52,6 +52,7 @@ def test_greedy_outputs_equal_the_live_models_at_any_batch_size(suffix, agent, a
         inputs = models.agent_inputs(rows, seed=rows)
         outputs = policy.run(inputs, deterministic=True)
         live = models.live_outputs(agent, models.nested(inputs), deterministic=True)
+        assert not outputs.pop("log_propensity").any()
         assert set(outputs) == set(live) - {"move/entropy", "aim/entropy"}
         models.assert_outputs_match(outputs, live)
 

@@ -70,9 +70,9 @@ def in_keras(model, rows):
     return model({name: tf.constant(value) for name, value in rows.items()})
 
 
-def acting_on(x, features):
+def acting_on(x, features, **outputs):
     flat = layers.Flatten()(layers.Dense(2)(features))
-    return keras.Model(x, {**tpd.MultiCategoricalHead([3])(flat), "features": features})
+    return keras.Model(x, {**tpd.MultiCategoricalHead([3])(flat), **outputs})
 
 
 @pytest.mark.parametrize("suffix", FORMATS)
@@ -113,12 +113,13 @@ def test_a_feature_space_and_a_vocabulary_file_travel(tmp_path, suffix):
     space.adapt(tf.data.Dataset.from_tensor_slices({name: x[2:7] for name, x in rows.items()}))
     inputs = space.get_inputs()
     from_file = keras.ops.cast(lookup(inputs["city"]), "float32")
-    model = acting_on(inputs, layers.Concatenate()([space.get_encoded_features(), from_file]))
+    features = layers.Concatenate()([space.get_encoded_features(), from_file])
+    model = acting_on(inputs, features, encoded=features)
     rows = {name: x[:, None] for name, x in rows.items()}
-    expected = in_keras(model, rows)["features"]
+    expected = in_keras(model, rows)["encoded"]
     path = EXPORTERS[suffix](model, tmp_path / f"policy{suffix}")
     file.unlink()
-    np.testing.assert_allclose(tpd.load_policy(path).run(rows)["features"], expected, atol=1e-6)
+    np.testing.assert_allclose(tpd.load_policy(path).run(rows)["encoded"], expected, atol=1e-6)
 
 
 @pytest.mark.slow

@@ -128,6 +128,7 @@ def test_new_inputs_give_nearly_the_float_models_outputs_at_any_batch_size(expor
     policy, data = tpd.load_policy(exported[0]), batch(1)
     outputs = policy.run(data, deterministic=True)
     live = models.live_outputs(model, data, deterministic=True)
+    assert not outputs.pop("log_propensity").any()
     assert set(outputs) == set(live) - {"move/entropy", "aim/entropy"}
     # Each of four layers rounds to 1/255 of a range of about six standard deviations.
     for name in ("move/params", "value"):

@@ -9,6 +9,7 @@ from tf_policy_dists.extras import import_extra
 
 # The codes of dtypes in ONNX.
 _FLOAT32, _INT32, _INT64, _BOOL, _FLOAT64 = 1, 6, 7, 9, 11
+_FIRST_WITH_MOD = 10  # Unity's files have an older opset.
 
 Rewriter = Callable[[Any, list[Any]], list[Any]]
 
@@ -78,7 +79,7 @@ def _keep_negative_index_empty(graph: Any, node: Any) -> None:
 @_for_each("FloorMod")
 def _keep_remainder_positive(graph: Any, node: Any) -> None:
     """tf2onnx gives a negative integer a negative remainder. ONNX's `Mod` is TensorFlow's."""
-    if graph.get_dtype(node.output[0]) in (_INT32, _INT64):
+    if graph.get_dtype(node.output[0]) in (_INT32, _INT64) and graph.opset >= _FIRST_WITH_MOD:
         remainder = _op(graph, "Mod", *node.input)
         graph.set_shape(remainder, graph.get_shape(node.output[0]))
         _become(graph, node, "Identity", remainder)
