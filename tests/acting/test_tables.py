@@ -31,7 +31,7 @@ def policy(*names):
     first = next(iter(inputs.values()))
     if first.dtype == "string":
         first = keras.layers.Hashing(2)(first)
-    zeros = keras.ops.cast(keras.layers.Flatten()(first), "float32") * 0
+    zeros = keras.layers.Rescaling(0.0)(keras.ops.cast(keras.layers.Flatten()(first), "float32"))
     outputs = tpd.MultiCategoricalHead([3])(zeros, action_mask=inputs.get("action_mask"))
     echo = {name: keras.layers.Identity()(x) for name, x in inputs.items()}
     return tpd.PolicyModel(keras.Model(inputs, {**outputs, "echo": echo}))

@@ -36,8 +36,7 @@ def restore_adapted(layer: keras.Layer, states: list[dict[str, Any]]) -> None:
     layers = _adaptable(layer)
     if len(layers) != len(states):  # Such as layers that a model makes in its first call.
         return
-    # Sublayers first, since a `FeatureSpace` sizes its encoders by their vocabularies.
-    for x, state in reversed(list(zip(layers, states, strict=True))):
+    for x, state in zip(layers, states, strict=True):
         if "vocabulary" in state:
             x.set_vocabulary(state["vocabulary"], state["idf_weights"])
             if state["skips_asset"]:
@@ -45,12 +44,9 @@ def restore_adapted(layer: keras.Layer, states: list[dict[str, Any]]) -> None:
                 x.input_vocabulary, x.input_idf_weights = state["vocabulary"], state["idf_weights"]
         elif "bin_boundaries" in state:
             x.bin_boundaries = state["bin_boundaries"]
-        elif state.get("build_config"):
-            if isinstance(x, keras.utils.FeatureSpace):
-                x.build_from_config(state["build_config"])
-                x.get_inputs()  # This makes its encoders, which must not happen inside a graph.
-            elif not x.built:
-                x.build_from_config(state["build_config"])
+        # A new `FeatureSpace` counts as built, but takes itself for adapted only after this.
+        elif state.get("build_config") and (isinstance(x, keras.utils.FeatureSpace) or not x.built):
+            x.build_from_config(state["build_config"])
 
 
 def without_vocabulary_files(config: Any) -> Any:

@@ -100,6 +100,9 @@ class Contract:
 
     def build_model(self, eagerly: bool) -> None:
         """Calls a model that has no weights yet: on a row of ones, or else on symbolic tensors."""
+        for space in layers_within(self.model, keras.utils.FeatureSpace):
+            with tf.init_scope():
+                space.get_inputs()  # A loaded one makes its encoders now, which fails in a graph.
         if not self.model.built:
             with tf.init_scope():
                 make = _row_of_ones if eagerly else _symbolic_tensor

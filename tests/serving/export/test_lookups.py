@@ -189,7 +189,8 @@ def numbers_and_words():
 def test_a_subclassed_model_keeps_what_its_layers_adapted_to(tmp_path):
     model, inputs = Reader(), numbers_and_words()
     model.space.adapt(tf.data.Dataset.from_tensor_slices(inputs).batch(6))
-    adapted(model.words), adapted(model.counts)
+    adapted(model.words)
+    adapted(model.counts)
     policy = tpd.PolicyModel(model)
     policy(inputs)
     policy.save(tmp_path / "reader.keras")
