@@ -84,10 +84,10 @@ def test_an_episode_longer_than_a_batch_keeps_its_weight_although_that_underflow
 
 
 def test_the_self_normalised_interval_of_episodes_has_the_jackknifes_width(policy):
-    logits, action, reward, log_propensity = make_logs(2400)
+    logits, action, reward, log_propensity = make_logs(24_000)
     logits, reward = np.log([0.5, 0.3, 0.2]) + 0.2 * logits, reward + 3
-    episode = np.sort(np.random.default_rng(2).integers(800, size=2400))
-    ratio = special.softmax(logits, axis=1)[np.arange(2400), action] / np.exp(log_propensity)
+    episode = np.sort(np.random.default_rng(2).integers(8000, size=24_000))
+    ratio = special.softmax(logits, axis=1)[np.arange(24_000), action] / np.exp(log_propensity)
     names, counts = np.unique(episode, return_counts=True)
     is_step = np.arange(counts.max()) < counts[:, None]
     ratios, rewards = np.ones(is_step.shape), np.zeros(is_step.shape)
@@ -142,6 +142,20 @@ def test_the_intervals_cover_the_truth_about_95_times_in_100(policy, scene):
     assert ((least <= shares) & (shares <= most)).all(), shares
 
 
+@pytest.mark.parametrize("gamma", [1.0, 0.2])
+def test_long_episodes_that_lose_all_weight_widen_the_interval_as_far_as_they_count(policy, gamma):
+    lengths = np.where(np.arange(5000) % 5, 1, 20)
+    rng, episode = np.random.default_rng(0), np.repeat(np.arange(5000), lengths)
+    action, log_propensity = rng.integers(3, size=len(episode)), np.log(1 / 3) + 0 * episode
+    reward = 1 + (rng.random(len(action)) < np.array([0.1, 0.2, 0.5])[action])
+    logs = (np.tile([0, 0, 1], (len(action), 1)), action, reward, log_propensity)
+    report = tpd.evaluate_logs(policy, *logs, deterministic=True, episode=episode, gamma=gamma)
+    truth = 1.5 * (0.8 + 0.2 * (gamma ** np.arange(20)).sum())
+    for estimate in (report.ips, report.snips):
+        assert estimate.low < truth < estimate.high < truth * (1.1 if gamma < 1 else 2)
+    assert ("few episodes carry the estimate" in str(report)) == (gamma == 1)
+
+
 def test_rows_that_all_earned_nothing_leave_room_for_a_rare_reward(policy):
     action = np.arange(300) % 3
     logits = np.tile([0, 0, 1], (300, 1))
@@ -172,7 +186,7 @@ def test_the_report_is_a_table_with_no_warning_for_sound_logs(policy):
         "  IPS                  1.000   0.970 to 1.030",
         "  self-normalised IPS  1.000   0.970 to 1.030",
         "  the logger's own     1.000   0.970 to 1.030",
-        "Effective sample size: 3,000 rows (100%). Mean weight: 1.",
+        "Effective sample size: 3,000 (100% of the rows). Mean weight: 1.",
         "No log can show what an action earns where the logger never took it.",
     ]
 
@@ -182,6 +196,8 @@ def test_the_report_is_a_table_with_no_warning_for_sound_logs(policy):
     [
         (np.where(np.arange(900) < 3, 1e-3, 1 / 3), "few rows carry the estimate, in effect 11 of"),
         (np.ones(900), "About 67% of the policy's probability is on actions that the logger never"),
+        (np.where(np.arange(900) % 2, 1, 1 / 3), "450 rows have a propensity of 1"),
+        (np.full(900, 1 / 3), "all rewards are equal"),
         (np.full(900, 0.1), "the propensities are too small"),
     ],
 )

@@ -259,5 +259,26 @@ def test_a_continuous_action_needs_a_density_on_both_sides():
         tpd.evaluate_logs(gaussian, *logs, UNIFORM, deterministic=True)
     with pytest.raises(ValueError, match="has no density"):
         tpd.evaluate_logs(on(tpd.DeterministicHead(1, noise_sigma=0.5), 3), *logs, UNIFORM)
-    with pytest.raises(ValueError, match="Drop the greedy requests"):
-        tpd.evaluate_logs(gaussian, *logs, np.where(ACTION, UNIFORM, 0))
+    for log_propensity in (np.where(ACTION, UNIFORM, 0), np.zeros(ROWS)):
+        with pytest.raises(ValueError, match="the 0 of a greedy request"):
+            tpd.evaluate_logs(gaussian, *logs, log_propensity)
+
+
+def test_uniform_draws_from_0_to_1_are_not_taken_for_greedy_requests():
+    action = np.random.default_rng(4).random(ROWS)
+    logs = (np.zeros((ROWS, 2)), action, REWARD, np.zeros(ROWS))
+    report = tpd.evaluate_logs(on(tpd.GaussianHead(1, project=False), 2), *logs)
+    assert_close(report.ips.value, np.mean(stats.norm.pdf(action) * REWARD))
+
+
+def test_a_table_holds_the_branches_and_the_reward_model_gets_only_possible_actions():
+    action, prices = pd.DataFrame({"size": [0, 1, 99], "colour": [1, 1, 0]}), np.array([3.0, 3.0])
+    logs = (on(tpd.MultiCategoricalHead([2, 2]), 1), np.zeros((3, 1)), action, [6, 9, 50])
+    report = tpd.evaluate_logs(*logs, np.log([0.25] * 3), reward_model=lambda _, a: prices[a[:, 0]])
+    assert_close([report.ips.value, report.doubly_robust.value], [5, 6])
+
+
+def test_a_column_of_text_is_refused_at_its_bad_cell():
+    reward = pd.Series(["1.0"] * 59 + ["oops"])
+    with pytest.raises(ValueError, match="Received 'oops' in row 59"):
+        tpd.evaluate_logs(masked(), LOGITS, ACTION, reward, UNIFORM, action_mask=MASK)

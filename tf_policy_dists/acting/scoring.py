@@ -80,7 +80,7 @@ class ActionScorer:
     def read(self, action: Any, leading: tuple[int, ...], is_batch: bool) -> LoggedActions:
         """Checks `action` against the action space, and splits it into its parts."""
         logged = LoggedActions(leading, np.zeros(leading, bool))
-        self._encode(as_columns(action), logged, () if is_batch else (0,))
+        self._encode(action, logged, () if is_batch else (0,))
         return logged
 
     def inputs(self, logged: LoggedActions) -> Arrays:
@@ -150,7 +150,8 @@ def _encoder(space: Space, names: Any, place: str) -> _Encoder:
     parts = [_encoder(space["spaces"][k], names[k], f"{place}[{k!r}]") for k in nesting.keys]
 
     def encode(action: Any, logged: LoggedActions, row: tuple[int, ...]) -> None:
-        for encode_part, part in zip(parts, nesting.unpack(action, place), strict=True):
+        given = nesting.unpack(as_columns(action), place)
+        for encode_part, part in zip(parts, given, strict=True):
             encode_part(part, logged, row)
 
     return encode

@@ -7,14 +7,17 @@ the product of the ratios of its episode so far. Logs without episodes have epis
 import dataclasses
 import math
 import statistics
+from typing import Any
 
 import numpy as np
 
 from tf_policy_dists.logs.rows import Episodes
 
 _Z = statistics.NormalDist().inv_cdf(0.975)
-# A log-ratio below minus this counts as -inf. In a running sum it would round the others away.
+# A larger log-ratio would round the others away in a running sum. Below minus this, it is -inf.
 _LARGEST_LOG_RATIO = 1e4
+# Below this effective sample size, a step's standard error says little.
+_LEAST_SIZE = 30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,35 +45,22 @@ class _Mean:
         return mean, np.sqrt(variance / (counts.sum() - 1))
 
 
-class _Surprises:
-    """How far a typical low and a typical high value lie from 0: sum(d²) / sum(d), on each side.
+class _TypicalDeviations:
+    """How far a typical low and high value lie from `centre`: sum(d²) / sum(d), on each side.
 
     Unlike a standard deviation, that isn't small for a rare event: for clicks it is about 1.
     """
 
-    def __init__(self) -> None:
-        self._sums = np.zeros((2, 2))
+    def __init__(self, centre: float) -> None:
+        self.centre, self._sums = centre, np.zeros((2, 2))
 
-    def add(self, deviations: np.ndarray) -> None:
-        sides = np.maximum([-deviations, deviations], 0)
+    def add(self, values: np.ndarray) -> None:
+        sides = _by_sign(values - self.centre)
         self._sums += (sides**2).sum(1), sides.sum(1)
 
     def below_and_above(self) -> np.ndarray:
         squares, sizes = self._sums
         return np.divide(squares, sizes, out=np.zeros(2), where=sizes > 0)
-
-
-def _estimate(value: float, error: float, surprises: _Surprises, leverage: float) -> Estimate:
-    """A normal interval that allows for one more row with a low, or a high, reward.
-
-    The plain interval is too narrow when rewards are rare or few rows have weight, and has no
-    width if those rows earned nothing. `leverage` is the share of the estimate that one row holds.
-    """
-    if not math.isfinite(value + error + leverage):
-        return Estimate(float(value), -math.inf, math.inf)
-    shifts = leverage * surprises.below_and_above()
-    below, above = shifts + _Z * np.hypot(error, shifts)
-    return Estimate(float(value), float(value - below), float(value + above))
 
 
 class ImportanceSampling:
@@ -82,11 +72,12 @@ class ImportanceSampling:
     """
 
     def __init__(self, reward: np.ndarray, gamma: float, longest: int) -> None:
-        self._reward, self._mean_reward = reward, reward.mean(dtype=np.float64)
+        self._reward = reward
         self._gamma, self._discounts = gamma, gamma ** np.arange(longest)
         self._batches: list[tuple[Episodes, np.ndarray]] = []
         self._ratio, self._logged, self._ips, self._robust = (_Mean() for _ in range(4))
-        self._rewards, self._residuals = _Surprises(), _Surprises()
+        self._rewards = _TypicalDeviations(reward.mean(dtype=np.float64))
+        self._residuals = _TypicalDeviations(0.0)
         # By step, the number of rows; and the logs of the sums of the weights and of their squares,
         # over those rows and over the episodes that end there.
         self._row_counts = np.zeros(longest)
@@ -112,7 +103,7 @@ class ImportanceSampling:
         self._ratio.add(np.exp(log_ratio))
         self._logged.add(np.add.reduceat(discounts * reward, starts))
         self._ips.add(np.add.reduceat(weights * reward, starts))
-        self._rewards.add(reward - self._mean_reward)
+        self._rewards.add(reward)
         # Jiang and Li's estimator, regrouped: V(first) + sum of weight * (r + gamma V(next) - Q).
         ahead = np.roll(expected, -1)
         ahead[ends] = 0
@@ -126,22 +117,24 @@ class ImportanceSampling:
 
     def effective_sample_size(self) -> float:
         """sum(w)² / sum(w²), over the weights of whole episodes."""
-        return float(self._sizes_by_step()[-1])
+        return float(_effective_sizes(self._log_totals())[-1])
+
+    def by_step(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each step: its rows, their effective sample size, and their part in a mean return."""
+        parts = self._discounts * self._row_counts / self._row_counts[0]
+        return self._row_counts, _effective_sizes(self._log_sums), parts
 
     def logged(self) -> Estimate:
         """The mean return of the logger itself."""
-        leverage = self._leverage(self._row_counts[:1])
-        return _estimate(*self._logged.with_error(), self._rewards, leverage)
+        return self._estimate(*self._logged.with_error(), self._rewards, self._row_counts)
 
     def ips(self) -> Estimate:
         """The mean over episodes of sum(gamma^t * weight * reward)."""
-        leverage = self._leverage(self._sizes_by_step())
-        return _estimate(*self._ips.with_error(), self._rewards, leverage)
+        return self._estimate(*self._ips.with_error(), self._rewards)
 
     def doubly_robust(self) -> Estimate:
         """The reward model's value of the target, corrected by its weighted errors in the logs."""
-        leverage = self._leverage(self._sizes_by_step())
-        return _estimate(*self._robust.with_error(), self._residuals, leverage)
+        return self._estimate(*self._robust.with_error(), self._residuals)
 
     def snips(self) -> Estimate:
         """The sum over steps of gamma^t * sum(weight * reward) / sum(weight)."""
@@ -154,22 +147,49 @@ class ImportanceSampling:
             shares = np.exp(log_weight - log_totals[episodes.steps])
             earned = np.bincount(episodes.steps, shares * self._reward[episodes.rows])
             means[: len(earned)] += earned
+        error = self._snips_error(means, log_totals)
+        return self._estimate(float(self._discounts @ means), error, self._rewards)
 
-        # The delta method: each episode's influence is how its weights move the means. After its
-        # end it still pulls each later mean towards 0. Sums that may overflow are kept as logs.
-        terms = self._discounts * means
-        log_terms = np.log(np.maximum([terms, -terms], 0)) - log_totals
+    def _snips_error(self, means: np.ndarray, log_totals: np.ndarray) -> float:
+        """The standard error by the delta method, given each step's weighted mean and total weight.
+
+        An episode's influence is the sum over all steps of gamma^t * weight / total * (r - mean).
+        After the episode's end, r is 0 and the weight is its last.
+        """
+        # The sum of gamma^t * mean / total from each step on. It may overflow, so its negative and
+        # its positive terms are summed as logs.
+        log_terms = np.log(_by_sign(self._discounts * means)) - log_totals
         log_later = np.logaddexp.accumulate(log_terms[:, ::-1], axis=1)[:, ::-1]
         log_later = np.pad(log_later, [(0, 0), (0, 1)], constant_values=-np.inf)
-        influence, count = _Mean(), self._row_counts[0]
+        influence = _Mean()
         for episodes, log_weight in self._batches:
             steps, starts, lengths = episodes.steps, episodes.starts, episodes.lengths
             shares = self._discounts[steps] * np.exp(log_weight - log_totals[steps])
             during = np.add.reduceat(shares * (self._reward[episodes.rows] - means[steps]), starts)
-            gains, losses = np.exp(log_weight[starts + lengths - 1] + log_later[:, lengths])
-            influence.add(count * (during - gains + losses))
-        leverage = self._leverage(self._sizes_by_step())
-        return _estimate(terms.sum(), influence.with_error()[1], self._rewards, leverage)
+            negative, positive = np.exp(log_weight[starts + lengths - 1] + log_later[:, lengths])
+            influence.add(self._row_counts[0] * (during - (positive - negative)))
+        return influence.with_error()[1]
+
+    def _estimate(
+        self, value: float, error: float, typical: _TypicalDeviations, sizes: Any = None
+    ) -> Estimate:
+        """A normal interval, widened for what the logs may have missed.
+
+        The plain interval is too narrow when rewards are rare or few rows have weight, and has no
+        width if those rows earned nothing. So it allows for one more row with a low, or a high,
+        reward. `sizes` replaces the effective sample size of each step.
+        """
+        counts, own_sizes, parts = self.by_step()
+        sizes = own_sizes if sizes is None else sizes
+        if not (sizes[0] and math.isfinite(value + error)):
+            return Estimate(float(value), -math.inf, math.inf)
+        deviations, of_one_row = typical.below_and_above(), 1 / np.maximum(sizes, 1)
+        shifts = deviations * np.linalg.norm(parts * of_one_row)
+        # Once few episodes have weight left, one more would bring its rewards at every later step.
+        unseen = np.where(sizes > 0, of_one_row - 1 / counts, 1) * (sizes < _LEAST_SIZE)
+        missed = (deviations + _by_sign(typical.centre)) * (parts[1:] @ unseen[1:])
+        below, above = missed + shifts + _Z * np.hypot(error, shifts)
+        return Estimate(float(value), float(value - below), float(value + above))
 
     def _log_totals(self) -> np.ndarray:
         """[2, steps]: the logs of sum(w) and sum(w²). An ended episode keeps its last weight."""
@@ -178,14 +198,15 @@ class ImportanceSampling:
         totals[:, 1:] = np.logaddexp(totals[:, 1:], ended[:, :-1])
         return totals
 
-    def _sizes_by_step(self) -> np.ndarray:
-        log_sums, log_squares = self._log_totals()
-        return np.where(log_sums > -np.inf, np.exp(2 * log_sums - log_squares), 0)
 
-    def _leverage(self, sizes: np.ndarray) -> float:
-        """How far one row of each step moves an estimate: 1 / size, if episodes have one step."""
-        squares = self._row_counts / self._row_counts[0] * (self._discounts / sizes) ** 2
-        return math.sqrt(squares[self._discounts > 0].sum())
+def _by_sign(values: Any) -> np.ndarray:
+    """[2, ...]: the sizes of the negative values, and of the positive ones, with 0 elsewhere."""
+    return np.maximum([-values, values], 0)
+
+
+def _effective_sizes(log_sums: np.ndarray) -> np.ndarray:
+    """sum(w)² / sum(w²), from the logs of those two sums."""
+    return np.where(log_sums[0] > -np.inf, np.exp(2 * log_sums[0] - log_sums[1]), 0)
 
 
 def _running_sums(log_ratio: np.ndarray, episodes: Episodes) -> np.ndarray:

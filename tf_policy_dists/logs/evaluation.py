@@ -1,13 +1,12 @@
 """`evaluate_logs`: runs a policy over logged rows in batches, and reports what it would earn."""
 
 import numbers
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from tf_policy_dists.logs.estimators import ImportanceSampling
-from tf_policy_dists.logs.report import LogReport
+from tf_policy_dists.logs.report import LogReport, find_doubts
 from tf_policy_dists.logs.rows import (
     EpisodeIndex,
     Episodes,
@@ -58,9 +57,9 @@ def evaluate_logs(
             that name.
         action_mask: What `policy` would have been allowed, for each row or for all.
         deterministic: Whether to judge the greedy policy. Its action must be discrete.
-        reward_model: A function of a batch of observations and actions, each in the form of the
-            logged ones, that predicts their rewards, [B]. With `episode`, it best predicts the
-            return from that step on. Fit it on other logs than these.
+        reward_model: A function that predicts the rewards, [B], of some rows of `observation`
+            and an action for each: NumPy arrays, shaped and nested like the logged ones. With
+            `episode`, it best predicts the return from that step on. Fit it on other logs.
         episode: [N], an id for each row. An episode's rows must be in order, but may have others
             between them. The estimates are then of an episode's discounted return, and each reward
             is weighted by the decisions up to its own.
@@ -69,8 +68,8 @@ def evaluate_logs(
     Returns:
         A report with the estimates `ips`, `snips` and `doubly_robust` (None without a reward
         model), and the logger's own mean, `logged`. Each has a `value`, and `low` and `high` at
-        95%. It also has `effective_sample_size`, `mean_weight`, `rows` and `episodes`, and prints
-        as a table, with any reason to doubt it.
+        95%. It also has `effective_sample_size`, `mean_weight`, `rows`, `episodes`, and
+        `warnings`: the reasons to doubt it. It prints as a table.
 
     Raises:
         ValueError: Naming the rows, for a reward that isn't finite, a propensity that is NaN or
@@ -91,54 +90,44 @@ def evaluate_logs(
     refuse_rows(~np.isfinite(reward), "`reward` must be finite", reward, "Correct or drop them.")
     count = len(reward)
     log_propensity = number_column(log_propensity, "log_propensity", count)
-    observations = NestedColumns(observation, "observation", count)
-    actions = NestedColumns(action, "action", count)
-    masks = NestedColumns(action_mask, "action_mask", count, is_mask=True)
+    columns = (
+        NestedColumns(observation, "observation", count),
+        NestedColumns(action, "action", count),
+        NestedColumns(action_mask, "action_mask", count, is_mask=True),
+    )
     index = EpisodeIndex(episode, count)
-
     target = TargetPolicy(as_policy(policy), deterministic, reward_model)
     check_propensities(log_propensity, target.is_discrete)
-    first = slice(0, 1)
-    is_recurrent = target.carries_state(observations[first])
-    if is_recurrent and episode is None:
+    scorer = _EpisodeScorer(target, *columns)
+    if scorer.is_recurrent and episode is None:
         raise ValueError(
             "A recurrent policy needs `episode`, to carry its state from row to row. If each row "
             "stands alone, pass episode=np.arange(len(reward))."
         )
-    try:
-        size = target.batch_size(observations[first], masks[first])
-    except ValueError:
-        masks.refuse_other_lengths()
-        raise
 
     sampling = ImportanceSampling(reward, float(gamma), int(index.lengths.max()))
     is_greedy = np.zeros(count, bool)
-    for episodes in index.batches(size * _STEPS_IN_BATCH if is_recurrent else size):
-        log_prob, predicted, expected = np.empty((3, episodes.lengths.sum()))
-        for places in _steps(episodes, target, size) if is_recurrent else _slices(episodes, size):
-            rows = episodes.rows_at(places)
-            with numbering_rows(range(count)[rows] if isinstance(rows, slice) else rows):
-                scores = target.score(observations[rows], actions[rows], masks[rows])
-            log_prob[places], predicted[places], expected[places] = scores
+    for episodes in index.batches(scorer.batch_size):
+        log_prob, predicted, expected = scorer.score(episodes)
         logged = log_propensity[episodes.rows]
         is_greedy[episodes.rows] = (logged == 0) & (log_prob != 0)
         with np.errstate(all="ignore"):  # Weights of 0 have a log of -inf, and some may overflow.
             sampling.add(episodes, log_prob - logged, predicted, expected)
     if not target.is_discrete:
-        refuse_greedy_rows(is_greedy, log_propensity)
+        refuse_greedy_rows(is_greedy, log_propensity, columns[1][slice(0, 4096)])
 
     with np.errstate(all="ignore"):
-        mean_weight, error = sampling.mean_ratio()
+        units = "rows" if episode is None else "episodes"
         return LogReport(
             ips=sampling.ips(),
             snips=sampling.snips(),
             doubly_robust=None if reward_model is None else sampling.doubly_robust(),
             logged=sampling.logged(),
             effective_sample_size=sampling.effective_sample_size(),
-            mean_weight=float(mean_weight),
-            mean_weight_error=float(error),
+            mean_weight=float(sampling.mean_ratio()[0]),
             rows=count,
             episodes=None if episode is None else len(index.lengths),
+            warnings=tuple(find_doubts(sampling, reward, units, int(is_greedy.sum()))),
         )
 
 
@@ -156,18 +145,53 @@ def _check_options(deterministic: Any, reward_model: Any, episode: Any, gamma: A
         raise ValueError("`gamma` discounts the steps of an episode, so it needs `episode`.")
 
 
-def _slices(episodes: Episodes, size: int) -> Iterator[Rows]:
-    return (slice(start, start + size) for start in range(0, episodes.lengths.sum(), size))
+class _EpisodeScorer:
+    """Feeds whole episodes to the target, in pieces that fit in memory.
 
+    Attributes:
+        is_recurrent: Whether the target's state must be carried along each episode.
+        batch_size: The number of rows that `score` should get at a time.
+    """
 
-def _steps(episodes: Episodes, target: TargetPolicy, size: int) -> Iterator[Rows]:
-    """Yields the places of each step's rows, and leaves `target` those episodes' state."""
-    all_starts = episodes.starts
-    for first in range(0, len(all_starts), size):
-        starts, lengths = all_starts[first : first + size], episodes.lengths[first : first + size]
-        target.reset()
-        for step in range(lengths.max()):
-            goes_on = lengths > step
-            starts, lengths = starts[goes_on], lengths[goes_on]
-            target.state = {name: state[goes_on] for name, state in target.state.items()}
-            yield starts + step
+    def __init__(
+        self,
+        target: TargetPolicy,
+        observations: NestedColumns,
+        actions: NestedColumns,
+        masks: NestedColumns,
+    ) -> None:
+        self._target, self._columns = target, (observations, actions, masks)
+        first = slice(0, 1)
+        self.is_recurrent = target.carries_state(observations[first])
+        try:
+            self._size = target.batch_size(observations[first], masks[first])
+        except ValueError:
+            masks.refuse_other_lengths()
+            raise
+        self.batch_size = self._size * (_STEPS_IN_BATCH if self.is_recurrent else 1)
+
+    def score(self, episodes: Episodes) -> np.ndarray:
+        """[3, rows]: the target's `Scores` for each row of `episodes`."""
+        target, size = self._target, self._size
+        scores = np.empty((3, episodes.lengths.sum()))
+
+        def score_at(places: Rows) -> None:
+            rows = episodes.rows_at(places)
+            with numbering_rows(range(rows.start, rows.stop) if isinstance(rows, slice) else rows):
+                found = target.score(*(column[rows] for column in self._columns))
+            scores[:, places] = np.broadcast_arrays(*found)
+
+        if not self.is_recurrent:
+            for start in range(0, scores.shape[1], size):
+                score_at(slice(start, start + size))
+            return scores
+        all_starts = episodes.starts
+        for first in range(0, len(all_starts), size):
+            starts, lengths = (x[first : first + size] for x in (all_starts, episodes.lengths))
+            target.reset()
+            for step in range(lengths.max()):
+                goes_on = lengths > step
+                starts, lengths = starts[goes_on], lengths[goes_on]
+                target.state = {name: state[goes_on] for name, state in target.state.items()}
+                score_at(starts + step)
+        return scores

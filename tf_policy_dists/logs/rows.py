@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tf_policy_dists.specs.columns import stack_cells
 from tf_policy_dists.specs.input_slot import flagged_rows
-from tf_policy_dists.specs.numbers import IMPOSSIBLE
+from tf_policy_dists.specs.numbers import IMPOSSIBLE, python_number
 
 # Some rows of the logs. A slice reads an array without copying it.
 Rows = slice | np.ndarray
@@ -100,7 +101,8 @@ class NestedColumns:
         if isinstance(value, Mapping) or _lists_columns(value, count):
             parts = value.items() if isinstance(value, Mapping) else enumerate(value)
             self._parts = {
-                key: NestedColumns(part, f"{name}[{key!r}]", count, is_mask) for key, part in parts
+                key: NestedColumns(part, f"{name}[{key!r}]", count, is_mask or key == "action_mask")
+                for key, part in parts
             }
             return
         if hasattr(value, "numpy"):  # A tensor can't be indexed by an array of rows.
@@ -183,11 +185,20 @@ def number_column(value: Any, name: str, count: int | None = None) -> np.ndarray
     array = _flat_column(value, name, count)
     if array.dtype.kind in "biuf":
         return array
-    if array.dtype.kind in "OV":  # A table's column with gaps, or bfloat16.
-        is_number = np.array([hasattr(item, "__float__") for item in array])
-        refuse_rows(~is_number, f"`{name}` must hold numbers", array)
-        return array.astype(np.float64)
-    raise TypeError(f"`{name}` must hold numbers. Received dtype {array.dtype}.")
+    if array.dtype.kind not in "OV":  # A table's column of mixed cells is "O", and bfloat16 "V".
+        raise TypeError(f"`{name}` must hold numbers. Received dtype {array.dtype}.")
+    # One bad cell makes text of a file's whole column, so name that cell before any other.
+    for is_number in (_reads_as_number, lambda cell: not isinstance(cell, str | bytes)):
+        refuse_rows(~np.fromiter(map(is_number, array), bool), f"`{name}` must hold numbers", array)
+    return array.astype(np.float64)
+
+
+def _reads_as_number(cell: Any) -> bool:
+    try:
+        float(cell)
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def check_propensities(log_propensity: np.ndarray, is_discrete: bool) -> None:
@@ -209,22 +220,32 @@ def check_propensities(log_propensity: np.ndarray, is_discrete: bool) -> None:
         refuse_rows(is_positive, rule, log_propensity, remedy)
 
 
-def refuse_greedy_rows(is_greedy: np.ndarray, log_propensity: np.ndarray) -> None:
-    """Raises if logs of a continuous action mix draws with greedy requests, which have no density.
+def refuse_greedy_rows(is_greedy: np.ndarray, log_propensity: np.ndarray, action: Any) -> None:
+    """Raises if logs of a continuous action hold greedy requests, which have no density.
 
     Args:
         is_greedy: The rows that the logger was sure of, although the target had a choice.
+        action: The first few thousand logged actions.
     """
     is_chance = np.count_nonzero(is_greedy) <= max(1, _CHANCE_SHARE * len(is_greedy))
-    # If all rows hold 0, the logger may have drawn uniformly from an interval of length 1.
-    if not is_chance and log_propensity.any():
+    if not is_chance and (log_propensity.any() or not _fills_unit_box(action)):
         refuse_rows(
             is_greedy,
             "`log_propensity` must be a log-density for a continuous action, and the 0 of a greedy "
-            "request is none",
+            "request or a DeterministicHead is none",
             log_propensity,
-            "Drop the greedy requests. If these rows were drawn, give them -1e-30 instead.",
+            "Judge from drawn actions only. If these were drawn, give them -1e-30 instead.",
         )
+
+
+def _fills_unit_box(action: Any) -> bool:
+    """Whether the actions span a volume of 1, as do uniform draws whose log-density is truly 0."""
+    if isinstance(action, Mapping | tuple):
+        return False
+    array = stack_cells(np.asarray(action), "`action`")
+    sides = np.ptp(array.reshape(len(array), -1), axis=0)
+    # A side of n draws falls short of its interval by about 2 / n.
+    return 1 - 20 * len(sides) / len(array) <= sides.prod() <= 1 + _ROUNDING
 
 
 def refuse_rows(flags: np.ndarray, rule: str, values: np.ndarray, remedy: str = "") -> None:
@@ -232,5 +253,5 @@ def refuse_rows(flags: np.ndarray, rule: str, values: np.ndarray, remedy: str = 
     if count := np.count_nonzero(flags):
         rows = flagged_rows(flags)
         others = f" In all, {count:,} rows are wrong, first the rows {rows}." if count > 1 else ""
-        received = f"Received {values[flags.argmax()]} in row {rows[0]}.{others}"
+        received = f"Received {python_number(values[flags.argmax()])!r} in row {rows[0]}.{others}"
         raise ValueError(f"{rule}. {received} {remedy}".strip())

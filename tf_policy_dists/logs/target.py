@@ -12,12 +12,15 @@ from tf_policy_dists.acting.policy import Policy
 from tf_policy_dists.acting.runtime import Arrays
 from tf_policy_dists.logs.rows import refuse_rows
 from tf_policy_dists.specs.action_spaces import ArraySpace, Space, subspaces, unit_axes_of
+from tf_policy_dists.specs.columns import is_table
 from tf_policy_dists.specs.numbers import IMPOSSIBLE
 
 RewardModel = Callable[[Any, Any], Any]
 
 # A batch has at most this many rows, and about this many numbers in its inputs and parameters.
 _MOST_ROWS, _MOST_ENTRIES = 8192, 2**21
+# A guess at how many numbers a network computes for each candidate, unit or step of a row.
+_ENTRIES_PER_ITEM = 64
 # The reward model is asked about every action of up to this many. Otherwise it gets `_DRAWS` draws.
 _MOST_CHOICES, _DRAWS = 256, 16
 
@@ -36,6 +39,21 @@ class Scores(NamedTuple):
     expected: Any = 0.0
 
 
+class _SingleChoice(NamedTuple):
+    """An action that is one index, and the names of its outputs `sample` and `log_probs`."""
+
+    space: ArraySpace
+    sample: str
+    log_probs: str
+
+    def all_log_probs(self, outputs: Arrays) -> np.ndarray | None:
+        """[B, N], of each value of the index. None if `log_probs` holds something else."""
+        log_probs = outputs[self.log_probs].astype(np.float64)
+        is_complete = self.space.is_pointer or [*log_probs.shape[1:]] == self.space.branches
+        sums_to_one = is_complete and np.allclose(np.exp(log_probs).sum(-1), 1, atol=1e-3)
+        return log_probs if sums_to_one else None
+
+
 class TargetPolicy(Policy):
     """Scores logged rows with the network of `policy`, whose recurrent state it leaves alone.
 
@@ -48,7 +66,7 @@ class TargetPolicy(Policy):
         self._is_greedy, self._reward_model = is_greedy, reward_model
         self._generator = np.random.default_rng(0)  # The same logs give the same report.
         description, self._space = self.description, self.description["action_space"]
-        kinds = set(description.get("probabilities") or [_probability_of(self._space)])
+        kinds = set(description["probabilities"])
         self.is_discrete = kinds == {"mass"}
         if "none" in kinds or (is_greedy and not self.is_discrete):
             raise ValueError(
@@ -58,17 +76,16 @@ class TargetPolicy(Policy):
             )
 
         samples, outputs = output_names(description["action"]), description["outputs"]
-        # Two actions are the same if these outputs are. For a binned action, that is its bin.
+        # Two actions are the same if these outputs are: their samples, or a binned action's bins.
         raw = [self._scorer.beside(name, "raw_sample") for name in samples]
-        self._identity = [
-            index if index in outputs and "int" in outputs[index]["dtype"] else sample
-            for sample, index in zip(samples, raw, strict=True)
+        self._compared = [
+            bins if bins in outputs and "int" in outputs[bins]["dtype"] else sample
+            for sample, bins in zip(samples, raw, strict=True)
         ]
-        # If the action is one index, this output may hold the log-probs of all its values.
-        self._choices: list[str] = []
-        if _is_one_index(self._space) and len(outputs[self._valid[0]]["shape"]) == 1:
-            self._sample, self._index = samples[0], ArraySpace(self._space)
-            self._choices = list({self._scorer.beside(samples[0], "log_probs")} & outputs.keys())
+        self._choice, log_probs = None, self._scorer.beside(samples[0], "log_probs")
+        has_steps = len(outputs[self._valid[0]]["shape"]) > 1
+        if _is_one_index(self._space) and log_probs in outputs and not has_steps:
+            self._choice = _SingleChoice(ArraySpace(self._space), samples[0], log_probs)
 
     def batch_size(self, observation: Any, action_mask: Any) -> int:
         """How many rows to score at a time, given one row."""
@@ -77,6 +94,12 @@ class TargetPolicy(Policy):
         params = (x["shape"] for name, x in outputs.items() if name.endswith("params"))
         entries = sum(x.size for x in inputs.values())
         entries += sum(math.prod(size or 1 for size in shape) for shape in params)
+        entries += _ENTRIES_PER_ITEM * max(
+            math.prod(
+                n for n, own in zip(inputs[x.name].shape[1:], x.shape, strict=True) if not own
+            )
+            for x in self._observations.slots
+        )
         return max(1, min(_MOST_ROWS, _MOST_ENTRIES // entries))
 
     def carries_state(self, observation: Any) -> bool:
@@ -90,89 +113,84 @@ class TargetPolicy(Policy):
         self._check_values(inputs)
         log_prob, logged = self._evaluate(inputs, action)
         self._carry_state(logged)
-        greedy = None
         if self._is_greedy:
-            greedy = self._run(dict(inputs), True, None, self._needed_to_act)
             # Scored in the same way, both actions agree wherever a head ignores an entry.
-            _, scored = self._evaluate(inputs, self._action_in(greedy))
+            _, greedy = self._evaluate(inputs, self._action_in(self._act_on(inputs, True)))
             is_same = log_prob > -np.inf
-            for name in self._identity:
-                agrees = _are_equal(logged[name], scored[name])
+            for name in self._compared:
+                agrees = _are_equal(logged[name], greedy[name])
                 is_same &= agrees.all(axis=tuple(range(1, agrees.ndim)))
             log_prob = np.where(is_same, 0.0, -np.inf)
         if (reward_model := self._reward_model) is None:
             return Scores(log_prob)
 
-        def predict(outputs: Arrays, is_needed: Any = True) -> np.ndarray:
+        def predict(outputs: Arrays) -> np.ndarray:
             taken = _shaped_like(self._action_in(logged | outputs), action, self._space)
-            return _checked(reward_model(observation, taken), len(log_prob), is_needed)
+            return _checked(reward_model(observation, taken), len(log_prob))
 
-        expected = predict(greedy) if greedy else self._mean_over_actions(predict, inputs, logged)
-        return Scores(log_prob, predict({}, log_prob > -np.inf), expected)
+        if self._is_greedy:  # Only a logged action that is the greedy one has any weight.
+            expected = predict(greedy)
+            return Scores(log_prob, expected, expected)
+        asked = logged
+        if (is_impossible := log_prob == -np.inf).any():
+            # The reward model may know nothing of such an action, so it is asked of another.
+            other = self._act_on(inputs, True)
+            asked = {k: np.where(is_impossible, x.T, logged[k].T).T for k, x in other.items()}
+        return Scores(log_prob, predict(asked), self._mean_over_actions(predict, inputs, logged))
+
+    def _act_on(self, inputs: Arrays, is_greedy: bool, seeds: Any = None) -> Arrays:
+        return self._run(dict(inputs), is_greedy, seeds, self._needed_to_act)
 
     def _evaluate(self, inputs: Arrays, action: Any) -> tuple[np.ndarray, Arrays]:
         """The log-prob [B] of `action`, and the outputs, in which it is the `sample`."""
-        wanted = [*self._identity, *self._choices]
-        if "evaluate" not in self.description["signatures"]:
-            log_prob, outputs = self._look_up(inputs, action, wanted)
+        if "evaluate" in self.description["signatures"]:
+            wanted = list(self._compared) if self._is_greedy else []
+            if self._choice and self._reward_model is not None:
+                wanted.append(self._choice.log_probs)
+            log_prob, outputs = self._score(inputs, action, True, wanted)
         else:
-            needs_more = self._is_greedy or self._reward_model is not None
-            log_prob, outputs = self._score(inputs, action, True, wanted if needs_more else [])
+            log_prob, outputs = self._look_up(inputs, action)
         log_prob = np.where(log_prob > IMPOSSIBLE / 2, log_prob.astype(np.float64), -np.inf)
         return log_prob.sum(axis=tuple(range(1, log_prob.ndim))), outputs
 
-    def _look_up(self, inputs: Arrays, action: Any, wanted: list[str]) -> tuple[np.ndarray, Arrays]:
+    def _look_up(self, inputs: Arrays, action: Any) -> tuple[np.ndarray, Arrays]:
         """A LiteRT or ONNX file can't score an action, but it may list the log-probs of all."""
-        outputs = self._run(dict(inputs), True, None, (*{*self._needed_to_act, *wanted},))
-        self._check_valid(inputs, outputs)
-        log_probs = self._all_log_probs(outputs)
-        if log_probs is None or not self.description.get("heads_score_as_given"):
+        log_probs, choice = None, self._choice
+        if choice and self.description.get("heads_score_as_given"):
+            outputs = self._run(dict(inputs), True, None, (*self._needed_to_act, choice.log_probs))
+            self._check_valid(inputs, outputs)
+            log_probs = choice.all_log_probs(outputs)
+        if choice is None or log_probs is None:
             raise ValueError(
-                "A .tflite or .onnx file can be judged only if its action is one choice, as of a "
-                "categorical head with one branch. Give the model, a .keras file or a SavedModel."
+                "A .tflite or .onnx file can be judged only if its action is one choice, among a "
+                "branch's actions or candidates. Give the model, a .keras file or a SavedModel."
             )
-        rows, count = log_probs.shape
-        given = self._scorer.read(action, (rows,), True).parts[self._sample].reshape(rows)
-        low = self._index.low[0]
+        (rows, count), low = log_probs.shape, choice.space.low[0]
+        given = self._scorer.read(action, (rows,), True).parts[choice.sample].reshape(rows)
         inside = given.clip(low, low + count - 1)
         log_prob = np.where(inside == given, log_probs[np.arange(rows), inside - low], IMPOSSIBLE)
-        return log_prob, outputs | dict.fromkeys([self._sample, *self._identity], inside)
-
-    def _all_log_probs(self, outputs: Arrays) -> np.ndarray | None:
-        """[B, N], of each value of an action that is one index. None if the head gives no such."""
-        if not self._choices:
-            return None
-        log_probs = outputs[self._choices[0]].astype(np.float64)
-        is_complete = self._index.is_pointer or [*log_probs.shape[1:]] == self._index.branches
-        sums_to_one = is_complete and np.allclose(np.exp(log_probs).sum(-1), 1, atol=1e-3)
-        return log_probs if sums_to_one else None
+        sample = inside.reshape(outputs[choice.sample].shape)
+        return log_prob, outputs | dict.fromkeys([choice.sample, *self._compared], sample)
 
     def _mean_over_actions(
         self, predict: Callable[[Arrays], np.ndarray], inputs: Arrays, outputs: Arrays
     ) -> np.ndarray:
         """The mean of `predict` over the target's actions: exact, or else from a few draws."""
-        log_probs, rows = self._all_log_probs(outputs), len(outputs[self._valid[0]])
-        total = np.zeros(rows)
-        if log_probs is None or (self._takes_seeds and log_probs.shape[1] > _MOST_CHOICES):
-            for seeds in self._generator.integers(2**63, size=(_DRAWS, rows)):
-                total += predict(self._run(dict(inputs), False, seeds, self._needed_to_act))
-            return total / _DRAWS
-        probs, likeliest = np.exp(log_probs), log_probs.argmax(-1)
-        for choice in np.flatnonzero(probs.any(axis=0)):
-            # The reward model may know nothing of a masked action, so such a row asks of another.
-            index = np.where(probs[:, choice] > 0, choice, likeliest)
-            total += probs[:, choice] * predict({self._sample: index + self._index.low[0]})
-        return total
+        choice, total = self._choice, np.zeros(len(outputs[self._valid[0]]))
+        log_probs = choice.all_log_probs(outputs) if choice else None
+        most = _MOST_CHOICES if self._takes_seeds else math.inf  # Draws need seeds, to repeat.
+        if choice and log_probs is not None and log_probs.shape[1] <= most:
+            probs, likeliest = np.exp(log_probs), log_probs.argmax(-1)
+            for each in np.flatnonzero(probs.any(axis=0)):
+                index = np.where(probs[:, each] > 0, each, likeliest)  # Never a masked action.
+                total += probs[:, each] * predict({choice.sample: index + choice.space.low[0]})
+            return total
+        for seeds in self._generator.integers(2**63, size=(_DRAWS, len(total))):
+            total += predict(self._act_on(inputs, False, seeds))
+        return total / _DRAWS
 
     def _action_in(self, outputs: Arrays) -> Any:
         return self._decode(outputs, outputs[self._valid[0]].shape, ())
-
-
-def _probability_of(space: Space) -> str:
-    """What the log-probs of an export are of, if its description has only the action's space."""
-    if parts := subspaces(space):
-        return min(map(_probability_of, parts.values()), key=["density", "mass"].index)
-    return "density" if ArraySpace(space).is_continuous else "mass"
 
 
 def _is_one_index(space: Space) -> bool:
@@ -192,20 +210,21 @@ def _shaped_like(action: Any, logged: Any, space: Space) -> Any:
     if space["type"] == "OneOf":
         return action
     if parts := subspaces(space):
-        logged = as_columns(logged) if space["type"] == "Dict" else logged
+        logged = as_columns(logged)
         shaped = {key: _shaped_like(action[key], logged[key], x) for key, x in parts.items()}
         return shaped if isinstance(action, dict) else tuple(shaped.values())
-    return action.reshape(len(action), *np.shape(next(iter(logged))))
+    first = np.asarray(logged)[0] if is_table(logged) else next(iter(logged))
+    return action.reshape(len(action), *np.shape(first))
 
 
-def _checked(prediction: Any, rows: int, is_needed: Any) -> np.ndarray:
-    """What a reward model returned, as [rows]. It may hold anything where it isn't needed."""
+def _checked(prediction: Any, rows: int) -> np.ndarray:
+    """What a reward model returned, as [rows]."""
     values = np.asarray(prediction, np.float64)
     if values.shape not in ((rows,), (rows, 1)):
         raise ValueError(
             f"`reward_model` must return one number for each of the {rows} rows that it is given, "
             f"which are a batch of the logs. Received shape {values.shape}."
         )
-    values = np.where(is_needed, values.reshape(rows), 0.0)
+    values = values.reshape(rows)
     refuse_rows(~np.isfinite(values), "`reward_model` must return finite numbers", values)
     return values

@@ -57,6 +57,13 @@ def has_open_sizes(space: Space) -> bool:
     return bool(unit_axes_of(space)) or ArraySpace(space).is_pointer
 
 
+def is_discrete(space: Space) -> bool:
+    """Whether every part of `space` holds integers."""
+    if parts := subspaces(space):
+        return all(map(is_discrete, parts.values()))
+    return not ArraySpace(space).is_continuous
+
+
 class ArraySpace:
     """A described Box, Discrete, MultiDiscrete or MultiBinary: a space whose members are arrays.
 

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tf_policy_dists.specs.action_spaces import has_open_sizes
+from tf_policy_dists.specs.action_spaces import has_open_sizes, is_discrete
 
 FORMAT_VERSION = 3
 # Where each format keeps it: a file in a SavedModel, a metadata entry in LiteRT and ONNX.
@@ -56,6 +56,9 @@ def decode_description(text: str | bytes | None, source: Path) -> Description:
         )
     if missing := [key for key in _REQUIRED_KEYS if key not in description]:
         raise damaged(source, f"its description lacks {missing}")
+    if "probabilities" not in description:  # For an earlier export, the action's dtypes must tell.
+        kind = "mass" if is_discrete(description["action_space"]) else "density"
+        description["probabilities"] = [kind] * len(description["valid"])
     return description
 
 
