@@ -122,7 +122,7 @@ def test_a_model_with_one_input_takes_its_column_or_a_table_of_its_entries():
     entries = pd.DataFrame(EXPECTED["vector"], columns=["left", "right"])
     assert echoes(policy("vector").run(entries)) == {"vector": EXPECTED["vector"]}
     assert echoes(policy("vector").run(entries.iloc[1])) == {"vector": [2, 3]}
-    with pytest.raises(ValueError, match=r"lacks \['city'\]"):
+    with pytest.raises(ValueError, match=r"'city'.* columns \['town'\]"):
         policy("city").act(pd.DataFrame({"town": TEXTS}))
 
 

@@ -87,7 +87,7 @@ def test_a_missing_column_or_value_is_named():
         evaluate(policy, table.drop(columns="user"), ACTIONS)
     with pytest.raises(TypeError, match=r"city.* must hold strings.* row 1"):
         evaluate(policy, table.assign(city=["Oslo", None, "", ""]), ACTIONS)
-    with pytest.raises(TypeError, match="'city' is declared as string, but its data is int64"):
+    with pytest.raises(TypeError, match="'city' .* must hold strings. Received: 3"):
         evaluate(policy, table.assign(city=3), ACTIONS)
 
 
@@ -137,7 +137,7 @@ def test_xla_gives_way_to_strings_in_a_subclassed_model():
     policy = tpd.PolicyModel(ByLength())
     policy.compile(jit_compile=True)
     with pytest.warns(UserWarning, match="XLA can't take strings"):
-        outputs = policy.predict(pd.DataFrame(COLUMNS), verbose=0)
+        outputs = policy.predict(dict(pd.DataFrame(COLUMNS)), verbose=0)
     assert outputs["params"][:, 0].tolist() == [5, 0, 4, 7]
 
 

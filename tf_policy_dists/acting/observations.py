@@ -8,18 +8,13 @@ from typing import Any
 import numpy as np
 
 from tf_policy_dists.acting.runtime import Arrays
-from tf_policy_dists.specs.columns import is_series, is_table, row_number
+from tf_policy_dists.specs.columns import as_columns, has_lists, is_series, is_table, row_number
 from tf_policy_dists.specs.description import Description
 from tf_policy_dists.specs.input_slot import InputSlot
 from tf_policy_dists.specs.names import parent_paths, tensor_name
 
 # Types that are no DataFrame or Series. Checking for them first keeps `act` quick.
 _USUAL = (np.ndarray, dict)
-
-
-def as_columns(value: Any) -> Any:
-    """Returns a DataFrame as a dict of NumPy columns, and any other `value` as it is."""
-    return {key: np.asarray(value[key]) for key in value.columns} if is_table(value) else value
 
 
 class ObservationReader:
@@ -62,8 +57,12 @@ class ObservationReader:
                 is then a table too: columns that the model doesn't take are ignored.
         """
         if is_batch or not isinstance(observation, _USUAL):
-            is_batch = is_batch or is_table(observation)
-            observation = self._without_other_columns(observation, is_batch)
+            if is_table(observation):
+                observation, is_batch = self._from_table(observation, is_batch)
+            elif is_batch and isinstance(observation, Mapping):
+                observation = self._used(observation)
+            elif not is_batch and is_series(observation):
+                observation = self._from_row(observation)
         if len(self.slots) == 1 and not isinstance(observation, self._containers):
             slot = self.slots[0]
             if is_batch:
@@ -80,6 +79,7 @@ class ObservationReader:
         for slot in self.slots:
             value = named.pop(slot.name)
             array, has_rows = (slot.read_batch(value), True) if is_batch else slot.read(value, True)
+            has_rows |= slot.shape == (1,) and is_series(value)  # A column, though of one row.
             arrays[slot.name], rows[slot.name] = array, len(array) if has_rows else None
         if len(sizes := set(rows.values())) > 1:
             if sizes == {1, None}:  # A column of one row looks like one observation of shape (1,).
@@ -103,37 +103,44 @@ class ObservationReader:
                     "Check that this is the environment that the policy was made for."
                 )
 
-    def _without_other_columns(self, value: Any, is_batch: bool) -> Any:
-        """Returns a table, or one row of it, as a dict of what the model takes."""
-        if is_table(value):
-            keys = list(value.columns)
-        elif isinstance(value, Mapping) if is_batch else is_series(value):
-            keys = list(value.keys())
-        else:
-            return value
-        is_row = is_series(value)
-        taken = {
-            key: value[key]
-            for key in keys
-            # A Series with an index of numbers is a column, not a row.
-            if (isinstance(key, str) or not is_row) and self._takes(tensor_name([key]))
-        }
-        slot, found = self.slots[0], [self._input_at.get(tensor_name([key])) for key in taken]
-        if len(self.slots) > 1 or slot.name in found:
-            return taken
-        # With no column of its name, a lone vector input takes all the columns, in order.
-        if is_row:
-            return value
-        if taken or (slot.is_string and slot.name != "observation"):
-            return taken
-        if len(keys) == 1 and (slot.name == "observation" or slot.shape == (1,)):
-            return np.asarray(value[keys[0]])
-        if slot.shape in ((len(keys),), (None,)):
-            return np.stack([value[key] for key in keys], axis=1)
-        return taken
+    def _used(self, columns: Mapping[Any, Any]) -> dict[Any, Any]:
+        """The columns that the model takes. Logs hold others too, such as rewards."""
+        known = self._known_paths | ({"action_mask"} if self._has_masks else set())
+        return {key: x for key, x in columns.items() if tensor_name([key]) in known - {""}}
 
-    def _takes(self, path: str) -> bool:
-        return path in self._known_paths or (path == "action_mask" and self._has_masks)
+    def _lone_input_in(self, columns: Mapping[Any, Any]) -> list[Any]:
+        """The one of `columns` that has the name of the model's only observation, if any does."""
+        name = self.slots[0].name
+        return [x for key, x in columns.items() if self._input_at.get(tensor_name([key])) == name]
+
+    def _from_table(self, table: Any, is_batch: bool) -> tuple[Any, bool]:
+        """A DataFrame as a dict of columns, or as one array; and whether that is a batch."""
+        used, (slot, *others) = self._used(as_columns(table)), self.slots
+        own = self._lone_input_in(used)
+        if others or (own and (slot.shape in ((), (1,)) or has_lists(own[0]))):
+            return used, True
+        # Otherwise the whole table is the only input. Not so for named ids or strings, nor for an
+        # open size, which would take a reward or any other column for an item.
+        width, is_unnamed = len(table.columns), slot.name == "observation"
+        if is_unnamed and width == 1 and not (slot.shape[1:] == (1,) and not is_batch):
+            return np.asarray(table)[:, 0], True
+        if is_unnamed or slot.dtype.kind == "f" or (width > 1 and not slot.is_string):
+            if slot.shape == (width,):
+                return np.asarray(table), True
+            if slot.shape[1:] == (width,) and not is_batch:  # A window of rows, as one observation.
+                return np.asarray(table), False
+        raise self._mismatch(
+            f"Received a table with the columns {list(table.columns)}. Give it a column of that "
+            "name and shape, or pass `to_numpy()` of the columns that make up the input"
+        )
+
+    def _from_row(self, series: Any) -> Any:
+        """A Series that is a row of a table as a dict. One that is a column or a vector stays."""
+        if not isinstance(next(iter(series.index), None), str):
+            return series
+        used, (slot, *others) = self._used(dict(series.items())), self.slots
+        own = self._lone_input_in(used)
+        return used if others or (own and (slot.shape in ((), (1,)) or has_lists(own))) else series
 
     def _collect(self, value: Any, path: str, values: dict[str, Any]) -> None:
         if path == "action_mask":

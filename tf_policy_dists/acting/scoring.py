@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from tf_policy_dists.acting.actions import output_names
-from tf_policy_dists.acting.observations import as_columns
 from tf_policy_dists.acting.runtime import Arrays
 from tf_policy_dists.masks.parser import shape_of
 from tf_policy_dists.specs.action_spaces import ArraySpace, Space, unit_axes_of
+from tf_policy_dists.specs.columns import as_columns
 from tf_policy_dists.specs.description import Description
 from tf_policy_dists.specs.input_slot import InputSlot, flagged_rows
 from tf_policy_dists.specs.names import tensor_name

@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tf_policy_dists.acting.actions import output_names
-from tf_policy_dists.acting.observations import as_columns
 from tf_policy_dists.acting.policy import Policy
 from tf_policy_dists.acting.runtime import Arrays
 from tf_policy_dists.logs.rows import refuse_rows
 from tf_policy_dists.specs.action_spaces import ArraySpace, Space, subspaces, unit_axes_of
-from tf_policy_dists.specs.columns import is_table
+from tf_policy_dists.specs.columns import as_columns, is_table
 from tf_policy_dists.specs.numbers import IMPOSSIBLE
 
 RewardModel = Callable[[Any, Any], Any]

@@ -167,7 +167,7 @@ class Contract:
 
     def read_table(self, table: Any) -> Any:
         """The model's argument, from a DataFrame with a column for each of its inputs."""
-        inputs, _, named = ObservationReader(self.describe()).read(table)
+        inputs, _, named = ObservationReader(self.describe()).read(table, is_batch=True)
         inputs |= self._mask_reader.read(named.get("action_mask"), named, inputs)
         if missing := [name for name in self._declared if name not in inputs | named]:
             raise ValueError(f"`inputs` must have a column for each input, but lacks {missing}.")

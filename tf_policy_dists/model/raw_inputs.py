@@ -1,4 +1,4 @@
-"""Prepares a DataFrame, or arrays of strings, for a call of a Keras model."""
+"""Prepares a DataFrame, strings and ids for a Keras model: in a call, and in `fit`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from tf_policy_dists.model import naming
-from tf_policy_dists.specs.columns import is_series, is_table
+from tf_policy_dists.specs.columns import is_series, is_table, stack_cells
 from tf_policy_dists.specs.input_slot import InputSlot
 
 if TYPE_CHECKING:
@@ -16,38 +16,69 @@ if TYPE_CHECKING:
 
 
 def as_model_inputs(inputs: Any, contract: Contract | None) -> Any:
-    """Returns `inputs` with strings as bytes, checked as `act` checks them. Numbers pass through.
+    """Returns `inputs` with strings as bytes, and with strings and ids checked as `act` does.
+
+    Tensors and arrays of floats pass through.
 
     Args:
         contract: None if the model's inputs aren't known yet.
     """
     if is_table(inputs):
-        if contract is None:
-            raise ValueError(
-                "A DataFrame doesn't tell which of its columns a subclassed model takes. Give the "
-                "PolicyModel an `input_signature`, or first call it on a dict of arrays."
-            )
-        inputs = contract.read_table(inputs)
-    has_strings = any(map(_may_hold_strings, keras.tree.flatten(inputs)))
-    if contract is None:
-        return keras.tree.map_structure(_guessed, inputs) if has_strings else inputs
-    if not (has_strings or contract.takes_strings):
+        if contract is not None:
+            return contract.read_table(inputs)
+        if np.asarray(inputs).dtype.kind in "biuf":  # As in Keras, it is one matrix.
+            return np.asarray(inputs)
+        raise ValueError(
+            "A DataFrame doesn't tell which of its columns a subclassed model takes. Give the "
+            "PolicyModel an `input_signature`, or pass a dict of just those columns."
+        )
+    if not any(map(_is_array, keras.tree.flatten(inputs))):
         return inputs
-    converted = {}
-    for name, value in naming.inputs_by_name(contract.signature, inputs).items():
-        slot = contract.slots.get(name)
-        is_array = isinstance(value, np.ndarray) or is_series(value)
-        if slot and is_array and (slot.is_string or _may_hold_strings(value)):
-            converted[id(value)] = slot.cast(value)
+    if contract is None:
+        return keras.tree.map_structure(lambda x: by_content(x, "inputs"), inputs)
+    # The model may be called with another nesting than it declares, so each array keeps its place.
+    converted = {
+        id(value): _for_input(value, name, contract)
+        for name, value in naming.inputs_by_name(contract.signature, inputs).items()
+        if _is_array(value) and name in contract.slots
+    }
     return keras.tree.map_structure(lambda x: converted.get(id(x), x), inputs)
 
 
-def _may_hold_strings(value: Any) -> bool:
-    return (isinstance(value, np.ndarray) or is_series(value)) and value.dtype.kind in "OSUT"
-
-
-def _guessed(value: Any) -> Any:
-    if not _may_hold_strings(value):
+def by_content(value: Any, name: str) -> Any:
+    """An array whose dtype nothing declares, as bytes if it holds strings and else as numbers."""
+    if not _is_array(value):
         return value
-    slot = InputSlot("inputs", {"dtype": "string", "shape": value.shape})
-    return slot.cast(value)
+    array = np.asarray(value)
+    if array.dtype.kind in "OSTU":
+        cells = stack_cells(array.astype(object), name)
+        if any(isinstance(x, str | bytes) for x in cells.flat):
+            return InputSlot(name, {"dtype": "string", "shape": [None, *cells.shape[1:]]}).cast(
+                cells
+            )
+        array = np.array(cells.tolist())
+    if array.dtype.kind in "OMm":
+        raise TypeError(
+            f"`{name}` must hold numbers or strings. Received the dtype {array.dtype}. Give a "
+            "missing number as NaN, and a time as a number."
+        )
+    return array
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) or is_series(value)
+
+
+def _for_input(value: Any, name: str, contract: Contract) -> np.ndarray:
+    array, slot = np.asarray(value), contract.slots[name]
+    dtype = contract.input_specs[name].dtype.as_numpy_dtype
+    if slot.is_string or array.dtype.kind in "OSTUMm":
+        if name in contract.roles.masks:  # Its own dtype may decide what a mask means.
+            return by_content(array, name)
+        return slot.cast(array).astype(dtype, copy=False)
+    # Unless the model is subclassed, Keras would wrap an id that is too large, or cut a fraction.
+    is_cast = isinstance(contract.model, keras.Function | keras.Sequential)
+    holds_ids = slot.dtype.kind in "iu" and name in contract.roles.observations
+    if is_cast and holds_ids and not np.can_cast(array.dtype, dtype):
+        return slot.cast(array).astype(dtype, copy=False)
+    return array

@@ -37,6 +37,16 @@ def is_series(value: Any) -> bool:
     return hasattr(type(value), "iloc") and not is_table(value)
 
 
+def as_columns(value: Any) -> Any:
+    """Returns a DataFrame as a dict of its columns, and any other `value` as it is."""
+    return {key: value[key] for key in value.columns} if is_table(value) else value
+
+
+def has_lists(cells: Any) -> bool:
+    """Whether a column holds a list or an array in each cell, judging by its first."""
+    return isinstance(next(iter(cells), None), _SEQUENCES)
+
+
 def stack_cells(array: np.ndarray, label: object) -> np.ndarray:
     """Gives a column whose cells are lists or arrays their axes. Returns any other array as it is.
 

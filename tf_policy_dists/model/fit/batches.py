@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import keras
@@ -19,13 +19,10 @@ if TYPE_CHECKING:
     from tf_policy_dists.model.contract import Contract, ModelRun
 
 
-def used_columns(
-    signature: Any, inputs: Any, read: Callable[[Any, str], Any] = lambda column, name: column
-) -> Any:
+def used_columns(signature: Any, inputs: Any) -> Any:
     """From a dict that names every input, just those, nested as the model takes them.
 
-    `read` converts each of them. Any other `inputs` are returned as they are, for the model to
-    match or to refuse.
+    Any other `inputs` are returned as they are, for the model to match or to refuse.
     """
 
     def by_name(value: Any, path: TreePath) -> Iterator[tuple[str, Any]]:
@@ -39,7 +36,7 @@ def used_columns(
     columns, names = dict(by_name(inputs, ())), name_inputs(signature)
     if not columns.keys() >= set(keras.tree.flatten(names)):
         return inputs
-    return keras.tree.map_structure(lambda name: read(columns[name], name), names)
+    return keras.tree.map_structure(columns.__getitem__, names)
 
 
 def as_declared(signature: Any, inputs: Any) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists.acting.actions import output_names
-from tf_policy_dists.acting.observations import as_columns
+from tf_policy_dists.acting.observations import ObservationReader
 from tf_policy_dists.acting.runtime import Arrays
 from tf_policy_dists.extras import import_extra
 from tf_policy_dists.masks.inputs import MaskReader
@@ -18,6 +18,7 @@ from tf_policy_dists.model.contract import describe_specs
 from tf_policy_dists.model.served import ServedModel, check_inputs
 from tf_policy_dists.serving.export.checks import repeated
 from tf_policy_dists.serving.export.int8.ops import Ranges
+from tf_policy_dists.specs.columns import is_table, stack_cells
 from tf_policy_dists.specs.description import Description
 from tf_policy_dists.specs.input_slot import InputSlot
 
@@ -37,7 +38,10 @@ def read_representative_data(data: Any, served: ServedModel, example: Arrays) ->
         example: One row of inputs, which stands in for an absent state.
     """
     contract, specs = served.contract, served.input_specs
-    observations, data = contract.roles.observations, as_columns(data)
+    observations = contract.roles.observations
+    if is_table(data):
+        data, _, others = ObservationReader(contract.describe()).read(data, is_batch=True)
+        data |= {k: stack_cells(np.asarray(x), k) for k, x in others.items() if k in specs}
     if isinstance(data, Mapping) and data.keys() <= specs.keys():
         given = dict(data)
     elif len(observations) == 1 and hasattr(data, "shape"):
