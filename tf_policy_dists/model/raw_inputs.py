@@ -53,9 +53,8 @@ def by_content(value: Any, name: str) -> Any:
     if array.dtype.kind in "OSTU":
         cells = stack_cells(array.astype(object), name)
         if any(isinstance(x, str | bytes) for x in cells.flat):
-            return InputSlot(name, {"dtype": "string", "shape": [None, *cells.shape[1:]]}).cast(
-                cells
-            )
+            slot = InputSlot(name, {"dtype": "string", "shape": [None, *cells.shape[1:]]})
+            return slot.cast(cells)
         array = np.array(cells.tolist())
     if array.dtype.kind in "OMm":
         raise TypeError(

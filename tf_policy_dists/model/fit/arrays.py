@@ -68,10 +68,10 @@ class ArrayReader:
             inputs = keras.tree.map_structure(
                 lambda x: np.asarray(x)[:, None] if is_series(x) else x, inputs
             )
-        else:
-            inputs = used_columns(self._contract.signature, inputs)
         if not is_table(inputs):
             inputs = _map_columns(lambda array, _: array, inputs, "x")
+        if self._contract is not None:
+            inputs = used_columns(self._contract.signature, inputs)
         return _arrays(as_model_inputs(inputs, self._contract), "x")
 
     def _targets(self, targets: Any, inputs: Any) -> Any:
