@@ -29,6 +29,7 @@ class ModelHead:
         sample: A `tf.TensorSpec` for each part of the head's action, nested like it.
         row_rank: The number of leading axes: 1 for [B], 2 for [B, T].
         params_dtype: The precision of the head's parameters and log-probs.
+        params_widths: The width in `params` of each part of the head, or None for a pointer's.
         has_density: Whether the head's log-probs can be trained.
         probability: What its log-probs are of: "mass" if every part of the action is discrete,
             "none" if a real action isn't scored, as by a `DeterministicHead`, and else "density".
@@ -43,6 +44,7 @@ class ModelHead:
     sample: Any
     row_rank: int
     params_dtype: tf.DType
+    params_widths: tuple[int | None, ...]
     has_density: bool
     probability: str
     has_computed_limits: bool
@@ -144,6 +146,7 @@ def _describe_head(
         sample=tf.nest.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), output["sample"]),
         row_rank=output["valid"].shape.rank,
         params_dtype=output["total_log_probs"].dtype,
+        params_widths=tuple(part.params_size for part in call.head.leaves()),
         has_density=call.distribution.has_density,
         probability=_probability(call.distribution, output),
         has_computed_limits=isinstance(call.features, list | tuple)

@@ -1,5 +1,6 @@
 """The text of `tf-policy-dists inspect`: what an export takes and gives, and a request for it."""
 
+import base64
 import json
 import re
 import shlex
@@ -57,7 +58,11 @@ def describe_export(path: PathLike) -> str:
     for title, rows in sections.items():
         lines += ["", title, *_table(rows)]
     if is_saved_model:
-        lines += ["", *_request(source, description)]
+        row = _example_row(description)
+        if features:
+            lines += ["", *_request(source, "serve_examples", _as_example(row, features))]
+        instance = {name: array.tolist()[0] for name, array in row.items()}
+        lines += ["", *_request(source, "serving_default", instance)]
     return "\n".join(map(_printable, lines))
 
 
@@ -131,21 +136,22 @@ def _table(rows: Sequence[tuple[str, ...]]) -> list[str]:
     return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
-def _request(folder: Path, description: Description) -> list[str]:
+def _request(folder: Path, signature: str, instance: dict[str, Any]) -> list[str]:
     """Returns the lines of a title, and of a shell command that asks TF Serving for one action."""
     folder = folder.resolve()
     # The name goes into a URL and a shell command, so it keeps only what is plain in both.
     name = (folder.parent if folder.name.isdigit() else folder).name
     name = re.sub(r"[^A-Za-z0-9_.-]", "_", name) or "policy"
-    request = {"signature_name": "serving_default", "instances": [_example_row(description)]}
+    request = {"signature_name": signature, "instances": [instance]}
     body, curl = json.dumps(request), f"curl http://localhost:8501/v1/models/{name}:predict"
-    title = f"Request, for TF Serving with MODEL_NAME={name}"
+    kind = "Request" if signature == "serving_default" else f"Request to {signature}"
+    title = f"{kind}, for TF Serving with MODEL_NAME={name}"
     if len(body) > _LONGEST_ARGUMENT:
         return [title, f"{curl} -d @- <<'END'", body, "END"]
     return [title, f"{curl} -d {shlex.quote(body)}"]
 
 
-def _example_row(description: Description) -> dict[str, Any]:
+def _example_row(description: Description) -> dict[str, np.ndarray]:
     """Returns inputs that the model accepts: known keys or values near 0, and open masks."""
     arrays = {}
     for name, entry in description["inputs"].items():
@@ -156,7 +162,14 @@ def _example_row(description: Description) -> dict[str, Any]:
         arrays[name] = np.full(shape, value, InputSlot(name, entry).dtype)
     for name, slot in MaskReader(description).slots.items():
         arrays[name][...] = slot.allow_all
-    return {name: array.tolist()[0] for name, array in arrays.items()}
+    return arrays
+
+
+def _as_example(row: dict[str, np.ndarray], features: dict[str, str]) -> dict[str, str]:
+    """Returns `row` as a `tf.Example`, in the form that the REST API has for bytes."""
+    from tf_policy_dists.serving.export.examples import serialized_example  # It loads TensorFlow.
+
+    return {"b64": base64.b64encode(serialized_example(row, features)).decode()}
 
 
 def _printable(line: str) -> str:

@@ -1,6 +1,9 @@
 """The signature `serve_examples`, run through the C++ loader."""
 
+import base64
 import functools
+import json
+import shlex
 
 import keras
 import numpy as np
@@ -85,6 +88,34 @@ def shop_model():
     return keras.Model({"city": city, "offers": offers, "prices": prices}, outputs)
 
 
+def squad_model():
+    """Each unit has pointers before and after a part of fixed width."""
+    inputs = {
+        "units": keras.Input((None, 2), name="units"),
+        "present": keras.Input((None,), name="present", dtype="bool"),
+        "targets": keras.Input((None, 2), name="targets"),
+    }
+    parts = {"aim": tpd.PointerHead(), "move": tpd.GaussianHead(2), "order": tpd.PointerHead(2)}
+    head = tpd.PerUnitHead(parts, name="squad")
+    return keras.Model(
+        inputs, head([inputs["units"], inputs["targets"]], present=inputs["present"])
+    )
+
+
+def deep_model():
+    """Each of its other lists meets the offers only after layers that hide their length."""
+    inputs = {name: keras.Input((None, 1), name=name) for name in ("offers", "a", "b", "c", "free")}
+    offers, layers = inputs["offers"], keras.layers
+    both_ways = layers.Bidirectional(layers.LSTM(1, return_sequences=True), merge_mode="sum")
+    terms = [
+        layers.Dense(1)(offers) + inputs["a"],
+        layers.GRU(1, return_sequences=True)(offers) + inputs["b"],
+        both_ways(offers) + inputs["c"],
+        layers.MultiHeadAttention(1, 2)(offers, inputs["free"]),
+    ]
+    return keras.Model(inputs, tpd.PointerHead(project=False)(sum(terms)[..., 0]))
+
+
 ROWS = {
     shop_model: {"city": b"Oslo", "offers": [b"", b"tea"], "prices": np.ones((2, 1))},
     fixed_model: {
@@ -132,8 +163,10 @@ def test_lists_of_any_length_give_what_each_gives_alone(exports, serve):
     reply = serve(pooling_model, rows)
     for index, row in enumerate(rows):
         scores = keras_outputs(exports(pooling_model).model, row)["params"][0].numpy()
-        padded = np.pad(scores, (0, 7 - len(scores)))
+        padded = np.pad(scores, (0, 7 - len(scores)), constant_values=-1e30)
         np.testing.assert_allclose(reply["params"][index], padded, atol=1e-5)
+        probabilities = np.exp(padded - np.logaddexp.reduce(scores))
+        np.testing.assert_allclose(np.exp(reply["log_probs"][index]), probabilities, atol=1e-5)
         log_prob = scores[reply["sample"][index]] - np.logaddexp.reduce(scores)
         np.testing.assert_allclose(reply["total_log_probs"][index], log_prob, atol=1e-5)
 
@@ -175,6 +208,41 @@ def test_outputs_by_unit_are_padded_with_zeros(serve):
     assert reply["sample"].shape == (2, 3, 2)
     assert reply["sample"][0, 0].all()
     assert not reply["sample"][0, 1:].any()
+
+
+def test_padding_reads_as_masked_candidates_and_absent_units(exports, serve):
+    random, model = np.random.default_rng(0).normal, exports(squad_model).model
+    rows = [
+        {"units": random(size=(len(x), 2)), "present": x, "targets": random(size=(count, 2))}
+        for x, count in [([True, False], 2), ([True] * 3, 3), ([True], 4)]
+    ]
+    reply = serve(squad_model, rows)
+    head = model.get_layer("squad")
+    for index, row in enumerate(rows):
+        units, targets = (
+            np.pad(row[name], [(0, size - len(row[name])), (0, 0)])[None].astype("float32")
+            for name, size in [("units", 3), ("targets", 4)]
+        )
+        present = np.pad(row["present"], (0, 3 - len(row["present"])))[None]
+        # The layer gives the zeros among the targets a Keras mask, which marks them as padding.
+        expected = head([tf.constant(units), keras.layers.Masking()(targets)], present=present)
+        np.testing.assert_allclose(reply["params"][index], expected["params"][0], 1e-4)
+        aim = expected["log_probs"]["aim"][0]
+        np.testing.assert_allclose(reply["log_probs/aim"][index], aim, 1e-4)
+    assert reply["log_probs/order"].shape == (3, 3, 2)
+    scored = head.distribution(reply["params"]).log_prob(
+        {key: reply[f"sample/{key}"] for key in ("aim", "move", "order")}
+    )
+    np.testing.assert_allclose(scored, reply["log_propensity"], 1e-4)
+
+
+@pytest.mark.slow
+def test_a_list_of_one_item_is_not_broadcast_after_other_layers(serve):
+    row = {name: np.ones(3) for name in ("offers", "a", "b", "c")} | {"free": [1.0]}
+    assert serve(deep_model, [row])["valid"].all()
+    for name in "abc":
+        with pytest.raises(RuntimeError, match="must list the same number"):
+            serve(deep_model, [row | {name: [1.0]}])
 
 
 @pytest.mark.parametrize(
@@ -245,3 +313,11 @@ def test_inspect_lists_the_features(exports):
     rows = [" ".join(line.split()) for line in report.splitlines()]
     assert "serve_examples examples string [batch]" in rows
     assert {"scores float_list", "action_mask int64_list"} <= set(rows)
+
+
+@pytest.mark.parametrize("build", [fixed_model, shop_model])
+def test_inspect_prints_a_request_that_works(exports, serve, build):
+    lines = invoke("inspect", exports(build).path(examples=True)).output.splitlines()
+    bodies = [json.loads(shlex.split(line)[-1]) for line in lines if line.startswith("curl")]
+    assert [body["signature_name"] for body in bodies] == ["serve_examples", "serving_default"]
+    assert serve(build, [base64.b64decode(bodies[0]["instances"][0]["b64"])])["valid"].all()

@@ -31,7 +31,7 @@ from tf_policy_dists.specs.numbers import positive_int
 
 # Every parameter of an absent unit has this value, so that stored `params` still show who was
 # absent. It acts as 0 in any sum, and is exact in float32.
-_ABSENT = 2.0**-100
+ABSENT_PARAMS = 2.0**-100
 
 
 @register_head
@@ -106,11 +106,11 @@ class PerUnitHead(DelegatingHead):
             for x in inputs[1:]
         ]
         params = self.inner.compute_params(keras.tree.pack_sequence_as(features, cleaned))
-        return keep_where(present[..., None], params, _ABSENT), present
+        return keep_where(present[..., None], params, ABSENT_PARAMS), present
 
     def make_distribution(self, params: tf.Tensor, action_mask: Any) -> PerUnit:
         check_unit_axes(params, self._all_unit_axes, "`params`")
-        present = ~tf.reduce_any(tf.equal(params[..., :1], _ABSENT), -1)
+        present = ~tf.reduce_any(tf.equal(params[..., :1], ABSENT_PARAMS), -1)
         has_all = not tf.is_symbolic_tensor(present) and tf.reduce_all(present)
         return self._per_unit(params, action_mask, None if has_all else present)
 

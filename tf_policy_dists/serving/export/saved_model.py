@@ -89,7 +89,7 @@ def export_saved_model(
     """
     base = versions_folder(path)
     served = ServedModel(deployed_contract(model, input_signature, state))
-    reader = ExampleReader(served.input_specs) if examples else None
+    reader = ExampleReader(served.input_specs, served.contract.heads) if examples else None
     signatures = _signatures(served)
     greedy = _trace_servable(served, *signatures["deterministic"])
     example = find_example(served, greedy)
