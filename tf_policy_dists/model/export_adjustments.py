@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.model.adapted import has_lost_its_file
+from tf_policy_dists.model.adapted import has_lost_its_file, warn_of_changed_files
 from tf_policy_dists.model.contract import Contract
 from tf_policy_dists.model.rebuilding import rebuilt_copy
 from tf_policy_dists.model.sublayers import is_of_keras, layers_within, with_sublayers
@@ -30,6 +30,7 @@ def for_export(contract: Contract, convertible: bool = False) -> Contract:
     Raises:
         ValueError: If a layer must be adjusted inside a custom layer that Keras can't rebuild.
     """
+    warn_of_changed_files(contract.model)
     originals = with_sublayers(contract.model)
     remedies = [remedy for x in originals for _, remedy in _adjustments(x, convertible)]
     if not remedies:

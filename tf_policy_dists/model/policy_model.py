@@ -17,8 +17,11 @@ from tf_policy_dists.model import signature as signatures
 from tf_policy_dists.model.adapted import (
     adapted_attributes,
     adapted_state,
+    check_adapted,
+    loadable_configs,
+    only_exact_assets,
     restore_adapted,
-    without_vocabulary_files,
+    warn_of_changed_files,
 )
 from tf_policy_dists.model.fit.steps import CloningModel
 from tf_policy_dists.model.keras_file import save_safely
@@ -210,7 +213,10 @@ class PolicyModel(CloningModel):
 
     def save(self, filepath: Any, overwrite: bool = True, *args: Any, **kwargs: Any) -> None:
         """As for any Keras model, but a write that fails leaves an earlier file as it was."""
-        save_safely(self, super().save, filepath, overwrite, *args, **kwargs)
+        check_adapted(self.model)  # Keras can't load a lookup that has no vocabulary.
+        warn_of_changed_files(self.model)
+        with only_exact_assets(self.model):
+            save_safely(self, super().save, filepath, overwrite, *args, **kwargs)
 
     def save_weights(
         self, filepath: Any, overwrite: bool = True, *args: Any, **kwargs: Any
@@ -222,11 +228,13 @@ class PolicyModel(CloningModel):
         """None, so that each output keeps the sequence mask that `model` gave it."""
 
     def get_config(self) -> dict[str, Any]:
+        with loadable_configs(self.model):
+            model = keras.saving.serialize_keras_object(self.model)
         config = {
             "name": self.name,
             "trainable": self.trainable,
             "dtype": keras.dtype_policies.serialize(self.dtype_policy),
-            "model": keras.saving.serialize_keras_object(self.model),
+            "model": model,
             "state": None if self._known.state is None else list(self._known.state.items()),
         }
         if self._known.signature is not None:
@@ -234,7 +242,6 @@ class PolicyModel(CloningModel):
         states = adapted_state(self.model)
         # A `Normalization` needs nothing from here, and earlier releases refuse the key.
         if any(state.keys() - {"build_config"} for state in states):
-            config["model"] = without_vocabulary_files(config["model"])
             config["adapted"] = json.dumps(states, default=list)  # A shape becomes a list.
         return config
 
@@ -245,8 +252,8 @@ class PolicyModel(CloningModel):
             key: keras.saving.deserialize_keras_object(value, custom_objects)
             for key, value in config.items()
         }
-        model = config["model"]
-        restore_adapted(model, json.loads(config.pop("adapted", "[]")))
+        model, states = config["model"], json.loads(config.pop("adapted", "[]"))
+        is_restored = not states or restore_adapted(model, states)
         if isinstance(model, keras.Sequential) and not model.built:
             # Keras would build it only after our constructor, which needs it in its stored shape.
             model.build_from_config(build_config)
@@ -254,7 +261,14 @@ class PolicyModel(CloningModel):
             config["state"] = dict(config["state"])
         if "input_signature" in config:
             config["input_signature"] = signatures.decode_signature(config["input_signature"])
-        return cls(**config)
+        policy = cls(**config)  # This calls the model, which may only then make some layers.
+        if not (is_restored or restore_adapted(model, states)):
+            raise ValueError(
+                f"{model.name!r} was saved with {len(states)} preprocessing layers, but has "
+                "another number when made from its config, so their vocabularies can't be "
+                "restored. Make those layers in its constructor."
+            )
+        return policy
 
     def build_from_config(self, config: Any) -> None:
         """Does nothing: the constructor has built the model from the stored signature."""

@@ -13,7 +13,11 @@ import keras
 
 from tf_policy_dists.layers.head import PolicyHead
 from tf_policy_dists.model import graphs
-from tf_policy_dists.model.adapted import adapted_state, restore_adapted, without_vocabulary_files
+from tf_policy_dists.model.adapted import (
+    adapted_state,
+    loadable_configs,
+    restore_adapted,
+)
 from tf_policy_dists.model.contract import Contract
 from tf_policy_dists.model.sublayers import is_of_keras, with_sublayers
 
@@ -30,6 +34,7 @@ def rebuilt_copy(contract: Contract, must_be_new: Callable[[keras.Layer], bool])
         ValueError: If the copy computes something else. A user's constructor may raise anything.
     """
     rebuilt: dict[keras.Layer, keras.Layer] = {}
+    unfinished: list[keras.Layer] = []  # Their copies make some sublayers only when called.
 
     def needs_copy(layer: keras.Layer) -> bool:
         return any(map(must_be_new, with_sublayers(layer)))
@@ -46,12 +51,16 @@ def rebuilt_copy(contract: Contract, must_be_new: Callable[[keras.Layer], bool])
             return type(layer)(inner, name=layer.name, dtype=layer.dtype_policy)
         if layer not in rebuilt:
             rebuilt[layer] = _from_config(layer)
+            if not restore_adapted(rebuilt[layer], adapted_state(layer)):
+                unfinished.append(layer)
         return rebuilt[layer]
 
     copy = contract.with_model(copy_of(contract.model))
     has_fixed_sizes = all(x.shape[1:].is_fully_defined() for x in contract.input_specs.values())
     takes_any_row = has_fixed_sizes and not contract.reads_tables  # A lookup may refuse a key.
     copy.build_model(eagerly=takes_any_row and not _is_plain_model(copy.model))
+    for layer in unfinished:
+        restore_adapted(rebuilt[layer], adapted_state(layer))
     for layer, new_layer in rebuilt.items():
         _copy_state(layer, new_layer)
     inside = [x for layer in rebuilt for x in with_sublayers(layer)]
@@ -116,7 +125,8 @@ def _from_config(layer: Any) -> keras.Layer:
     if type(layer) is keras.layers.Lambda:  # Its config would lose the function's globals.
         arguments = layer.function, layer.compute_output_shape, layer.mask, layer.arguments
         return keras.layers.Lambda(*arguments, name=layer.name, dtype=layer.dtype_policy)
-    config = without_vocabulary_files(layer.get_config())
+    with loadable_configs(layer):
+        config = layer.get_config()
     parameters = inspect.signature(type(layer).__init__).parameters
     if not any(x.kind is x.VAR_KEYWORD for x in parameters.values()):
         # Keras adds these to every config, but many a user's constructor doesn't take them.
@@ -133,7 +143,6 @@ def _from_config(layer: Any) -> keras.Layer:
         else:
             new_layer = type(layer).from_config(config)
     new_layer.name, new_layer.trainable = layer.name, layer.trainable
-    restore_adapted(new_layer, adapted_state(layer))
     return new_layer
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf
 from keras import layers
@@ -152,9 +153,174 @@ def test_an_export_has_the_models_vocabulary_though_its_file_has_changed_or_gone
     city = keras.Input((1,), dtype="string")
     model = keras.Model(city, tpd.MultiCategoricalHead([3])(embedded(lookup(city))))
     file = Path(vocabulary_file(tmp_path, ["zürich", "oslo"]))
-    assert_acts_as(tpd.load_policy(tpd.export_saved_model(model, tmp_path / "a")), model, WORDS)
+    with pytest.warns(UserWarning, match="differs from its file"):
+        version = tpd.export_saved_model(model, tmp_path / "a")
+    assert_acts_as(tpd.load_policy(version), model, WORDS)
     file.unlink()
     assert_acts_as(tpd.load_policy(tpd.export_saved_model(model, tmp_path / "a")), model, WORDS)
+
+
+def model_of(lookup, dtype="string"):
+    token = keras.Input((1,), dtype=dtype)
+    found = lookup(token)
+    features = embedded(found) if lookup.get_config()["output_mode"] == "int" else found
+    return keras.Model(token, tpd.MultiCategoricalHead([3])(features))
+
+
+@pytest.mark.slow
+def test_each_version_from_a_rewritten_file_acts_as_its_model(tmp_path):
+    def new_model(tokens):
+        return model_of(layers.StringLookup(vocabulary=vocabulary_file(tmp_path, tokens)))
+
+    first = new_model(["oslo", "zürich"])
+    served = tpd.load_policy(tpd.export_saved_model(first, tmp_path / "a"))
+    stale = tpd.PolicyModel(new_model(["zürich", "oslo"]))
+    for store in (stale.save, lambda path: tpd.export_onnx(stale, path.with_suffix(".onnx"))):
+        with pytest.warns(UserWarning, match="differs from its file.*its own file name"):
+            store(tmp_path / "stale.keras")
+    for name in ("stale.keras", "stale.onnx"):
+        assert_acts_as(tpd.load_policy(tmp_path / name), stale.model, WORDS)
+    assert_acts_as(served, first, WORDS)
+
+    # Another process reads the new file. Its export names the table as version 1 does.
+    program = """
+import sys, keras, tf_policy_dists as tpd
+city = keras.Input((1,), dtype="string")
+lookup = keras.layers.StringLookup(vocabulary=sys.argv[1], output_mode="one_hot")
+head = tpd.MultiCategoricalHead([3], project=False)
+model = keras.Model(city, head(keras.ops.cast(lookup(city), "float32")))
+tpd.export_saved_model(model, sys.argv[2])
+"""
+    run_python("-c", program, tmp_path / "vocabulary.txt", tmp_path / "a")
+    actions = tpd.load_policy(tmp_path / "a").act(["zürich", "oslo"], deterministic=True)
+    assert actions.tolist() == [[1], [2]]
+
+
+ODD = np.array([b"a", b"a\0", b"caf\xe9", "café".encode(), b"[UNK]", b"x\r", b""], object)
+LOOKUPS = {
+    "bytes": lambda: layers.StringLookup(vocabulary=[b"[UNK]", b"a", b"caf\xe9"]),
+    "bytes array": lambda: layers.StringLookup(vocabulary=np.unique([b"a", b""]), mask_token=""),
+    "tensor": lambda: layers.StringLookup(vocabulary=tf.constant(["café", "a"])),
+    "pandas": lambda: layers.StringLookup(
+        vocabulary=pd.Series(["a", "é"], dtype="string").unique()
+    ),
+    "text": lambda: layers.TextVectorization(vocabulary=[b"a", b"x"], output_sequence_length=1),
+    "weighted": lambda: layers.StringLookup(
+        vocabulary=[b"a", b"x\r"], idf_weights=[2.0, 3.0], output_mode="tf_idf"
+    ),
+    "padded": lambda: adapted(
+        layers.StringLookup(output_mode="tf_idf", max_tokens=12, pad_to_max_tokens=True),
+        ODD[:, None],
+    ),
+    "latin-1": lambda: adapted(layers.StringLookup(encoding="latin-1"), ODD[2:4]),
+    "one-hot": lambda: layers.StringLookup(vocabulary=[b"[UNK]", b"a"], output_mode="one_hot"),
+    "NUL": lambda: adapted(layers.StringLookup(), ODD[:2]),
+    "binary": lambda: adapted(layers.StringLookup(), ODD),
+}
+
+
+@pytest.mark.parametrize("kind", LOOKUPS)
+def test_a_keras_file_stores_any_vocabulary_exactly(tmp_path, kind):
+    lookup = LOOKUPS[kind]()
+    model = model_of(lookup)
+    policy, tokens = tpd.PolicyModel(model), tf.constant(ODD[:, None])
+    config = repr(lookup.get_config())
+    for _ in range(2):
+        policy.save(tmp_path / "policy.keras")
+        policy = keras.saving.load_model(tmp_path / "policy.keras")
+        np.testing.assert_array_equal(policy.model.get_layer(lookup.name)(tokens), lookup(tokens))
+    assert repr(lookup.get_config()) == config
+
+
+@pytest.mark.parametrize("options", [{"oov_token": None}, {"mask_token": 0, "num_oov_indices": 2}])
+def test_a_keras_file_stores_integers_beside_any_special_tokens(tmp_path, options):
+    model = model_of(layers.IntegerLookup(vocabulary=np.array([BIG, 7]), **options), "int64")
+    tpd.PolicyModel(model).save(tmp_path / "policy.keras")
+    keras.saving.load_model(tmp_path / "policy.keras").save(tmp_path / "policy.keras")
+    ids = np.array([[0], [7], [BIG], [BIG - 1]])
+    assert_acts_as(tpd.load_policy(tmp_path / "policy.keras"), model, ids)
+
+
+@keras.saving.register_keras_serializable("tests")
+class Sized(layers.Layer):
+    """Its constructor needs the vocabulary of the lookup in its config."""
+
+    def __init__(self, lookup, **kwargs):
+        super().__init__(**kwargs)
+        self.lookup = keras.saving.deserialize_keras_object(lookup)
+        self.embedding = layers.Embedding(self.lookup.vocabulary_size(), 2)
+        self.embedding.build()
+        self.built = True
+
+    def call(self, tokens):
+        return self.embedding(self.lookup(tokens))[:, 0]
+
+    def get_config(self):
+        return {**super().get_config(), "lookup": keras.saving.serialize_keras_object(self.lookup)}
+
+
+def test_a_constructor_can_ask_a_loaded_lookup_for_its_size(tmp_path):
+    city = keras.Input((1,), dtype="string")
+    layer = Sized(keras.saving.serialize_keras_object(layers.StringLookup(vocabulary=["oslo"])))
+    model = keras.Model(city, tpd.MultiCategoricalHead([3])(layer(city)))
+    tpd.PolicyModel(model).save(tmp_path / "policy.keras")
+    assert_acts_as(tpd.load_policy(tmp_path / "policy.keras"), model, WORDS)
+
+
+@keras.saving.register_keras_serializable("tests")
+class Late(keras.Model):
+    """It makes one of its lookups in its first call, and an export must rebuild it."""
+
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.early, self.found = layers.StringLookup(), []
+        self.embedding, self.memory = layers.Embedding(16, 2), layers.GRU(2, dropout=0.5)
+        self.head = tpd.MultiCategoricalHead([3])
+
+    def call(self, city):
+        if not self.found:
+            with tf.init_scope():
+                self.found.append(layers.StringLookup(vocabulary=["oslo"]))
+        ids = tf.concat([self.early(city), self.found[0](city)], 1)
+        return self.head(self.memory(self.embedding(ids)))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:`build\\(\\)` was called", "ignore:Model .* had a build config")
+def test_a_model_that_makes_a_lookup_when_called_keeps_every_vocabulary(tmp_path):
+    model = Late()
+    adapted(model.early)
+    policy = tpd.PolicyModel(model, input_signature=keras.Input((1,), dtype="string", name="city"))
+    model.found[0].set_vocabulary(["", "zürich", "a\nb"])
+    policy.save(tmp_path / "late.keras")
+    for path in (tmp_path / "late.keras", tpd.export_saved_model(policy, tmp_path)):
+        assert_acts_as(tpd.load_policy(path), model, WORDS)
+
+
+def test_a_lookup_that_the_config_does_not_make_is_not_silently_lost(tmp_path):
+    model = model_of(adapted(layers.StringLookup()))
+    config = tpd.PolicyModel(model).get_config()
+    config["adapted"] = json.dumps(json.loads(config["adapted"]) * 2)
+    with pytest.raises(ValueError, match=r"saved with 2 preprocessing layers.*constructor"):
+        tpd.PolicyModel.from_config(config)
+
+
+@pytest.mark.parametrize("kind", ["changed", "binary"])
+def test_a_strict_lookup_that_knows_no_sample_token_is_named(tmp_path, kind):
+    options = {"num_oov_indices": 0, "name": "strict"}
+    if kind == "binary":
+        model = model_of(layers.StringLookup(vocabulary=[b"\xff"], **options))
+    else:
+        user = keras.Input((1,), dtype="int64")
+        ids = layers.IntegerLookup(vocabulary=[10, 11], **options)(user // 100)
+        model = keras.Model(user, tpd.MultiCategoricalHead([3])(embedded(ids)))
+    with pytest.raises(ValueError, match=r"\['strict'\].*num_oov_indices=1"):
+        tpd.export_saved_model(model, tmp_path)
+
+
+def test_the_sample_token_is_one_that_text_can_hold(tmp_path):
+    model = model_of(layers.StringLookup(vocabulary=[b"\xff", b"oslo"], num_oov_indices=0))
+    assert '["oslo"]' in invoke("inspect", tpd.export_saved_model(model, tmp_path)).output
 
 
 @keras.saving.register_keras_serializable("tests")
@@ -214,7 +380,11 @@ def test_a_lookup_needs_a_vocabulary_and_act_follows_each_adapt(tmp_path):
     lookup, city = layers.StringLookup(name="cities"), keras.Input((1,), dtype="string")
     model = keras.Model(city, tpd.MultiCategoricalHead([3])(embedded(lookup(city))))
     policy = tpd.PolicyModel(model)
-    for use in (lambda: policy.act("oslo"), lambda: tpd.export_saved_model(policy, tmp_path)):
+    for use in (
+        lambda: policy.act("oslo"),
+        lambda: policy.save(tmp_path / "policy.keras"),
+        lambda: tpd.export_saved_model(policy, tmp_path),
+    ):
         with pytest.raises(ValueError, match=r"'cities' has no vocabulary.*`adapt`"):
             use()
     for data in (WORDS[:2], WORDS[2:]):

@@ -21,6 +21,7 @@ from tf_policy_dists.model.adapted import check_adapted
 from tf_policy_dists.model.graphs import Tensors
 from tf_policy_dists.model.heads import ModelHead
 from tf_policy_dists.model.served import ServedModel
+from tf_policy_dists.model.sublayers import with_sublayers
 from tf_policy_dists.serving.export.known_keys import known_values
 from tf_policy_dists.specs.action_spaces import has_open_sizes
 from tf_policy_dists.specs.description import Description
@@ -105,18 +106,33 @@ def find_example(served: ServedModel, act_greedily: Callable[[Tensors], Tensors]
         except tf.errors.OpError as error:
             if isinstance(error, tf.errors.FailedPreconditionError):
                 check_adapted(served.contract.model)
-            failure = failure or error
+            if failure is None or _is_unknown_token(error):
+                failure = error
             continue
         if not unsound:
             return inputs
     if unsound or failure is None:
         raise _broken(f"{', '.join(unsound)} has no valid action for any input that was tried")
+    if _is_unknown_token(failure):
+        layers = with_sublayers(served.contract.model)
+        strict = [x.name for x in layers if getattr(x, "num_oov_indices", None) == 0]
+        raise ValueError(
+            "`model` can't be exported: an export needs a sample request, but a lookup with "
+            f"num_oov_indices=0, among {strict}, knew no token that was tried. The sample can "
+            "only hold an integer or UTF-8 text from the vocabulary, so it fails if the model "
+            "changes an input before the lookup, or if the tokens are other bytes. Give that "
+            "lookup num_oov_indices=1, or feed it such tokens directly."
+        ) from failure
     raise ValueError(
         "`model` can't be exported: on a CPU without XLA, it fails for every input that was tried. "
         "Fix any open size with `input_signature`, and convolve channels first only in Keras's own "
         "layers. The cause: "
         f"{failure.message[-_LONGEST_REASON:]}"
     ) from failure
+
+
+def _is_unknown_token(error: tf.errors.OpError) -> bool:
+    return "found OOV values" in error.message  # The words of the assertion in Keras's lookups.
 
 
 def resized_examples(

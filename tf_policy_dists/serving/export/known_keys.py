@@ -23,9 +23,8 @@ def known_values(contract: Contract) -> dict[str, Any]:
     for name in contract.roles.observations:
         dtype, key = contract.input_specs[name].dtype, keys.get(name)
         if dtype == tf.string:
-            # "1" also suits a model that parses a number. The description holds the value as text.
-            text = key.decode(errors="replace") if isinstance(key, bytes) else str(key or 1)
-            values[name] = text.encode()
+            # "1" also suits a model that parses a number.
+            values[name] = key if isinstance(key, bytes) else str(key or 1).encode()
         elif isinstance(key, int) and not dtype.is_bool and dtype.min <= key <= dtype.max:
             values[name] = key
     return values
@@ -44,11 +43,18 @@ def _keys_by_input(contract: Contract) -> dict[str, Any]:
     for lookup in graphs.lookups(graph):
         sources = graphs.ancestors([lookup.inputs[1]])
         if not any(op.type in _ENDS_OF_RAW_VALUES for op in sources):
-            # An empty string often marks padding, which would leave a pointer no candidate.
-            keys = [key for key in graphs.table_entries(lookup)[0].tolist() if key != b""]
+            keys = list(filter(_suits_an_example, graphs.table_entries(lookup)[0].tolist()))
             for name in (name for name, x in inputs.items() if x.op in sources and keys):
                 found.setdefault(name, []).append(keys)
     return {name: functools.reduce(_shared, tables)[0] for name, tables in found.items()}
+
+
+def _suits_an_example(key: Any) -> bool:
+    if not isinstance(key, bytes):
+        return True
+    # An empty string often marks padding, which would leave a pointer no candidate. And the
+    # description holds the key as text.
+    return key != b"" and key.decode(errors="replace").encode() == key
 
 
 def _shared(keys: list[Any], others: list[Any]) -> list[Any]:
