@@ -87,7 +87,7 @@ def test_a_missing_column_or_value_is_named():
         evaluate(policy, table.drop(columns="user"), ACTIONS)
     with pytest.raises(TypeError, match=r"city.* must hold strings.* row 1"):
         evaluate(policy, table.assign(city=["Oslo", None, "", ""]), ACTIONS)
-    with pytest.raises(TypeError, match="'city' .* must hold strings. Received: 3"):
+    with pytest.raises(TypeError, match=r"'city' .* must hold strings. Received: 3"):
         evaluate(policy, table.assign(city=3), ACTIONS)
 
 
