@@ -36,6 +36,13 @@ def test_without_a_limit_an_overflow_or_a_nan_shows_in_the_loss(compiled):
     np.testing.assert_allclose(gradients["log_prob"][:2], [-1000, 0], 1e-5)
 
 
+def test_a_reward_of_0_gives_0_even_if_its_weight_overflows(compiled):
+    loss, gradients = loss_and_gradients(
+        compiled, losses.importance_weighted, log_prob=[0.0], logged_log_prob=[-200], rewards=[0]
+    )
+    assert_close([loss, gradients["log_prob"]], [[0], [0]])
+
+
 def test_a_negative_limit_is_refused():
     with pytest.raises(ValueError, match="`max_weight` must be at least 0"):
         losses.importance_weighted([0.0], [0.0], [1.0], max_weight=-1)

@@ -20,8 +20,8 @@ def importance_weighted(
 
     Here w = exp(log_prob - logged_log_prob). Without `max_weight`, the mean over rows is minus the
     IPS estimate of the policy's reward. Only `log_prob` gets a gradient. In a clipped row that
-    gradient is exactly 0, even if w overflows. An action that the policy can't take, whose log-prob
-    is -1e30, has a weight and a gradient of 0.
+    gradient is exactly 0, even if w overflows, and a reward of 0 gives 0. An action that the policy
+    can't take, whose log-prob is -1e30, has a weight and a gradient of 0.
 
     Args:
         log_prob: [...], of the logged actions under the policy being trained. From a head's
@@ -47,4 +47,5 @@ def importance_weighted(
     is_clipped = (weight > max_weight) | tf.math.is_inf(weight)
     # A clipped row stays out of the exponential, whose overflow would give 0 * inf in the gradient.
     unclipped = tf.exp(keep_where(~is_clipped, log_weight, 0.0))
-    return -tf.where(is_clipped, max_weight, unclipped) * rewards
+    weight = tf.where(is_clipped, max_weight, unclipped)
+    return -keep_where(~(is_clipped & (rewards == 0)), weight, 0.0) * rewards
