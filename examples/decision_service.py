@@ -98,10 +98,10 @@ def train(policy, features, actions, revenue, log_propensity):
         log_prob, extras = outputs["total_log_probs"][:, 0], targets.extras
         return tpd.losses.importance_weighted(log_prob, extras["logged"], extras["gain"], 10.0)
 
-    # Subtracting the mean lowers the variance. The bonus keeps the next version exploring, so that
-    # its logs can judge the version after it.
+    # Subtracting the mean lowers the variance. The bonus, in units of revenue, keeps the next
+    # version exploring, so that its logs can judge other policies.
     extras = {"logged": log_propensity, "gain": revenue - revenue.mean()}
-    policy.compile(keras.optimizers.Adam(0.02), loss, entropy_bonus=0.5)
+    policy.compile(keras.optimizers.Adam(0.005), loss, entropy_bonus=1.5)
     policy.fit(features, tpd.Targets(actions, extras), batch_size=500, epochs=5, verbose=0)
 
 
@@ -128,8 +128,10 @@ def main(folder, seed=0):
     results["trained"] = report, _ = judge("The trained policy, on other logs", policy, test_logs)
     if report.snips.low > report.logged.high:
         second = tpd.export_saved_model(policy, folder)
-        revenue = log_traffic(second, random, 30_000)[2]
-        print(f"\nVersion {second.name} is live, and earns {revenue.mean():.2f} a visit.")
+        logs = log_traffic(second, random, 30_000)
+        print(f"\nVersion {second.name} is live, and earns {logs[2].mean():.2f} a visit.")
+        earlier = tpd.load_policy(first)
+        results["first"] = judge("Version 1, on the logs of version 2", earlier, logs)
     return results
 
 

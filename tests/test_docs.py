@@ -136,6 +136,13 @@ def test_the_service_tutorial_improves_and_its_rest_request_gets_the_reply_shown
     names = run("\n".join(samples(SERVICE, "python")))
     assert names["report"].snips.low > names["report"].logged.high
     assert names["second"].name == "2"
+    # Version 2 explores enough for its logs to judge version 1, which shows any offer equally
+    # often. One of the four products is the visitor's favourite.
+    logs = names["log_traffic"](names["second"], 10_000)
+    report = tpd.evaluate_logs(tpd.load_policy(names["first"]), *logs)
+    assert not report.warnings
+    error = abs(report.snips.value - (0.5 + 3 * 0.1) / 4)
+    assert error < report.snips.high - report.snips.low < 0.05
 
     reply = answer_to_curl(SERVICE, names["first"])
     (shown,) = json.loads(samples(SERVICE, "text")[0])["predictions"]
