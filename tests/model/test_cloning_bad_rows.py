@@ -148,3 +148,32 @@ def test_a_nan_gradient_of_a_finite_loss_is_not_applied():
     with pytest.raises(ValueError, match="gradient is not finite"):
         policy.train_on_batch(*data(2, 0))
     assert_close(head.bias, LOGITS)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bad", "options"),
+    [
+        ("int32", [3 * 10**9, 2**32 + 1, -(2**31) - 1], {}),
+        ("int32", [1.5, np.nan, 2.0**31], {"run_eagerly": True}),
+        ("uint8", [-1, 256, 257], {"run_eagerly": True}),
+        pytest.param(
+            "int64", [np.inf, 2.0**63, 0.5], {"jit_compile": True}, marks=pytest.mark.slow
+        ),
+    ],
+    ids=str,
+)
+def test_an_id_that_its_input_cannot_hold_costs_its_row_and_is_named(dtype, bad, options):
+    inputs = {name: keras.Input((), dtype=dtype, name=name) for name in ("shop", "user")}
+    logits = keras.ops.one_hot(keras.ops.cast(inputs["shop"] + inputs["user"], "int32"), 3)
+    head = tpd.MultiCategoricalHead([3], kernel_initializer="identity")
+    policy = tpd.PolicyModel(keras.Model(inputs, head(logits)))
+    policy.compile(keras.optimizers.SGD(0.0), **options)
+    batch = {"shop": np.zeros(5, int), "user": np.array([1, 2, *bad])}, np.array([1, 2, 0, 0, 0])
+    rows = tf.data.Dataset.from_tensors(batch)
+    cause = rf"a value doesn't fit the input 'user' \({dtype}\):"
+    for data in (rows, (x for x in rows)):
+        with pytest.warns(UserWarning, match=f"Left out 3 of the 5 .* {cause}"):
+            history = policy.fit(data, shuffle=False, verbose=0).history
+        assert_close(history["loss"], [np.log(np.e + 2) - 1])
+    with pytest.raises(ValueError, match=f"12 of the 20 .* {cause}"):
+        policy.evaluate(rows.repeat(4), verbose=0)

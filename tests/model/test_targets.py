@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import tensorflow as tf
+from gymnasium import spaces
 from scipy import special, stats
 
 import tf_policy_dists as tpd
@@ -129,6 +130,79 @@ def test_an_impossible_action_is_still_left_out_if_it_swamps_the_loss_or_is_nan(
         evaluate(policy, INPUTS[0], TARGETS._replace(action=[0.5, 9.0, 9.0, np.nan]))
     with pytest.warns(UserWarning, match="can take the logged action in none of the 4"):
         evaluate(policy, INPUTS[0], TARGETS._replace(action=[9.0] * 4))
+
+
+@pytest.mark.parametrize(
+    ("source", "weights", "options"),
+    [
+        ("outputs", [1, 1, 1e-28, 1], {"run_eagerly": True}),
+        ("outputs", [1e-13] * 4, {}),
+        pytest.param("outputs", [1, 1, 1e-28, 1], {"jit_compile": True}, marks=slow),
+        ("distribution", [1e-25] * 4, {"run_eagerly": True}),
+    ],
+    ids=str,
+)
+def test_a_tiny_weight_does_not_hide_an_impossible_log_prob(source, weights, options):
+    def loss(targets, outputs, distribution):
+        if source == "distribution":
+            return -distribution.log_prob(targets.action) * targets.extras
+        return -outputs["total_log_probs"][:, 0] * targets.extras
+
+    policy, _ = bias_policy(loss=loss, **options)
+    with pytest.warns(UserWarning, match="Left out 1 of the 4 .* masked"):
+        history = policy.fit(INPUTS, tpd.Targets(ACTIONS, np.float32(weights)), verbose=0).history
+    assert_close(history["loss"][0] / weights[0], -KEPT_LOG_PROBS.mean())
+
+
+@pytest.mark.filterwarnings("error:The logged action")
+@pytest.mark.parametrize(
+    "make",
+    [lambda: tpd.MultiCategoricalHead([3]), lambda: tpd.PointerHead(project=False)],
+    ids=["categorical", "pointer"],
+)
+def test_many_actions_outside_the_space_are_warned_of_and_masked_ones_are_not(make):
+    logits, mask = keras.Input((3,)), keras.Input((3,))
+    head, x = make(), [np.zeros((60, 3)), np.tile([1, 1, 0], (60, 1))]
+    actions, extras = np.arange(60) % 3, {"logged": np.zeros(60), "reward": np.ones(60)}
+    masked = tpd.PolicyModel(keras.Model([logits, mask], head(logits, action_mask=mask)))
+    plain = tpd.PolicyModel(keras.Model(logits, make()(logits)))
+    for policy, inputs in ((masked, x), (plain, x[0])):
+        policy.compile(loss=ips, run_eagerly=True)
+        evaluate(policy, inputs, tpd.Targets(actions, extras))
+        evaluate(policy, inputs, tpd.Targets(actions + (np.arange(60) < 30), extras))  # Ten.
+        with pytest.warns(UserWarning, match="outside the action space in 20 of the 60"):
+            evaluate(policy, inputs, tpd.Targets(actions + 1, extras))
+
+
+def test_one_part_of_a_masked_nested_action_can_be_outside_the_space():
+    either = spaces.OneOf([spaces.Discrete(2), spaces.Box(-1, 1, (2,))])
+    head = tpd.head_for_space(spaces.Dict(move=spaces.Discrete(2, start=1), tool=either))
+    x, mask = keras.Input((1,)), keras.Input((2,))
+    policy = tpd.PolicyModel(keras.Model([x, mask], head(x, action_mask={"move": mask})))
+    policy.compile(loss=ips, run_eagerly=True)
+    inputs, extras = [np.ones((60, 1)), np.tile([1, 0], (60, 1))], np.zeros(60)
+    action = policy(inputs)["sample"] | {"move": np.arange(60) % 3}  # Outside, allowed, masked.
+    with pytest.warns(UserWarning, match="outside the action space in 20 of the 60"):
+        evaluate(policy, inputs, tpd.Targets(action, {"logged": extras, "reward": extras}))
+
+
+@pytest.mark.parametrize("run_eagerly", [True, False])
+def test_common_slips_get_their_remedy(run_eagerly):
+    policy, _ = bias_policy(
+        loss=lambda y, outputs: -outputs["total_log_probs"][:, 0] * y.extras["click"],
+        run_eagerly=run_eagerly,
+    )
+    for targets, message in [
+        (ACTIONS, r"reads `.extras`.* tpd.Targets\(actions, extras\)"),
+        (tpd.Targets(ACTIONS, None), "`extras` is None"),
+        (tpd.Targets(ACTIONS, {"click": None}), r"`extras\['click'\]` is None"),
+        (tpd.Targets(None, {"click": REWARDS}), "`action` is None"),
+        (tpd.Targets(list("abcd"), {"click": REWARDS}), "Received strings.* index"),
+        (np.array(list("abcd")), "Received strings.* index"),
+        (tpd.Targets(ACTIONS, {"click": ACTIONS}), r"extras/click.* `tf.cast`"),
+    ]:
+        with pytest.raises(TypeError, match=message):
+            evaluate(policy, INPUTS, targets)
 
 
 # With several steps in one execution, Keras traces for an unknown batch size.

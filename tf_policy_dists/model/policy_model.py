@@ -23,7 +23,7 @@ from tf_policy_dists.model.adapted import (
     restore_adapted,
     warn_of_changed_files,
 )
-from tf_policy_dists.model.fit.steps import CloningModel
+from tf_policy_dists.model.fit.steps import TrainableModel
 from tf_policy_dists.model.keras_file import save_safely
 from tf_policy_dists.model.normalizers import behind_normalizers, missing_normalizers
 from tf_policy_dists.model.raw_inputs import as_model_inputs
@@ -55,7 +55,7 @@ class _Knowledge:
 
 
 @keras.saving.register_keras_serializable(package="tf_policy_dists")
-class PolicyModel(CloningModel):
+class PolicyModel(TrainableModel):
     """Wraps a Keras model that ends in heads, to steer it, `fit` it and act with it.
 
     The wrapper has no weights of its own: it shares those of `model`. Each input has a role:

@@ -11,8 +11,8 @@ import tensorflow as tf
 from tf_policy_dists import losses
 from tf_policy_dists.model import graphs
 from tf_policy_dists.model.contract import ModelRun
-from tf_policy_dists.model.fit.cloning import scoring_off_bounds, total_log_prob, unusable_rows
 from tf_policy_dists.model.fit.dropped_rows import Cause, by_first_cause, report_dropped
+from tf_policy_dists.model.fit.row_faults import scoring_off_bounds, total_log_prob, unusable_rows
 from tf_policy_dists.spaces.description import describe_space
 from tf_policy_dists.training.algorithms.algorithm import Setup
 from tf_policy_dists.training.algorithms.recurrence import with_recomputed_states

@@ -70,14 +70,17 @@ def check_ranks(data: Any) -> None:
             )
 
 
-def without_bad_numbers(contract: Contract, inputs: Any) -> tuple[Any, dict[str, tf.Tensor]]:
+def without_bad_numbers(
+    contract: Contract, inputs: Any, id_dtypes: Mapping[str, tf.DType]
+) -> tuple[Any, dict[str, tf.Tensor]]:
     """Replaces each number that the model can't take with 0. Also flags them, by input.
 
     Leaving a row out of the loss is not enough: its NaN would still reach the gradients, and the
-    statistics of a batch normalisation.
+    statistics of a batch normalisation. `id_dtypes` has the inputs that are cast to integers.
     """
     names: Iterable[str]
     checked = {*contract.roles.observations, *contract.roles.states, *contract.finite_inputs}
+    checked |= id_dtypes.keys()
     if isinstance(inputs, Mapping):
         names = keras.tree.flatten(names_like(inputs, ()))
     else:
@@ -87,13 +90,24 @@ def without_bad_numbers(contract: Contract, inputs: Any) -> tuple[Any, dict[str,
     flat = [tf.constant(x) if isinstance(x, np.ndarray) else x for x in keras.tree.flatten(inputs)]
     bad_numbers = {}
     for index, (name, values) in enumerate(zip(names, flat, strict=False)):
-        is_float = isinstance(values, tf.Tensor) and values.dtype.is_floating
-        if is_float and name in checked:
+        if not isinstance(values, tf.Tensor) or name not in checked:
+            continue
+        if name in id_dtypes and values.dtype not in (id_dtypes[name], tf.bool):
+            is_usable = _fits(values, id_dtypes[name])
+        elif values.dtype.is_floating:
             must_be_finite = name in contract.finite_inputs
-            is_number = can_be_squared(values) if must_be_finite else ~tf.math.is_nan(values)
-            flat[index] = keep_where(is_number, values, 0.0)
-            bad_numbers[name] = tf.equal(is_number, False)
+            is_usable = can_be_squared(values) if must_be_finite else ~tf.math.is_nan(values)
+        else:
+            continue
+        flat[index] = tf.where(is_usable, values, tf.zeros((), values.dtype))
+        bad_numbers[name] = tf.equal(is_usable, False)
     return keras.tree.pack_sequence_as(inputs, flat), bad_numbers
+
+
+def _fits(values: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """False where a cast to the integer `dtype` would wrap a number, or cut off its fraction."""
+    wide = tf.cast(values, tf.float64)
+    return (wide == tf.floor(wide)) & (wide >= float(dtype.min)) & (wide < float(dtype.max + 1))
 
 
 def usable_extras(extras: Any, rows: tf.Tensor) -> tuple[Any, tf.Tensor]:
@@ -113,15 +127,19 @@ def usable_extras(extras: Any, rows: tf.Tensor) -> tuple[Any, tf.Tensor]:
         mean = tf.reduce_sum(keep_where(is_number, values / count, 0.0))
         flat[index] = tf.where(is_number, values, keep_where(count > 0, mean, 1.0))
         # An extra [B, T, ...] spoils one step of a sequence, and an extra [B] the whole sequence.
-        shared, rank = 1, values.shape.rank
-        while shared < min(rank, rows.shape.rank) and values.shape[shared] in (
-            None,
-            rows.shape[shared],
-        ):
-            shared += 1
-        flags = tf.reduce_any(~is_number, list(range(shared, rank)))
+        flags = tf.reduce_any(
+            ~is_number, list(range(_shared_axes(values, rows), values.shape.rank))
+        )
         is_bad |= per_row(flags, rows, "Each of the `extras`") > 0
     return keras.tree.pack_sequence_as(extras, flat), is_bad
+
+
+def _shared_axes(values: tf.Tensor, rows: tf.Tensor) -> int:
+    """How many leading axes of `values` are those of `rows`. The batch axis always is."""
+    for axis in range(1, rank := min(values.shape.rank, rows.shape.rank)):
+        if values.shape[axis] not in (None, rows.shape[axis]):
+            return axis
+    return rank
 
 
 def logged_actions(contract: Contract, run: ModelRun, actions: Any) -> Any:

@@ -1,9 +1,10 @@
 """The rule for rows that `fit` can't learn from: a few are dropped, and more are refused."""
 
 import enum
+import itertools
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
@@ -17,6 +18,10 @@ class Cause(enum.Enum):
     """Why a row is dropped, and the remedy. A row counts under the first cause that it has."""
 
     BAD_OBSERVATION = "an observation is NaN, infinite or huge: clean or clip it"
+    BAD_ID = (
+        "a value doesn't fit the input {inputs}: give whole numbers in its range, or declare the "
+        "input with a dtype that holds them"
+    )
     BAD_WEIGHT = "the `sample_weight` is NaN, infinite or huge: clip the weights"
     BAD_EXTRA = "one of the `extras` is NaN or infinite: clean it, or leave it out of the Targets"
     NO_ACTION = (
@@ -52,22 +57,52 @@ def by_first_cause(found: Mapping[Cause, Any], among: Any) -> tuple[dict[Cause, 
     return dropped, among
 
 
-def report_dropped(kept: int, dropped: Mapping[Cause, int], rows: str) -> str | None:
+def _is_many(count: int, rows: int) -> bool:
+    return count > max(FEW_ROWS, MAX_SHARE * rows)
+
+
+def report_dropped(
+    kept: int, dropped: Mapping[Cause, int], rows: str, inputs: str = ""
+) -> str | None:
     """What to tell the user, if any row was dropped. Raises ValueError for more than a few.
 
     Args:
         kept: The number of rows that were learned from or scored.
         dropped: The number of the other rows, by cause.
         rows: What to call them all, such as "training rows".
+        inputs: The names and dtypes of the inputs that had a bad id.
     """
     count = sum(dropped.values())
     if not count:
         return None
     share = f"{count} of the {count + kept} {rows}"
     causes = " ".join(f"In {number}, {cause.value}." for cause, number in dropped.items() if number)
-    if not kept or count > max(FEW_ROWS, MAX_SHARE * (count + kept)):
+    causes = causes.format(inputs=inputs)
+    if not kept or _is_many(count, count + kept):
         raise ValueError(f"{share} can't be used, which is too many to leave out. {causes}")
     return f"Left out {share}. {causes}"
+
+
+class RowFates(NamedTuple):
+    """What became of the rows of one batch. Each tensor has a bool for each row.
+
+    Attributes:
+        is_step: False in the padding that a sequence mask marks.
+        has_weight: False at a weight of 0, with which users also mark padding.
+        counts: False if the row is padding, or is dropped.
+        is_scored: `counts`, less the actions that the policy can't take. Metrics use these rows.
+        is_outside: Whether the action is outside the action space, and not just masked.
+        dropped: The dropped rows, by cause.
+        bad_inputs: The rows in which an input had a bad number, by its name.
+    """
+
+    is_step: tf.Tensor
+    has_weight: tf.Tensor
+    counts: tf.Tensor
+    is_scored: tf.Tensor
+    is_outside: tf.Tensor
+    dropped: dict[Cause, tf.Tensor]
+    bad_inputs: dict[str, tf.Tensor]
 
 
 class RowTally(keras.Metric):
@@ -76,17 +111,27 @@ class RowTally(keras.Metric):
     XLA drops assertions, so a step can't raise. It counts, and `report` raises afterwards.
     """
 
-    def __init__(self, rows: str) -> None:
+    def __init__(self, rows: str, id_dtypes: Mapping[str, tf.DType]) -> None:
         super().__init__(name="row_tally", dtype="float32")
         self._rows = rows
-        self._counts = self.add_variable((4 + len(Cause),), "zeros", name="counts")
+        self._id_labels = {name: f"{name!r} ({dtype.name})" for name, dtype in id_dtypes.items()}
+        self._counts = self.add_variable((5 + len(Cause) + len(id_dtypes),), "zeros", name="counts")
 
-    def update_state(
-        self, is_step: Any, is_kept: Any, is_possible: Any, dropped: Mapping[Cause, Any]
-    ) -> None:
-        """Adds a batch, from bools for its rows. `is_step` is false in padding."""
-        flags = [tf.ones_like(is_step), is_step, is_kept, is_kept & is_possible]
+    def update_state(self, fates: RowFates, is_lost: Any = False) -> None:
+        """Adds a batch. `is_lost` says that its gradient couldn't be used."""
+        every, lost = tf.ones_like(fates.is_step), fates.counts & is_lost
+        is_kept = fates.counts & ~lost & fates.has_weight
+        dropped = fates.dropped | {Cause.NO_GRADIENT: fates.dropped[Cause.NO_GRADIENT] | lost}
+        dropped = {cause: rows & fates.has_weight for cause, rows in dropped.items()}
+        flags = [
+            every,
+            fates.is_step,
+            is_kept,
+            is_kept & fates.is_scored,
+            is_kept & fates.is_outside,
+        ]
         flags += [dropped[cause] for cause in Cause]
+        flags += [dropped[Cause.BAD_ID] & fates.bad_inputs.get(x, False) for x in self._id_labels]
         flat = tf.reshape(tf.stack(flags, -1), [-1, len(flags)])
         self._counts.assign_add(tf.reduce_sum(tf.cast(flat, tf.float32), 0))
 
@@ -95,18 +140,26 @@ class RowTally(keras.Metric):
 
     def report(self) -> str | None:
         """As `report_dropped`, for the rows since `reset_state`."""
-        rows, steps, kept, possible, *dropped = map(int, self.result().numpy())
+        rows, steps, kept, possible, outside, *counts = map(int, self.result().numpy())
         if rows and not steps:
             raise ValueError(
                 f"The model's sequence mask marks all {rows} {self._rows} as padding. Check the "
                 "`mask_value` of its Masking layer, or `mask_zero` of its Embedding."
             )
-        notice = report_dropped(kept, dict(zip(Cause, dropped, strict=True)), self._rows)
+        dropped = dict(zip(Cause, counts, strict=False))
+        inputs = " or ".join(itertools.compress(self._id_labels.values(), counts[len(Cause) :]))
+        notice = report_dropped(kept, dropped, self._rows, inputs)
         if kept and not possible:
             return (
                 f"The policy can take the logged action in none of the {kept} {self._rows}, so "
                 "each has an importance weight of 0. Check the masks and the head's bounds."
             )
+        if _is_many(outside, kept):
+            return (
+                f"The logged action is outside the action space in {outside} of the {kept} "
+                f"{self._rows}, so each of those has an importance weight of 0. Check that indices "
+                f"start where the head's do, normally at 0, and the head's bounds. {notice or ''}"
+            ).strip()
         return notice
 
 

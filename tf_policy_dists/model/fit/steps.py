@@ -17,7 +17,7 @@ from tf_policy_dists.model.fit.batches import as_declared, check_ranks
 from tf_policy_dists.model.fit.dropped_rows import Cause, RowCheck, with_row_check
 from tf_policy_dists.model.fit.metrics import set_direction, split_metrics, without_refused
 from tf_policy_dists.model.fit.own_loss import Loss, check_loss, deserialize_loss, serialize_loss
-from tf_policy_dists.model.fit.targets import Targets
+from tf_policy_dists.model.fit.targets import Targets, check_targets
 from tf_policy_dists.model.fit.traced_steps import TracedSteps, check_replicas_can_share
 from tf_policy_dists.model.normalizers import record_fitting
 from tf_policy_dists.model.sublayers import layers_within
@@ -25,15 +25,15 @@ from tf_policy_dists.specs.numbers import python_number
 
 if TYPE_CHECKING:
     from tf_policy_dists.model.contract import Contract
-    from tf_policy_dists.model.fit.cloning import Cloning, ScoredBatch
+    from tf_policy_dists.model.fit.objective import Objective, ScoredBatch
 
 
-class CloningModel(keras.Model):
+class TrainableModel(keras.Model):
     """The training methods of `PolicyModel`, which supplies `model` and `_contract`."""
 
     model: keras.Model
     _contract: Callable[[Any], Contract]
-    _cloning: Cloning | None = None
+    _objective: Objective | None = None
     _has_user_metrics = False
 
     def __init__(self, **kwargs: Any) -> None:
@@ -54,10 +54,11 @@ class CloningModel(keras.Model):
         plus the model's regularisers. An action on a bound that its head only approaches is scored
         0.5% of the range inside. A step that a Keras sequence mask marks as padding doesn't count.
 
-        A row is left out, with a warning, if its action is masked or out of range, or its
-        observation or weight is not a finite number. If that is more than a tenth of the rows and
-        more than ten, or all of them, `fit` and `evaluate` raise ValueError with the cause.
-        `Targets` have their own rule for actions on a bound or out of range.
+        A row is left out, with a warning, if its action is masked or out of range, its observation
+        or weight is not a finite number, or an id doesn't fit its input's dtype. If that is more
+        than a tenth of the rows and more than ten, or all of them, `fit` and `evaluate` raise
+        ValueError with the cause. `Targets` have their own rule for actions on a bound or out of
+        range.
 
         The metrics are unweighted: `log_prob`, `entropy`, `forbidden_share` (of rows left out)
         and, if the action has discrete parts, `accuracy` (of rows in which the greedy action has
@@ -72,7 +73,7 @@ class CloningModel(keras.Model):
             kwargs: As for any Keras model. Further `metrics` and `weighted_metrics` compare the
                 logged action with the greedy one, in the rows that count.
         """
-        from tf_policy_dists.model.fit.cloning import Cloning
+        from tf_policy_dists.model.fit.objective import Objective
 
         check_loss(loss)
         entropy_bonus = python_number(entropy_bonus)
@@ -84,17 +85,17 @@ class CloningModel(keras.Model):
         for_keras, accuracies = split_metrics(**asked)
         # This stays true, since Keras keeps the metrics of an earlier `compile` if given none.
         self._has_user_metrics |= any(for_keras.values())
-        self._cloning = Cloning(float(entropy_bonus), loss, accuracies)
+        self._objective = Objective(float(entropy_bonus), loss, accuracies, self._id_dtypes())
         self._serialize_metrics = lambda: keras.saving.serialize_keras_object(asked)
         super().compile(optimizer, **for_keras, **kwargs)
 
     @property
     def metrics(self) -> list[keras.Metric]:
-        return [*super().metrics, *(self._cloning.means.metrics if self._cloning else ())]
+        return [*super().metrics, *(self._objective.means.metrics if self._objective else ())]
 
     def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
         """As for any Keras model, with the logged actions or `Targets` as `y`. See `compile`."""
-        if self._cloning is None:
+        if self._objective is None:
             return super().fit(*args, **kwargs)  # Keras raises: the model isn't compiled.
         arguments = self._arguments("train", super().fit, args, kwargs)
         self._set_class_weight(arguments.pop("class_weight", None))
@@ -102,11 +103,11 @@ class CloningModel(keras.Model):
         if isinstance(callbacks, keras.callbacks.CallbackList):
             callbacks = callbacks.callbacks
         callbacks = keras.tree.flatten(callbacks)
-        directions = dict.fromkeys(["log_prob", *self._cloning.means.accuracies], "max")
+        directions = dict.fromkeys(["log_prob", *self._objective.means.accuracies], "max")
         for callback in callbacks:
             set_direction(callback, directions | {"forbidden_share": "min"})
         # The check comes first, so that no callback saves an epoch that is refused.
-        check = RowCheck(self._cloning.training_rows)
+        check = RowCheck(self._objective.training_rows)
         return super().fit(**arguments, callbacks=[check, *callbacks])
 
     def train_on_batch(
@@ -120,13 +121,13 @@ class CloningModel(keras.Model):
         """As for any Keras model, with the logged actions or `Targets` as `y`. See `compile`."""
         self._set_class_weight(class_weight)
         self.reset_metrics()  # Keras 3.10 would average over earlier calls.
-        tally = self._cloning.training_rows if self._cloning else None
+        tally = self._objective.training_rows if self._objective else None
         data = self._batch("train", x, y, sample_weight)
         return with_row_check(tally, super().train_on_batch, *data, None, return_dict)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         """As for any Keras model, with the logged actions or `Targets` as `y`. See `compile`."""
-        tally = self._cloning.test_rows if self._cloning else None
+        tally = self._objective.test_rows if self._objective else None
         arguments = self._arguments("test", super().evaluate, args, kwargs)
         return with_row_check(tally, super().evaluate, **arguments)
 
@@ -143,13 +144,13 @@ class CloningModel(keras.Model):
     ) -> Any:
         """As for any Keras model, with the logged actions or `Targets` as `y`. See `compile`."""
         self.reset_metrics()
-        tally = self._cloning.test_rows if self._cloning else None
+        tally = self._objective.test_rows if self._objective else None
         data = self._batch("test", x, y, sample_weight)
         return with_row_check(tally, super().test_on_batch, *data, return_dict)
 
     @tf.autograph.experimental.do_not_convert
     def train_step(self, data: Any) -> dict[str, tf.Tensor]:
-        assert self._cloning is not None
+        assert self._objective is not None
         data = self._unpacked(data)  # Also builds the model.
         record_fitting(self.model)
         # An overflow would spoil batch normalisation's moving statistics in the forward pass,
@@ -178,8 +179,8 @@ class CloningModel(keras.Model):
         if isinstance(self.optimizer, keras.optimizers.LossScaleOptimizer):
             # When its loss scale causes an overflow, this optimizer must see the infinite gradient:
             # it then lowers the scale and skips the step.
-            is_lost &= tf.reduce_any(batch.dropped[Cause.NO_GRADIENT])
-        batch.add_to(self._cloning.training_rows, is_lost)
+            is_lost &= tf.reduce_any(batch.fates.dropped[Cause.NO_GRADIENT])
+        self._objective.training_rows.update_state(batch.fates, is_lost)
         for variable, before in statistics:
             variable.assign(tf.where(tf.math.is_finite(variable), variable, before))
         metrics = self._metrics_after(batch)
@@ -190,9 +191,9 @@ class CloningModel(keras.Model):
 
     @tf.autograph.experimental.do_not_convert
     def test_step(self, data: Any) -> dict[str, tf.Tensor]:
-        assert self._cloning is not None
+        assert self._objective is not None
         _, batch = self._loss(self._unpacked(data), training=False)
-        batch.add_to(self._cloning.test_rows)
+        self._objective.test_rows.update_state(batch.fates)
         return self._metrics_after(batch)
 
     @tf.autograph.experimental.do_not_convert
@@ -208,13 +209,13 @@ class CloningModel(keras.Model):
         return super().compute_metrics(x, actions, greedy, sample_weight)
 
     def get_compile_config(self) -> dict[str, Any]:
-        if self._cloning is None:
+        if self._objective is None:
             return {}
         return {
             **super().get_compile_config(),
             **self._serialize_metrics(),
-            "loss": serialize_loss(self._cloning.loss),
-            "entropy_bonus": self._cloning.entropy_bonus,
+            "loss": serialize_loss(self._objective.loss),
+            "entropy_bonus": self._objective.entropy_bonus,
         }
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
@@ -235,6 +236,10 @@ class CloningModel(keras.Model):
         bound.apply_defaults()
         arguments = dict(bound.arguments)
         arguments |= arguments.pop("kwargs", {})
+        validation = arguments.get("validation_data")
+        check_targets(
+            arguments.get("y"), *(validation if isinstance(validation, list | tuple) else ())
+        )
         arguments = self._reader().for_keras(arguments)
         data = [arguments.get(key) for key in ("x", "y", "sample_weight")]
         if step != "predict":
@@ -252,8 +257,19 @@ class CloningModel(keras.Model):
         contract = self._contract(None) if self.built else None
         return ArrayReader(contract, signature.numpy_float_in(self.model))
 
+    def _id_dtypes(self) -> dict[str, tf.DType]:
+        """The inputs that Keras casts to an integer dtype. It casts none for a subclassed model."""
+        if not (self.built and isinstance(self.model, keras.Function | keras.Sequential)):
+            return {}
+        contract = self._contract(None)
+        return {
+            name: spec.dtype
+            for name, spec in contract.input_specs.items()
+            if spec.dtype.is_integer and name not in contract.roles.masks
+        }
+
     def _set_class_weight(self, class_weight: Mapping[int, float] | None) -> None:
-        if self._cloning is not None and self._cloning.class_weights.set(class_weight):
+        if self._objective is not None and self._objective.class_weights.set(class_weight):
             self.make_train_function(force=True)
 
     def _unpacked(self, data: Any) -> tuple[Any, Any, Any]:
@@ -264,9 +280,9 @@ class CloningModel(keras.Model):
 
     def _loss(self, data: tuple[Any, Any, Any], training: bool) -> tuple[tf.Tensor, ScoredBatch]:
         """This replica's share of the batch's loss. Also updates the built-in metrics."""
-        assert self._cloning is not None
-        batch = self._cloning.score(self._contract(None), *data, training)
-        total, count = batch.total, tf.reduce_sum(tf.cast(batch.counts, batch.total.dtype))
+        assert self._objective is not None
+        batch = self._objective.score(self._contract(None), *data, training)
+        total, count = batch.total, tf.reduce_sum(tf.cast(batch.fates.counts, batch.total.dtype))
         penalty = sum(tf.cast(tf.reduce_sum(x), total.dtype) for x in self.model.losses)
         mean = next(metric for metric in self.metrics if metric.name == "loss")
         mean.update_state(tf.math.divide_no_nan(total, count) + penalty, count)
@@ -282,7 +298,8 @@ class CloningModel(keras.Model):
         """Updates the user's metrics with the rows that count, and returns all the metrics."""
         if not self._has_user_metrics:
             return self.get_metrics_result()
-        return super().compute_metrics(batch.inputs, *batch.for_metrics(self._greedy(batch.inputs)))
+        scored = batch.for_metrics(self._contract(None), self._greedy(batch.inputs))
+        return super().compute_metrics(batch.inputs, *scored)
 
 
 def _squared_norm(gradient: Any) -> tf.Tensor:

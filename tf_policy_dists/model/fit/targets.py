@@ -1,5 +1,6 @@
 """`Targets`: logged actions, with whatever else a loss needs to know about each row."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 
@@ -11,6 +12,7 @@ class Targets(NamedTuple):
 
     Actions are scored as `PolicyModel.log_prob` scores them, so none is moved off a bound. One
     that the policy can't take reaches the loss with a log-prob of -1e30: an importance weight of 0.
+    A warning says so if many actions are outside the action space, and not just masked.
 
     Attributes:
         action: The logged actions, shaped and nested like `sample`.
@@ -33,3 +35,16 @@ class Targets(NamedTuple):
 
     action: Any
     extras: Any
+
+
+def check_targets(*values: Any) -> None:
+    """Refuses any `Targets` among `values` with None for its actions, its extras or an extra."""
+    for targets in values:
+        if isinstance(targets, Targets):
+            extras = targets.extras if isinstance(targets.extras, Mapping) else {}
+            named = targets._asdict() | {f"extras[{key!r}]": x for key, x in extras.items()}
+            if missing := [name for name, x in named.items() if x is None]:
+                raise TypeError(
+                    f"Targets need actions and a dict of arrays, but `{missing[0]}` is None. "
+                    "With no extras, give the actions alone, or {} as `extras`."
+                )
