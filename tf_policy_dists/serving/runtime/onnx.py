@@ -33,8 +33,10 @@ class OnnxRuntime:
         metadata = session.get_modelmeta().custom_metadata_map
         self.description = decode_description(metadata.get(METADATA_KEY), source)
         self._inputs = [entry.name for entry in session.get_inputs()]
-        tensors = (*session.get_inputs(), *session.get_outputs())
-        self._strings = {entry.name for entry in tensors if entry.type == "tensor(string)"}
+        self._string_inputs, self._string_outputs = (
+            [entry.name for entry in entries if entry.type == "tensor(string)"]
+            for entries in (session.get_inputs(), session.get_outputs())
+        )
         self._batch_axes = [entry.shape[0] for entry in session.get_inputs()]
         _RUNTIMES.add(self)
 
@@ -49,14 +51,15 @@ class OnnxRuntime:
             content = keep_outputs(self._content, outputs)
             session = self._sessions[key] = self._open(content, is_single)
         fed = {name: inputs[name] for name in self._inputs}
-        for name in self._strings.intersection(fed):
+        for name in self._string_inputs:
             fed[name] = _as_text(name, fed[name])
         try:
             reply = dict(zip(outputs, session.run(outputs, fed), strict=True))
         except Exception as error:  # ONNX Runtime's errors have no base class of their own.
             raise refused_inputs(inputs, error) from error
-        for name in self._strings.intersection(reply):
-            reply[name] = _encode(reply[name])
+        for name in self._string_outputs:
+            if name in reply:
+                reply[name] = _encode(reply[name])
         return reply
 
     def close(self) -> None:
