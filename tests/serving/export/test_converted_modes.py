@@ -35,6 +35,7 @@ def policy(request, exports):
 @pytest.fixture(scope="module")
 def drawn(policy):
     outputs = policy.run(np.tile(PARAMS, (DRAWS, STEPS, 1)))
+    del outputs["log_propensity"]  # It is of all steps together.
     return {key: x.reshape(DRAWS * STEPS, -1) for key, x in outputs.items()}
 
 

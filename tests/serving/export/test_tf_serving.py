@@ -45,7 +45,7 @@ def test_each_signature_has_exactly_its_inputs_and_every_output(session, agent):
     for name, signature in session.signatures.items():
         assert set(signature.inputs) == set(request(name, 1))
         assert not signature.defaults
-        assert set(signature.outputs) == set(live)
+        assert set(signature.outputs) == {*live, "log_propensity"}
         assert signature.method_name == "tensorflow/serving/predict"
 
 
