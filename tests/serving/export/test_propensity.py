@@ -18,7 +18,7 @@ def two_heads():
     """Three logits, then the mean of a unit normal. The model returns only the samples."""
     x = keras.Input((4,), name="x")
     move = tpd.MultiCategoricalHead([3], project=False)(x[:, :3])
-    aim = tpd.GaussianHead(1, project=False)(x[:, 3:] * np.float32([1, 0]))
+    aim = tpd.GaussianHead(1, project=False)(keras.ops.pad(x[:, 3:], [[0, 0], [0, 1]]))
     return keras.Model(x, {"move": {"sample": move["sample"]}, "aim": {"sample": aim["sample"]}})
 
 
