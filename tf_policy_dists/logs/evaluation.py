@@ -90,15 +90,13 @@ def evaluate_logs(
     refuse_rows(~np.isfinite(reward), "`reward` must be finite", reward, "Correct or drop them.")
     count = len(reward)
     log_propensity = number_column(log_propensity, "log_propensity", count)
-    columns = (
-        NestedColumns(observation, "observation", count),
-        NestedColumns(action, "action", count),
-        NestedColumns(action_mask, "action_mask", count, is_mask=True),
-    )
+    observations = NestedColumns(observation, "observation", count)
+    actions = NestedColumns(action, "action", count)
+    masks = NestedColumns(action_mask, "action_mask", count, is_mask=True)
     index = EpisodeIndex(episode, count)
     target = TargetPolicy(as_policy(policy), deterministic, reward_model)
     check_propensities(log_propensity, target.is_discrete)
-    scorer = _EpisodeScorer(target, *columns)
+    scorer = _EpisodeScorer(target, observations, actions, masks)
     if scorer.is_recurrent and episode is None:
         raise ValueError(
             "A recurrent policy needs `episode`, to carry its state from row to row. If each row "
@@ -114,7 +112,7 @@ def evaluate_logs(
         with np.errstate(all="ignore"):  # Weights of 0 have a log of -inf, and some may overflow.
             sampling.add(episodes, log_prob - logged, predicted, expected)
     if not target.is_discrete:
-        refuse_greedy_rows(is_greedy, log_propensity, columns[1][slice(0, 4096)])
+        refuse_greedy_rows(is_greedy, log_propensity, actions[:4096])
 
     with np.errstate(all="ignore"):
         units = "rows" if episode is None else "episodes"

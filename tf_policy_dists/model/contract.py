@@ -181,9 +181,15 @@ class Contract:
         return {name: InputSlot(name, entry) for name, entry in self.describe()["inputs"].items()}
 
     @functools.cached_property
-    def takes_strings(self) -> bool:
-        """Whether any input is a string."""
-        return any(spec.dtype == tf.string for spec in self.input_specs.values())
+    def id_dtypes(self) -> dict[str, tf.DType]:
+        """The inputs that Keras casts to an integer dtype. It casts none for a subclassed model."""
+        if not isinstance(self.model, keras.Function | keras.Sequential):
+            return {}
+        return {
+            name: spec.dtype
+            for name, spec in self.input_specs.items()
+            if spec.dtype.is_integer and name not in self.roles.masks
+        }
 
     @functools.cached_property
     def _mask_reader(self) -> MaskReader:

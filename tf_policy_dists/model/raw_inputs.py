@@ -75,9 +75,8 @@ def _for_input(value: Any, name: str, contract: Contract) -> np.ndarray:
         if name in contract.roles.masks:  # Its own dtype may decide what a mask means.
             return by_content(array, name)
         return slot.cast(array).astype(dtype, copy=False)
-    # Unless the model is subclassed, Keras would wrap an id that is too large, or cut a fraction.
-    is_cast = isinstance(contract.model, keras.Function | keras.Sequential)
-    holds_ids = slot.dtype.kind in "iu" and name in contract.roles.observations
-    if is_cast and holds_ids and not np.can_cast(array.dtype, dtype):
+    # Keras's own cast would wrap an id that is too large, or cut off a fraction.
+    holds_ids = name in contract.id_dtypes and name in contract.roles.observations
+    if holds_ids and not np.can_cast(array.dtype, dtype):
         return slot.cast(array).astype(dtype, copy=False)
     return array

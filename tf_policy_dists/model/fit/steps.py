@@ -14,6 +14,7 @@ import tensorflow as tf
 from tf_policy_dists.model import signature
 from tf_policy_dists.model.fit.arrays import ArrayReader
 from tf_policy_dists.model.fit.batches import as_declared, check_ranks
+from tf_policy_dists.model.fit.data_sets import DATA
 from tf_policy_dists.model.fit.dropped_rows import Cause, RowCheck, with_row_check
 from tf_policy_dists.model.fit.metrics import set_direction, split_metrics, without_refused
 from tf_policy_dists.model.fit.own_loss import Loss, check_loss, deserialize_loss, serialize_loss
@@ -85,7 +86,8 @@ class TrainableModel(keras.Model):
         for_keras, accuracies = split_metrics(**asked)
         # This stays true, since Keras keeps the metrics of an earlier `compile` if given none.
         self._has_user_metrics |= any(for_keras.values())
-        self._objective = Objective(float(entropy_bonus), loss, accuracies, self._id_dtypes())
+        id_dtypes = self._contract(None).id_dtypes if self.built else {}
+        self._objective = Objective(float(entropy_bonus), loss, accuracies, id_dtypes)
         self._serialize_metrics = lambda: keras.saving.serialize_keras_object(asked)
         super().compile(optimizer, **for_keras, **kwargs)
 
@@ -241,7 +243,7 @@ class TrainableModel(keras.Model):
             arguments.get("y"), *(validation if isinstance(validation, list | tuple) else ())
         )
         arguments = self._reader().for_keras(arguments)
-        data = [arguments.get(key) for key in ("x", "y", "sample_weight")]
+        data = [arguments.get(key) for key in DATA]
         if step != "predict":
             check_replicas_can_share(self, data)
         self._traced_steps.prepare(self, step, data)
@@ -256,17 +258,6 @@ class TrainableModel(keras.Model):
     def _reader(self) -> ArrayReader:
         contract = self._contract(None) if self.built else None
         return ArrayReader(contract, signature.numpy_float_in(self.model))
-
-    def _id_dtypes(self) -> dict[str, tf.DType]:
-        """The inputs that Keras casts to an integer dtype. It casts none for a subclassed model."""
-        if not (self.built and isinstance(self.model, keras.Function | keras.Sequential)):
-            return {}
-        contract = self._contract(None)
-        return {
-            name: spec.dtype
-            for name, spec in contract.input_specs.items()
-            if spec.dtype.is_integer and name not in contract.roles.masks
-        }
 
     def _set_class_weight(self, class_weight: Mapping[int, float] | None) -> None:
         if self._objective is not None and self._objective.class_weights.set(class_weight):

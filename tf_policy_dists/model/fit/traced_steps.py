@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_policy_dists.model.fit.data_sets import DATA
 from tf_policy_dists.specs.names import TreePath, leaves, tensor_name
 
 
@@ -56,5 +57,5 @@ def _tensors_in(data: Sequence[Any]) -> dict[TreePath, Any]:
     """The arrays of inputs, targets and weights by path, or the specs of a data set of them."""
     if isinstance(data[0], tf.data.Dataset):
         data = keras.utils.unpack_x_y_sample_weight(data[0].element_spec)
-    named = dict(zip(("x", "y", "sample_weight"), data, strict=False))
+    named = dict(zip(DATA, data, strict=False))
     return {path: x for path, x in leaves(named) if hasattr(x, "shape") and hasattr(x, "dtype")}
