@@ -54,10 +54,30 @@ def test_a_resumed_table_drops_lost_rows_and_reads_a_file_that_a_spreadsheet_sav
     assert rows_of(path) == [{"step": "10", "a": "1", "b": ""}, {"step": "15", "a": "", "b": "3.0"}]
 
 
-def test_a_table_that_was_saved_with_semicolons_is_kept_whole(tmp_path):
-    path, edited = tmp_path / "progress.csv", b"step;a\r\n10;1,5\r\n"
+@pytest.mark.parametrize(
+    "edited",
+    [
+        b"step;a\r\n10;1,5\r\n",
+        "step,höhe\r\n10,1\r\n".encode("cp1252"),
+        "step,a\r\n10,1\r\n".encode("utf-16"),
+        b"step,a,,\r\n10,1,good,run\r\n",
+        b"step,a\r\n10,1,a note\r\n",
+        b'step,a\r\n"10,000",1\r\n',
+    ],
+    ids=["semicolons", "cp1252", "utf-16", "unnamed-columns", "further-cell", "thousands"],
+)
+def test_a_table_that_was_saved_in_another_form_is_kept_whole(tmp_path, edited):
+    path = tmp_path / "progress.csv"
     for number in (1, 2):
         path.write_bytes(edited)
         ProgressTable(path, last_step=10).append(15, {"a": 3.0})
         assert (tmp_path / f"progress-{number}.csv").read_bytes() == edited
         assert rows_of(path) == [{"step": "15", "a": "3.0"}]
+
+
+def test_a_table_that_is_saved_with_semicolons_during_the_run_is_kept_whole(tmp_path):
+    table = ProgressTable(tmp_path / "progress.csv", last_step=0)
+    table.append(10, {"a": 1.5})
+    (tmp_path / "progress.csv").write_bytes(edited := b"step;a\r\n10;1,5\r\n")
+    table.append(20, {"b": 2.0})
+    assert (tmp_path / "progress-1.csv").read_bytes() == edited

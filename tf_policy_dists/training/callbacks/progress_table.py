@@ -29,52 +29,53 @@ class ProgressTable:
     """
 
     def __init__(self, path: Path, last_step: int) -> None:
-        self._path, self._columns = path, [STEP]
-        columns, rows = self._read()
-        if columns and STEP not in columns:
-            _set_aside(path)
-            columns, rows = [], []
-        self._columns += [column for column in columns if column != STEP]
-        self._rewrite(row for row in rows if not _is_after(row, last_step))
+        self._path = path
+        self._rewrite(self._read(last_step))
 
     def append(self, step: int, values: Mapping[str, float]) -> None:
         row = {STEP: step} | {_as_text(tag): value for tag, value in values.items()}
-        if new_columns := [column for column in row if column not in self._columns]:
-            self._columns += new_columns
-            self._rewrite([*self._read()[1], row])
-        else:
+        if row.keys() <= set(self._columns):
             with self._path.open("a", encoding="utf-8", newline="") as file:
                 csv.DictWriter(file, self._columns).writerow(row)
+        else:
+            rows = self._read(step)
+            self._columns = list(dict.fromkeys([*self._columns, *row]))
+            self._rewrite([*rows, row])
 
-    def _read(self) -> tuple[list[str], list[dict[str, str]]]:
+    def _read(self, last_step: int) -> list[dict[str, str]]:
+        """Takes the file's columns, and returns its rows up to `last_step`.
+
+        A file that couldn't be written again without a loss is kept under another name.
+        """
+        self._columns = [STEP]
         if not self._path.is_file():
-            return [], []
-        # A spreadsheet that saves the file again may add a byte order mark.
-        with self._path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
-            reader = csv.DictReader(file)
-            return list(reader.fieldnames or ()), list(reader)
+            return []
+        try:
+            with self._path.open(encoding="utf-8-sig", newline="") as file:
+                reader = csv.DictReader(file)
+                columns, rows = list(reader.fieldnames or [STEP]), list(reader)
+            # The reader puts the cells beyond the last column under None.
+            if (
+                STEP not in columns
+                or len({*columns}) < len(columns)
+                or any(None in x for x in rows)
+            ):
+                raise ValueError(f"it lacks a {STEP!r}, or a name for each column, between commas")
+            rows = [row for row in rows if float(row[STEP] or 0) <= last_step]
+        except (ValueError, csv.Error) as error:
+            names = (self._path.with_stem(f"{self._path.stem}-{n}") for n in itertools.count(1))
+            kept = self._path.rename(next(name for name in names if not name.exists()))
+            logger.warning("Can't add to %s: %s. It is kept as %s.", self._path, error, kept.name)
+            return []
+        self._columns = columns
+        return rows
 
     def _rewrite(self, rows: Iterable[Mapping[str, object]]) -> None:
         text = io.StringIO()
-        writer = csv.DictWriter(text, self._columns, extrasaction="ignore")
+        writer = csv.DictWriter(text, self._columns)
         writer.writeheader()
         writer.writerows(rows)
         write_atomically(self._path, text.getvalue().encode())
-
-
-def _set_aside(path: Path) -> None:
-    """Keeps a table that was saved in another layout, such as with semicolons, under a new name."""
-    names = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(1))
-    kept = path.rename(next(name for name in names if not name.exists()))
-    logger.warning(
-        "%s has no column %r between commas, so it is kept as %s and a new table is started.",
-        *(path, STEP, kept.name),
-    )
-
-
-def _is_after(row: Mapping[str, str], step: int) -> bool:
-    cell = row.get(STEP) or ""
-    return cell.isdecimal() and int(cell) > step
 
 
 def _as_text(tag: str) -> str:
