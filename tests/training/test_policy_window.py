@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tf_policy_dists.training.policy_window import PolicyWindow, Rating, rate_game
-from tf_policy_dists.training.settings.self_play import SelfPlaySettings
+from tf_policy_dists.training.settings.behavior import SelfPlaySettings
 
 
 @pytest.mark.parametrize(

@@ -14,9 +14,9 @@ from tf_policy_dists.training.plan import BehaviorPlan, RunPlan
 from tf_policy_dists.training.players import Learner
 from tf_policy_dists.training.preparation import Preparation
 from tf_policy_dists.training.self_play import SelfPlay, check_teams
+from tf_policy_dists.training.settings.behavior import NO_EVALUATION
 from tf_policy_dists.training.settings.file import settings_as_yaml
 from tf_policy_dists.training.settings.schema import without_team
-from tf_policy_dists.training.settings.self_play import NO_EVALUATION
 
 
 class Behaviors:

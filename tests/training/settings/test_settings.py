@@ -79,6 +79,11 @@ def test_the_way_a_file_was_saved_changes_nothing(tmp_path, save):
     assert from_bytes(tmp_path, save(REAL_FILE.read_text())) == load_settings(REAL_FILE)
 
 
+def test_three_zeros_after_the_point_are_plain_outside_a_count(tmp_path):
+    text = b"default_settings: {reward_signals: {extrinsic: {strength: 2.000}}}"
+    assert from_bytes(tmp_path, text).default_settings.reward_signals.extrinsic.strength == 2
+
+
 def test_the_record_that_ml_agents_writes_of_a_run_loads():
     record = {
         "default_settings": None,
@@ -186,11 +191,13 @@ def laughs(levels):
         (b"env_settings: {num_envs: 1e6}", "num_envs: must be at most 16,384"),
         (b"env_settings: {num_envs: 1000, subprocesses: yes}", "at most 512"),
         (b"debug: false\ndebug: true", "lines 1 and 2 have the duplicate key 'debug'"),
+        (b"a: &a {b: 1}\nc: {<<: *a, d: 1,\n  d: 2}", "lines 2 and 3 have the duplicate key 'd'"),
         (b"debug: !!python/object/apply:os.getcwd []", "constructor"),
         (b"default:\n  trainer_type: ppo", "'default_settings'"),
-        (b"```yaml\ndebug: no\n```", "Line 1 is a Markdown fence"),
-        (b"env_settings:\n  seed:1\n  num_envs: 2", "Line 2 needs a space after its colon"),
+        (b"```yaml\ndebug: no\n```", "line 1, column 1:\n +```yaml"),
+        (b"env_settings:\n  seed:1\n  num_envs: 2", "line 3"),
         (b"default_settings: {max_steps: 500.000}", "Write 500 or 500000"),
+        (b"default_settings: {self_play: {team_change: 50.000}}", "Write 50 or 50000"),
         (rb'default_settings: {init_path: "results\run"}', "Windows path in single quotes"),
         ("checkpoint_settings: {run_id: \u201ca\u201d}".encode(), "typographic quotes"),
         (b"a: &a [*a]", "nests deeper"),

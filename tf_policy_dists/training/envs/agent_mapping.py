@@ -9,8 +9,8 @@ import re
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from tf_policy_dists.training.settings.agents import AgentEntry
 from tf_policy_dists.training.settings.behavior import BehaviorSettings
+from tf_policy_dists.training.settings.environment import AgentEntry
 from tf_policy_dists.training.settings.schema import Settings, without_team
 
 logger = logging.getLogger(__name__)

@@ -20,16 +20,38 @@ from tf_policy_dists.training.settings.networks import NetworkSettings
 from tf_policy_dists.training.settings.rewards import RewardKeys
 from tf_policy_dists.training.settings.section import (
     Count,
+    Fraction,
     Integer,
     Number,
     Section,
     StepCount,
     at_most,
     listed_spelling,
+    none_if_off,
 )
-from tf_policy_dists.training.settings.self_play import NO_EVALUATION, SelfPlaySetting
 
 logger = logging.getLogger(__name__)
+
+NO_EVALUATION = (
+    "can't be combined with `self_play`: a return against itself doesn't show which policy is "
+    "best. Remove it, and run `tf-policy-dists evaluate` on the export"
+)
+
+
+class SelfPlaySettings(Section):
+    place = "'self_play'"
+
+    save_steps: StepCount = 20_000
+    team_change: StepCount | None = None
+    swap_steps: StepCount = 2000
+    window: StepCount = 10
+    play_against_latest_model_ratio: Fraction = 0.5
+    initial_elo: Number = 1200.0
+
+    @property
+    def team_change_steps(self) -> int:
+        """`team_change`, which by default is five times `save_steps`."""
+        return self.team_change or 5 * self.save_steps
 
 
 class Evaluation(Section):
@@ -56,7 +78,7 @@ class BehaviorSettings(RewardKeys):
     keep_checkpoints: Annotated[Integer, at_most(10**18)] = 5  # 0 or less keeps them all.
     even_checkpoints: bool = False
     init_path: str | None = None
-    self_play: SelfPlaySetting = None
+    self_play: Annotated[SelfPlaySettings | None, BeforeValidator(none_if_off)] = None
 
     evaluation: Evaluation | None = None
     jit_compile: bool = True

@@ -9,14 +9,17 @@ from __future__ import annotations
 import inspect
 from typing import Any, Literal
 
-from tf_policy_dists.training.settings.behavior import BehaviorSettings, SacSettings
+from tf_policy_dists.training.settings.behavior import (
+    BehaviorSettings,
+    SacSettings,
+    SelfPlaySettings,
+)
 from tf_policy_dists.training.settings.hyperparameters import (
     Hyperparameters,
     PpoHyperparameters,
     SacHyperparameters,
 )
 from tf_policy_dists.training.settings.networks import Memory
-from tf_policy_dists.training.settings.self_play import SelfPlaySettings
 
 Defaults = Literal["mlagents", "gymnasium"]
 

@@ -1,14 +1,20 @@
-"""The settings of the environment: its copies, its engine and its parameters."""
+"""The settings of the environment: its copies, its engine and its agents."""
 
 from __future__ import annotations
 
-from typing import Annotated, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
-from tf_policy_dists.training.settings.parameters import EnvironmentParameters
-from tf_policy_dists.training.settings.section import Count, Integer, Positive, Section, at_most
+from tf_policy_dists.training.settings.section import (
+    Count,
+    Integer,
+    Positive,
+    Section,
+    at_most,
+    with_booleans,
+)
 
 MAX_SUBPROCESSES = 512
 LAST_PORT = 65_535
@@ -68,9 +74,25 @@ class EngineSettings(Section):
         return list(self.model_dump(exclude_defaults=True))
 
 
-class EnvironmentKeys(Section):
-    """The keys that this module adds to the top level of a settings file."""
+def _plain_name(name: str) -> str:
+    if not name or "?team=" in name:
+        raise ValueError(f"must be a plain name, but is {name!r}. Give a team as `team`")
+    return name
 
-    env_settings: EnvSettings = EnvSettings()
-    engine_settings: EngineSettings = EngineSettings()
-    environment_parameters: EnvironmentParameters = Field(default_factory=dict)
+
+def _false_if_off(given: Any) -> Any:
+    return False if with_booleans(given) is False else given
+
+
+class AgentEntry(Section):
+    """Where some of a game's agents belong. None keeps the default, and `group: false` is none."""
+
+    place = "an agent in 'agents'"
+
+    behavior: Annotated[str, AfterValidator(_plain_name)] | None = None
+    team: Annotated[Integer, Field(ge=0), at_most(10**6)] | None = None
+    group: Annotated[str | Literal[False] | None, BeforeValidator(_false_if_off)] = None
+
+
+# By an agent's name, or by a pattern such as "red_*".
+AgentEntries = Annotated[dict[str, AgentEntry], BeforeValidator(lambda given: given or {})]

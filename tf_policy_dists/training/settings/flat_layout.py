@@ -143,7 +143,7 @@ def _updated_block(key: str, value: Any, notices: list[str]) -> Any:
 
 
 def _keys(section: type[Section]) -> set[str]:
-    return {*section.model_fields, *section.refused, *section.ignored}
+    return {*section.model_fields, *section.ignored}
 
 
 def _hyperparameter_keys(trainer: str) -> set[str]:

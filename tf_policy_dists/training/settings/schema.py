@@ -6,14 +6,14 @@ import logging
 
 from pydantic import Field
 
-from tf_policy_dists.training.settings.agents import AgentEntries
 from tf_policy_dists.training.settings.behavior import (
     AnyBehaviorSettings,
     BehaviorSettings,
     PpoSettings,
 )
 from tf_policy_dists.training.settings.defaults import Defaults
-from tf_policy_dists.training.settings.environment import EnvironmentKeys
+from tf_policy_dists.training.settings.environment import AgentEntries, EngineSettings, EnvSettings
+from tf_policy_dists.training.settings.parameters import EnvironmentParameters
 from tf_policy_dists.training.settings.section import Section
 
 logger = logging.getLogger(__name__)
@@ -35,16 +35,18 @@ class CheckpointSettings(Section):
     inference: bool = False
 
 
-class Settings(EnvironmentKeys):
+class Settings(Section):
     """A whole settings file."""
 
     ignored = ("torch_settings", "debug")
 
-    # Runs that were recorded without this key had ML-Agents' defaults.
     defaults: Defaults = "mlagents"
     default_settings: AnyBehaviorSettings | None = None
     behaviors: dict[str, AnyBehaviorSettings] = Field(default_factory=dict)
     agents: AgentEntries = Field(default_factory=dict)
+    env_settings: EnvSettings = EnvSettings()
+    engine_settings: EngineSettings = EngineSettings()
+    environment_parameters: EnvironmentParameters = Field(default_factory=dict)
     checkpoint_settings: CheckpointSettings = CheckpointSettings()
 
     def for_behavior(self, name: str, is_only_behavior: bool) -> BehaviorSettings:

@@ -109,17 +109,11 @@ class Section(pydantic.BaseModel):
 
     # Where the block goes in a file, for the error about a misplaced key.
     place: ClassVar[str]
-    # ML-Agents' keys that would change what is learned, each with the feature that it asks for.
-    refused: ClassVar[Mapping[str, str]] = {}
     # ML-Agents' keys that only tune how it runs.
     ignored: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
-        # A block that is assembled from several classes has the keys of them all.
-        for base in [base for base in cls.__bases__ if issubclass(base, Section)]:
-            cls.refused = {**base.refused, **cls.refused}
-            cls.ignored = tuple(dict.fromkeys((*base.ignored, *cls.ignored)))
         if "place" in vars(cls):
             _SECTIONS_BY_PLACE[cls.place] = cls
 
@@ -130,44 +124,26 @@ class Section(pydantic.BaseModel):
             return {}
         if not isinstance(given, Mapping):
             return given
-        known = [*cls.model_fields, *cls.refused, *cls.ignored]
         fields = cls.model_fields
         for key, value in given.items():
-            if key not in known:
-                if isinstance(
-                    value, Mapping
-                ):  # A block can't be meant for a key that takes a word.
-                    known = [name for name in fields if not _choices(fields[name].annotation)]
-                raise ValueError(f"unknown key {key!r:.100}. {_suggestion(str(key), known)}")
-            if key in cls.refused and cls._turns_feature_on(with_booleans(value)):
-                raise ValueError(
-                    f"{key!r} asks for {cls.refused[key]}, which this trainer lacks. "
-                    "Remove the key to train without it"
-                )
+            if key not in fields and key not in cls.ignored:
+                raise ValueError(f"unknown key {key!r:.100}. {cls._suggestion(str(key), value)}")
             if key in cls.ignored and with_booleans(value):
                 logger.warning("The setting %r has no effect here, and is ignored.", key)
         return {
             key: listed_spelling(value, _choices(fields[key].annotation))
-            if isinstance(value, str)
-            else value
             for key, value in given.items()
             if key in fields
         }
 
-    @staticmethod
-    def _turns_feature_on(value: Any) -> bool:
-        """ML-Agents writes null or false for a feature that is off."""
-        return value not in (None, False)
-
-
-def _suggestion(key: str, known: list[str]) -> str:
-    places = [
-        place
-        for place, section in _SECTIONS_BY_PLACE.items()
-        if key in (*section.model_fields, *section.refused)
-    ]
-    if places:
-        return f"It belongs under {' or '.join(places)}"
-    if nearest := difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.5):
-        return f"Did you mean {nearest[0]!r}?"
-    return f"The keys here are {', '.join(known)}"
+    @classmethod
+    def _suggestion(cls, key: str, value: Any) -> str:
+        """The remedy for a key that this block doesn't have."""
+        if places := [x for x, block in _SECTIONS_BY_PLACE.items() if key in block.model_fields]:
+            return f"It belongs under {' or '.join(places)}"
+        known = [*cls.model_fields, *cls.ignored]
+        if isinstance(value, Mapping):  # A block can't be meant for a key that takes a word.
+            known = [name for name, x in cls.model_fields.items() if not _choices(x.annotation)]
+        if nearest := difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.5):
+            return f"Did you mean {nearest[0]!r}?"
+        return f"The keys here are {', '.join(known)}"

@@ -20,28 +20,7 @@ MAX_DEPTH = 20
 MAX_WRITTEN_VALUES = 30_000
 
 # The values of these keys are names, so `run_id: 007` must not become the number 7.
-_KEYS_OF_NAMES = (
-    "name",
-    "behavior",
-    "run_id",
-    "results_dir",
-    "initialize_from",
-    "init_path",
-    "demo_path",
-)
-# `max_steps: 500.000` may mean 500 or 500000. It is kept as text, which a count then refuses.
-_KEYS_OF_COUNTS = re.compile(
-    r"(max_|buffer_init_|save_|swap_)?steps|(batch|buffer)_size|(checkpoint_)?interval"
-    r"|summary_freq|time_horizon"
-)
-# Slips that the parser's own message doesn't explain.
-_HINTS = {
-    r"^```": "is a Markdown fence. Remove it.",
-    r"^ *\w+:[^\s:/\\]": "needs a space after its colon.",
-    r'^(?>[^#\n]*?: +").*\\': (
-        "has a backslash in double quotes. Put a Windows path in single quotes."
-    ),
-}
+_KEY_OF_NAME = re.compile("name|behavior|run_id|results_dir|initialize_from|init_path|demo_path")
 _TAG = "tag:yaml.org,2002:"
 _TAGS_OF_LOOKALIKES = {_TAG + kind for kind in ("int", "float", "bool", "timestamp")}
 
@@ -70,17 +49,17 @@ def parse_yaml(
     yaml.Composer = _CountingComposer
     yaml.composer.max_values, yaml.composer.warn_double_anchors = max_values, False
     try:
-        root = yaml.compose(_without_tabs(_with_plain_spaces(text)))
+        root = yaml.compose(_with_plain_spaces(text))
         for mapping in _mappings_within_limits(root):
             _check_for_repeats(mapping)
             if keys_are_text:
-                _keep_names_as_text(mapping)
+                mapping.value = [(_as_text(key), _value_of(key, x)) for key, x in mapping.value]
         return None if root is None else _yaml().constructor.construct_document(root)
     except MaxDepthExceededError:
         raise ValueError(f"Can't read {source}: it nests deeper than {MAX_DEPTH} levels.") from None
     except (YAMLError, ValueError, TypeError, KeyError) as error:
         reason = str(error).replace('in "<unicode string>", ', "at ")
-        raise ValueError(f"Can't read {source} as YAML: {reason}{_hint(text)}") from None
+        raise ValueError(f"Can't read {source} as YAML: {reason}") from None
 
 
 def as_yaml(data: Any) -> str:
@@ -90,11 +69,16 @@ def as_yaml(data: Any) -> str:
     return text.getvalue()
 
 
+def _yaml() -> YAML:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.max_depth, yaml.default_flow_style = MAX_DEPTH, False
+    return yaml
+
+
 class _CountingComposer(Composer):
     """Stops parsing at the first value over the limit."""
 
-    max_values = MAX_VALUES
-    _count = 0
+    max_values, _count = MAX_VALUES, 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self._count += 1
@@ -103,32 +87,13 @@ class _CountingComposer(Composer):
         return super().compose_node(parent, index)
 
 
-def _yaml() -> YAML:
-    yaml = YAML(typ="safe", pure=True)
-    yaml.max_depth, yaml.default_flow_style = MAX_DEPTH, False
-    return yaml
-
-
-def _hint(text: str) -> str:
-    for pattern, hint in _HINTS.items():
-        if slip := re.search(pattern, text, re.MULTILINE):
-            line = text.count("\n", 0, slip.start()) + 1
-            return f"\nLine {line} {hint}"
-    return ""
-
-
 def _with_plain_spaces(text: str) -> str:
-    """Text copied from a web page has no-break spaces. Only those inside a name are kept."""
-    return re.sub(r"(?<!\w)\xa0|\xa0(?!\w)", " ", text)
-
-
-def _without_tabs(text: str) -> str:
-    """YAML allows tabs everywhere but in a block's indentation. The parser allows them nowhere."""
+    """Replaces tabs, which the parser allows nowhere, and no-break spaces outside a name."""
     is_json = text.lstrip("\ufeff \t\r\n").startswith("{")
     if not is_json and (tab := re.search(r"^ *\t[ \t]*[^\s#]", text, re.MULTILINE)):
         line = text.count("\n", 0, tab.start()) + 1
         raise ValueError(f"line {line} is indented with a tab. Indent with spaces.")
-    return text.replace("\t", " ")
+    return re.sub(r"\t|(?<!\w)\xa0|\xa0(?!\w)", " ", text)
 
 
 def _mappings_within_limits(root: Any) -> list[MappingNode]:
@@ -138,7 +103,7 @@ def _mappings_within_limits(root: Any) -> list[MappingNode]:
         node, depth = waiting.pop()
         count += 1
         if depth > MAX_DEPTH:
-            raise ValueError(f"it nests deeper than {MAX_DEPTH} levels.")
+            raise MaxDepthExceededError
         if count > MAX_VALUES:
             raise ValueError(f"it expands to more than {MAX_VALUES} values.")
         if isinstance(node, MappingNode):
@@ -150,40 +115,32 @@ def _mappings_within_limits(root: Any) -> list[MappingNode]:
 
 
 def _check_for_repeats(mapping: MappingNode) -> None:
-    """The parser's own error for this advises on its Python API, which is no help to a user."""
-    lines: dict[str, int] = {}
+    """The parser has such a check, but skips it for a block with a merge key, `<<`."""
+    seen: dict[str, ScalarNode] = {}
     for key, _ in mapping.value:
-        if isinstance(key, ScalarNode):
-            line = key.start_mark.line + 1
-            if key.value in lines:
-                raise ValueError(
-                    f"lines {lines[key.value]} and {line} have the duplicate key {key.value!r}. "
-                    "Merge them, or remove one. ML-Agents would drop the first."
-                )
-            lines[key.value] = line
+        if isinstance(key, ScalarNode) and (first := seen.setdefault(key.value, key)) is not key:
+            raise ValueError(
+                f"lines {first.start_mark.line + 1} and {key.start_mark.line + 1} have the "
+                f"duplicate key {key.value!r}. Merge them, or remove one."
+            )
 
 
-def _keep_names_as_text(mapping: MappingNode) -> None:
-    def as_text(node: Any) -> Any:
-        # A new node, because an alias may share the old one with a setting that is a number.
-        is_lookalike = isinstance(node, ScalarNode) and node.tag in _TAGS_OF_LOOKALIKES
-        return ScalarNode(_TAG + "str", node.value, node.start_mark) if is_lookalike else node
-
-    def as_read(key: Any, value: Any) -> Any:
-        if not (isinstance(key, ScalarNode) and isinstance(value, ScalarNode)):
-            return value
-        if key.value in _KEYS_OF_NAMES:
-            _check_name(key.value, value)
-            return as_text(value)
-        is_ambiguous = _KEYS_OF_COUNTS.fullmatch(key.value) and DOTTED_THOUSANDS.match(value.value)
-        return as_text(value) if is_ambiguous else value
-
-    mapping.value = [(as_text(key), as_read(key, value)) for key, value in mapping.value]
+def _value_of(key: Any, value: Any) -> Any:
+    """The node `value`, marked as text if reading it as a number could change its meaning."""
+    if not isinstance(value, ScalarNode):
+        return value
+    if not (isinstance(key, ScalarNode) and _KEY_OF_NAME.fullmatch(key.value)):
+        # 500.000 may mean 500 or 500000. From text, a count can tell that, and refuses it.
+        return _as_text(value) if DOTTED_THOUSANDS.match(value.value) else value
+    if value.style != "'" and re.search("^[\u201c\u2018\u201e]|[\x00-\x1f]", value.value):
+        raise ValueError(
+            f"on line {value.start_mark.line + 1}, {key.value} reads as {value.value!r}. Put a "
+            "name or a Windows path in single quotes, not in double or typographic quotes."
+        )
+    return _as_text(value)
 
 
-def _check_name(key: str, node: ScalarNode) -> None:
-    where = f"on line {node.start_mark.line + 1}, {key} is {node.value!r}"
-    if not node.style and node.value.startswith(("\u201c", "\u2018", "\u201e")):
-        raise ValueError(f"{where}, with typographic quotes. Use straight quotes, or none.")
-    if node.style == '"' and re.search(r"[\x00-\x1f]", node.value):
-        raise ValueError(f"{where}, with a control character.")
+def _as_text(node: Any) -> Any:
+    # A new node, because an alias may share the old one with a setting that is a number.
+    is_lookalike = isinstance(node, ScalarNode) and node.tag in _TAGS_OF_LOOKALIKES
+    return ScalarNode(_TAG + "str", node.value, node.start_mark) if is_lookalike else node
