@@ -1,7 +1,6 @@
 """The real `UnityEnvironment`, in a second environment, against `player.py`."""
 
 import glob
-import io
 import json
 import shlex
 import signal
@@ -19,8 +18,8 @@ from tests.command_line import invoke
 from tests.mlagents.game import BRAIN, PYTHON, is_alive, write_script
 from tests.mlagents.unity_file import open_unity_file
 from tf_policy_dists.mlagents import UnityProcess
-from tf_policy_dists.mlagents.unity_process import child as unity_child
 from tf_policy_dists.mlagents.unity_process import remote_env
+from tf_policy_dists.training.envs import subprocesses
 
 SETTINGS = {
     "default_settings": {
@@ -122,22 +121,21 @@ def test_a_python_without_the_package_says_what_to_install(tmp_path):
         UnityProcess("game", write_script(tmp_path / "python", python)).reset(0)
 
 
-def test_a_program_that_is_no_python_shows_its_last_words(tmp_path):
+def test_a_program_that_is_no_python_shows_its_last_words(tmp_path, monkeypatch):
+    (deep := tmp_path / ("too long for a socket" * 6)).mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(deep))
     python = write_script(tmp_path / "python", "echo 'bad day' >&2; exit 3")
-    with pytest.raises(RuntimeError, match=r"exited with code 3\. Its last output:\nbad day"):
+    with pytest.raises(RuntimeError, match=r"exit code 3\. Its last output:\nbad day"):
         UnityProcess("game", python).reset(0)
 
 
-def test_messages_carry_arrays_and_never_objects():
-    image = np.arange(24, dtype=np.float32).reshape(2, 3, 4).transpose(2, 0, 1)
-    message = {"name": "Bäll\n?team=0", "obs": [image, np.zeros((0, 3), bool)], "mask": None}
-    pipe = io.BytesIO()
-    unity_child.send(pipe, message)
-    np.testing.assert_equal(unity_child.receive(io.BytesIO(pipe.getvalue())), message)
-    with pytest.raises(EOFError):
-        unity_child.receive(io.BytesIO(pipe.getvalue()[:-1]))
-    with pytest.raises(ValueError, match="OBJECT"):
-        unity_child.receive(io.BytesIO(b'{"dtype": "O", "array_shape": [1]}\n' + bytes(8)))
+def test_a_program_that_never_connects_is_ended(tmp_path, monkeypatch):
+    monkeypatch.setattr(remote_env, "SECONDS_TO_IMPORT", 0.2)
+    monkeypatch.setattr(subprocesses, "SECONDS_TO_CLOSE", 0.1)
+    python = write_script(tmp_path / "python", "echo $$; sleep 600")
+    with pytest.raises(RuntimeError, match="doesn't answer") as raised:
+        UnityProcess("game", python).reset(0)
+    assert not is_alive(int(str(raised.value).split()[-1]))
 
 
 @pytest.mark.parametrize(

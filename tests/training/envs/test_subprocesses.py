@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from tests.training.envs.toy_envs import Fixed
-from tf_policy_dists.training.envs import subprocesses
+from tf_policy_dists.training.envs import copies, subprocesses
 from tf_policy_dists.training.envs.environment import EnvironmentDiedError
 from tf_policy_dists.training.envs.opening import open_environment
 
@@ -100,7 +100,8 @@ def test_an_info_arrives_without_what_cannot_be_sent(make_value):
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
 def test_a_process_that_is_not_forked_gets_what_it_needs_or_an_error_says_what(method, monkeypatch):
-    monkeypatch.setattr(subprocesses, "multiprocessing", multiprocessing.get_context(method))
+    for module in (copies, subprocesses):
+        monkeypatch.setattr(module, "multiprocessing", multiprocessing.get_context(method))
     spec = gymnasium.envs.registration.EnvSpec("RegisteredLate-v0", Fixed)
     monkeypatch.setitem(gymnasium.registry, spec.id, spec)
     with open_environment("RegisteredLate", subprocesses=True) as environment:

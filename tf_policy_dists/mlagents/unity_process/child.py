@@ -1,15 +1,13 @@
-"""Drives a `UnityEnvironment` for a parent process, over standard input and output.
+"""Drives a `UnityEnvironment` for a parent process, as `training/envs/subprocesses.py` expects.
 
 This script runs under a Python 3.10 that has only mlagents-envs, so it imports nothing from this
-package. The parent imports the message format from here. A message is one line of JSON, followed by
-the bytes of the arrays that the line describes. The end of the input means "close".
+package. Its messages hold only built-in types and arrays, since the parent lacks mlagents-envs.
 """
 
 import contextlib
 import functools
-import json
 import logging
-import math
+import multiprocessing.connection
 import os
 import queue
 import re
@@ -18,44 +16,12 @@ import sys
 import threading
 import time
 import traceback
-from typing import IO, Any, NoReturn
+from types import SimpleNamespace
+from typing import Any, NoReturn
 
-import numpy as np
-
-GREETING = b"tf_policy_dists unity child\n"
-SECONDS_TO_CLOSE = 5.0
+SECONDS_TO_CLOSE = 4.0  # Less than the parent waits.
 _STEP_FIELDS = ("agent_id", "obs", "reward", "group_id", "group_reward")
 _UNCOMPRESSED = 0
-
-
-def send(pipe: IO[bytes], message: Any) -> None:
-    """Writes JSON data that may hold NumPy arrays."""
-    contents = []
-
-    def describe(array: np.ndarray) -> dict[str, Any]:
-        contents.append(array.tobytes())
-        return {"dtype": array.dtype.str, "array_shape": array.shape}
-
-    line = json.dumps(message, default=describe).encode() + b"\n"
-    pipe.writelines([line, *contents])
-    pipe.flush()
-
-
-def receive(pipe: IO[bytes]) -> Any:
-    """Reads what `send` wrote. Raises `EOFError` if the pipe ends first."""
-
-    def restore(entry: dict[str, Any]) -> Any:
-        if "array_shape" not in entry:
-            return entry
-        dtype, shape = np.dtype(entry["dtype"]), entry["array_shape"]
-        size = dtype.itemsize * math.prod(shape)
-        if len(content := pipe.read(size)) < size:
-            raise EOFError
-        return np.frombuffer(content, dtype).reshape(shape)
-
-    if not (line := pipe.readline()).endswith(b"\n"):
-        raise EOFError
-    return json.loads(line, object_hook=restore)
 
 
 def kill_group(leader: int) -> None:
@@ -69,29 +35,30 @@ def kill_group(leader: int) -> None:
 
 class _Child:
     def __init__(self) -> None:
-        # Move the pipes to new descriptors, so that a stray print or the game can't corrupt them.
-        self._input, self._output = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        os.dup2(2, 1)
+        self._parent = multiprocessing.connection.Client(
+            os.environ.pop("TPD_ADDRESS"), authkey=os.environ.pop("TPD_AUTHKEY").encode()
+        )
         self._requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._players: list[int] = []
-        self._notify = functools.cache(lambda text: send(self._output, {"notice": text}))
+        self._notify = functools.cache(lambda text: self._reply(notice=text))
 
     def run(self) -> NoReturn:
         threading.Thread(target=self._listen, daemon=True).start()
         try:
-            self._output.write(GREETING)
             self._serve()
         except Exception as error:
-            traceback.print_exc()
-            send(self._output, {"error": f"{type(error).__name__}: {error}"})
+            sent = ChildProcessError(f"{type(error).__name__}: {error}".rstrip("."))
+            self._parent.send((sent, traceback.format_exc()))
         finally:
             self._exit()
 
+    def _reply(self, **result: Any) -> None:
+        self._parent.send((result, None))
+
     def _listen(self) -> None:
-        with contextlib.suppress(EOFError):
-            while True:
-                self._requests.put(receive(self._input))
+        with contextlib.suppress(EOFError, OSError):
+            for request in iter(self._parent.recv, None):
+                self._requests.put(request)
         # The parent has closed or died, and the main thread may be stuck waiting for the game.
         self._requests.put(None)
         time.sleep(SECONDS_TO_CLOSE)
@@ -104,6 +71,7 @@ class _Child:
 
     def _serve(self) -> None:
         import mlagents_envs
+        import numpy as np
         from mlagents_envs.base_env import ActionTuple
         from mlagents_envs.side_channel import side_channel_manager
         from mlagents_envs.side_channel.engine_configuration_channel import (
@@ -120,14 +88,14 @@ class _Child:
                 f"This is {mlagents_envs.__version__}."
             )
         logging.getLogger(side_channel_manager.__name__).addFilter(self._report_once)
-        send(self._output, {})
+        self._reply()
         if (launch := self._requests.get()) is None:
             return
         engine = EngineConfigurationChannel()
         engine.set_configuration_parameters(**launch.pop("engine"))
         parameters, statistics = EnvironmentParametersChannel(), StatsSideChannel()
         env = self._environment(**launch, side_channels=[engine, parameters, statistics])
-        send(self._output, {})
+        self._reply()
 
         for request in iter(self._requests.get, None):
             for method, *arguments in request["parameters"]:
@@ -136,15 +104,15 @@ class _Child:
                 env.reset()
             else:
                 for name, continuous, discrete in request["actions"]:
-                    env.set_actions(name, ActionTuple(continuous, discrete))
+                    env.set_actions(name, ActionTuple(np.array(continuous), np.array(discrete)))
                 env.step()
-            behaviors = [_behavior(env, name) for name in env.behavior_specs]
+            behaviors = {name: _behavior(env, name) for name in env.behavior_specs}
             recorded = [
                 (tag, value, aggregation.name)
                 for tag, entries in statistics.get_and_reset_stats().items()
                 for value, aggregation in entries
             ]
-            send(self._output, {"behaviors": behaviors, "statistics": recorded})
+            self._reply(behaviors=behaviors, statistics=recorded)
         env.close()
 
     def _environment(self, **arguments: Any) -> Any:
@@ -170,7 +138,7 @@ class _Child:
     def _report_player(self, pid: int) -> None:
         """Records the game's pid here and in the parent, so that either can kill the game."""
         self._players.append(pid)
-        send(self._output, {"player": pid})
+        self._reply(player=pid)
 
     def _report_once(self, record: logging.LogRecord) -> bool:
         """A log filter that shows the user each warning about an unknown side channel once."""
@@ -205,22 +173,22 @@ def _check_game(output: Any) -> list[str]:
     return [f"{old}, and may need 3.0 or later to load unity.onnx."] if is_old else []
 
 
-def _behavior(env: Any, name: str) -> dict[str, Any]:
+def _behavior(env: Any, name: str) -> tuple[Any, ...]:
+    """A behaviour's sensors, the sizes of its actions, and its decision and terminal steps."""
     spec, (decision, terminal) = env.behavior_specs[name], env.get_steps(name)
-    return {
-        "name": name,
-        "sensors": [
-            {
-                "shape": sensor.shape,
-                "dimension_property": [int(each) for each in sensor.dimension_property],
-                "observation_type": sensor.observation_type.value,
-            }
-            for sensor in spec.observation_specs
-        ],
-        "actions": [spec.action_spec.continuous_size, spec.action_spec.discrete_branches],
-        "decision": {field: getattr(decision, field) for field in (*_STEP_FIELDS, "action_mask")},
-        "terminal": {field: getattr(terminal, field) for field in (*_STEP_FIELDS, "interrupted")},
-    }
+    sensors = [
+        SimpleNamespace(
+            shape=sensor.shape,
+            dimension_property=[int(each) for each in sensor.dimension_property],
+            observation_type=sensor.observation_type.value,
+        )
+        for sensor in spec.observation_specs
+    ]
+    steps = [
+        SimpleNamespace(**{field: getattr(agents, field) for field in (*_STEP_FIELDS, own)})
+        for agents, own in ((decision, "action_mask"), (terminal, "interrupted"))
+    ]
+    return sensors, tuple(spec.action_spec), steps
 
 
 if __name__ == "__main__":

@@ -1,14 +1,21 @@
-"""Steps copies of a Gymnasium or PettingZoo environment in this process."""
+"""Steps copies of a Gymnasium or PettingZoo environment, in this process or in subprocesses."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+import multiprocessing
+import random
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import cloudpickle
 import gymnasium
+import numpy as np
 
 from tf_policy_dists.spaces.observation_checks import check_observation_space
 from tf_policy_dists.training.envs import gymnasium_api as api
+from tf_policy_dists.training.envs import subprocesses
+from tf_policy_dists.training.envs.environment import EnvironmentDiedError
 from tf_policy_dists.training.envs.gymnasium_masks import (
     MASK_KEY,
     MASK_METHOD,
@@ -143,6 +150,87 @@ class LocalCopies:
     def close(self) -> None:
         for env in self.envs:
             env.close()
+
+
+class SubprocessCopies:
+    """Copies that step at the same time, each in a process. After an error, only `close` works.
+
+    Args:
+        make: Makes one copy.
+        count: How many copies to make.
+        env_kwargs: The arguments that `make` holds, so that an error can name one.
+    """
+
+    def __init__(
+        self, make: Callable[[], gymnasium.Env], count: int, env_kwargs: Mapping[str, Any] | None
+    ) -> None:
+        self._children: list[subprocesses.Child] = []
+        is_forked = multiprocessing.get_start_method() == "fork"
+        make_copy = functools.partial(_CopyInProcess, make)
+        maker = make_copy if is_forked else _pickled_maker(make_copy, env_kwargs or {})
+        try:
+            for index in range(count):
+                name = f"The process of copy {index} of the environment"
+                self._children.append(subprocesses.start_worker(name, maker))
+            for child in self._children:
+                child.receive()
+        except BaseException as error:
+            self.close()
+            if isinstance(error, EnvironmentDiedError) and not is_forked:
+                error.add_note(
+                    "Each new process imports the main script, so call `train` under "
+                    '`if __name__ == "__main__":`.'
+                )
+            raise
+
+    def ask(self, name: str, *arguments: Any) -> Sequence[Any]:
+        return self._ask_each([(name, *arguments)] * len(self._children))
+
+    def ask_one(self, index: int, name: str, *arguments: Any) -> Any:
+        self._children[index].send((name, *arguments))
+        return self._children[index].receive()
+
+    def start(self, seed: int) -> Sequence[Any]:
+        return self._ask_each([("start", seed + index) for index in range(len(self._children))])
+
+    def advance(self, actions: Sequence[Any]) -> Sequence[Any]:
+        return self._ask_each([("advance", action) for action in actions])
+
+    def close(self) -> None:
+        subprocesses.end(self._children)
+        self._children = []
+
+    def _ask_each(self, requests: Sequence[Any]) -> list[Any]:
+        for child, request in zip(self._children, requests, strict=True):
+            child.send(request)
+        return [child.receive() for child in self._children]
+
+
+class _CopyInProcess:
+    """A copy that has a process to itself, and so also seeds the global generators."""
+
+    def __init__(self, make: Callable[[], gymnasium.Env]) -> None:
+        self._copy = as_copy(make())
+        self.close = self._copy.close
+
+    def ask(self, name: str, *arguments: Any) -> Any:
+        if name == "start":  # Forked processes inherit one state, and would play the same episodes.
+            random.seed(arguments[0])
+            np.random.seed(arguments[0] % 2**32)
+        return self._copy.ask(name, *arguments)
+
+
+def _pickled_maker(make: Callable[[], Any], env_kwargs: Mapping[str, Any]) -> bytes:
+    try:
+        return cloudpickle.dumps(make)
+    except Exception as error:
+        keys = [key for key, value in env_kwargs.items() if not subprocesses.can_be_sent(value)]
+        part = f"env_kwargs[{keys[0]!r}]" if keys else "The function that makes the environment"
+        raise ValueError(
+            f"{part} can't be sent to a process that starts by "
+            f"{multiprocessing.get_start_method()!r}: {error}. Create that object inside the "
+            "function that makes the environment, or leave `subprocesses` off."
+        ) from error
 
 
 def refuse_shared_objects(envs: Sequence[gymnasium.Env]) -> None:

@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 
 from tf_policy_dists.spaces.observation_checks import IndexCheck
-from tf_policy_dists.training.envs.copies import LocalCopies, Outcome
+from tf_policy_dists.training.envs.copies import LocalCopies, Outcome, SubprocessCopies
 from tf_policy_dists.training.envs.environment import Agents, Behavior, Environment, Steps
 from tf_policy_dists.training.envs.gymnasium_api import ActionWriter, stack
 from tf_policy_dists.training.envs.gymnasium_masks import MaskBatcher, without_mask
 from tf_policy_dists.training.envs.parameters import Samplers
-from tf_policy_dists.training.envs.subprocesses import SubprocessCopies
 
 
 class GymnasiumEnvironment(Environment):

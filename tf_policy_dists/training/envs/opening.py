@@ -15,7 +15,7 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
 from tf_policy_dists.training.envs.adapters import ADAPTERS, is_base_env
-from tf_policy_dists.training.envs.copies import LocalCopies
+from tf_policy_dists.training.envs.copies import LocalCopies, SubprocessCopies
 from tf_policy_dists.training.envs.environment import Environment
 from tf_policy_dists.training.envs.gymnasium_environment import GymnasiumEnvironment
 from tf_policy_dists.training.envs.gymnasium_vector import GymnasiumVectorEnvironment
@@ -27,7 +27,6 @@ from tf_policy_dists.training.envs.pettingzoo_names import (
     maker_of_spec,
     nearest_id,
 )
-from tf_policy_dists.training.envs.subprocesses import SubprocessCopies
 from tf_policy_dists.training.envs.wrappers import fixed_reward_scale, refuse_running_statistics
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ import numpy as np
 
 from tf_policy_dists.spaces.observation_checks import IndexCheck
 from tf_policy_dists.training.envs.agent_mapping import AgentMapping, Role
-from tf_policy_dists.training.envs.copies import LocalCopies
+from tf_policy_dists.training.envs.copies import LocalCopies, SubprocessCopies
 from tf_policy_dists.training.envs.environment import (
     Agents,
     Behavior,
@@ -27,7 +27,6 @@ from tf_policy_dists.training.envs.gymnasium_environment import check_render_mod
 from tf_policy_dists.training.envs.gymnasium_masks import MaskBatcher
 from tf_policy_dists.training.envs.parameters import Samplers
 from tf_policy_dists.training.envs.pettingzoo_api import Agent, Event, Exit, Rewards, Turn
-from tf_policy_dists.training.envs.subprocesses import SubprocessCopies
 from tf_policy_dists.training.settings.schema import Settings
 
 logger = logging.getLogger(__name__)
