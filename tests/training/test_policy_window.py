@@ -42,7 +42,7 @@ def filled_window(**settings):
 
 
 def described(snapshots):
-    return [(x.weights.values[0].item(), x.rating.elo) for x in snapshots]
+    return [(x.values[0].item(), x.rating.elo) for x in snapshots]
 
 
 def test_the_window_has_the_newest_snapshots_with_the_ratings_that_they_had():

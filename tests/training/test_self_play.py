@@ -84,7 +84,7 @@ def test_each_game_is_rated_against_the_snapshot_that_played_it(train, monkeypat
 
     def note(player, opponents, score, share):
         (snapshot,) = [x for x in versions.runs["X"].window.snapshots if x.rating in opponents]
-        rated.append(int(np.argmax(snapshot.weights.values[-1])))
+        rated.append(int(np.argmax(snapshot.values[-1])))
 
     monkeypatch.setattr(self_play, "rate_game", note)
     settings = duel_config(
@@ -135,7 +135,7 @@ class NoteStart(Versions):
     def on_start(self, run):
         super().on_start(run)
         self.state = run.window.state().model_dump()
-        self.snapshots = [int(np.argmax(x.weights.values[-1])) for x in run.window.snapshots]
+        self.snapshots = [int(np.argmax(x.values[-1])) for x in run.window.snapshots]
 
 
 @pytest.mark.parametrize("source", ["self_play_v2", "self_play_v2_second", "new"])

@@ -24,7 +24,8 @@ from tf_policy_dists.training.checkpoints.files import (
 )
 from tf_policy_dists.training.checkpoints.header import Header, SelfPlayState
 from tf_policy_dists.training.data.actor import Actor
-from tf_policy_dists.training.data.collector import Collector, Episode, blank_trajectory
+from tf_policy_dists.training.data.collector import Collector, blank_trajectory
+from tf_policy_dists.training.data.episodes import Episodes
 from tf_policy_dists.training.data.trajectory import Trajectory
 from tf_policy_dists.training.envs.environment import Steps
 from tf_policy_dists.training.policy_window import PolicyWindow
@@ -179,20 +180,21 @@ class BehaviorRun:
         entropy = [seed, cluster.rank, self.steps, *self.behavior.encode()]
         self.random = np.random.default_rng(entropy)
         hold = self.settings.network_settings.seed_hold_steps
-        self.collector = self.algorithm.collector_class(
+        self.collector = Collector(
             self.behavior,
             self.actor,
             self.random,
             self.settings.time_horizon,
             hold,
             self.algorithm.sequence_length,
+            self.algorithm.needs_groups,
         )
 
-    def receive(self, steps: Steps) -> list[Episode]:
+    def receive(self, steps: Steps) -> Episodes:
         """Collects one step of the environment, and returns the episodes that it ended."""
         episodes = self.collector.receive(steps)
         if episodes:
-            self.returns.extend(episode.reward for episode in episodes)
+            self.returns.extend(episodes.rewards.tolist())
         new_steps = self.collector.step_count - self._counted_steps
         if self._cluster.size > 1:
             # Workers meet only at updates, so only there can they count steps or agree to stop.

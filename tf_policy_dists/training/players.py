@@ -8,7 +8,7 @@ from tf_policy_dists.training.behavior_run import BehaviorRun
 from tf_policy_dists.training.callbacks.callback import Callback
 from tf_policy_dists.training.data.collector import Collector
 from tf_policy_dists.training.envs.environment import Steps
-from tf_policy_dists.training.policy_window import PolicyWindow, Rating, Snapshot
+from tf_policy_dists.training.policy_window import PolicyWindow, Rating
 
 
 class Learner:
@@ -23,8 +23,8 @@ class Learner:
         if run.is_done:
             run.play_on(steps)
         else:
-            for episode in run.receive(steps):
-                callback.on_episode_end(run, episode)
+            if episodes := run.receive(steps):
+                callback.on_episodes_end(run, episodes)
             if run.is_update_due and (metrics := run.update()):
                 callback.on_update(run, metrics)
             callback.on_step(run)
@@ -46,24 +46,20 @@ class Opponent:
         hold = run.settings.network_settings.seed_hold_steps
         self._collector = Collector(name, run.actor, run.random, seed_hold_steps=hold)
         self._collector.keeps_steps = False
-        self._playing: dict[int, Snapshot] = {}
         self.swap()
 
     def swap(self) -> None:
         """Draws the snapshot that later episodes start with."""
-        self._drawn = self.window.draw(self._run.steps, self._run.random)
+        self._drawn = self._collector.weights = self.window.draw(self._run.steps, self._run.random)
 
     def act(self, steps: Steps) -> Any:
         """The actions of the deciding agents, or None if there are none."""
         counted = self._collector.step_count
         self._collector.receive(steps)
         self.window.opponent_steps += self._collector.step_count - counted
-        for id_ in () if steps.ended is None else steps.ended.ids:
-            self._playing.pop(id_, None)
-        ids = () if steps.deciding is None else steps.deciding.ids
-        snapshots = [self._playing.setdefault(id_, self._drawn) for id_ in ids]
-        return self._collector.act([snapshot.weights for snapshot in snapshots])
+        return self._collector.act()
 
     def rating_of(self, id_: int | None) -> Rating:
         """The rating of the snapshot that an agent plays with. For None, that of a new agent."""
-        return (self._drawn if id_ is None else self._playing[id_]).rating
+        snapshot: Any = self._drawn if id_ is None else self._collector.weights_of(id_)
+        return snapshot.rating

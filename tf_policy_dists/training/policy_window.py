@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -24,11 +23,12 @@ class Rating:
     elo: float
 
 
-class Snapshot(NamedTuple):
-    """A policy as it once was."""
+class Snapshot(FrozenWeights):
+    """A policy as it once was, and its rating."""
 
-    weights: FrozenWeights
-    rating: Rating
+    def __init__(self, values: Sequence[np.ndarray], rating: Rating) -> None:
+        super().__init__(values)
+        self.rating = rating
 
 
 def rate_game(player: Rating, opponents: Sequence[Rating], score: float, share: float = 1) -> None:
@@ -62,18 +62,18 @@ class PolicyWindow:
         self.snapshots: collections.deque[Snapshot] = collections.deque(maxlen=settings.window)
         self.learning_team: int | None = None
         self.saved_at = self.team_changes = self.team_changed_at = self.opponent_steps = 0
-        self._latest: tuple[int, FrozenWeights] | None = None
+        self._latest: tuple[int, Snapshot] | None = None
 
     def save_if_due(self, steps: int) -> None:
         """Takes a snapshot at the start, and whenever the behaviour has had `save_steps` more."""
         if not self.snapshots or steps - self.saved_at >= self.settings.save_steps:
-            self.snapshots.append(Snapshot(self._weights_at(steps), Rating(self.rating.elo)))
+            self.snapshots.append(Snapshot(self._latest_at(steps).values, Rating(self.rating.elo)))
             self.saved_at = steps
 
     def draw(self, steps: int, random: np.random.Generator) -> Snapshot:
         """An opponent: a copy of the latest policy, or else any snapshot with equal chance."""
         if random.random() < self.settings.play_against_latest_model_ratio:
-            return Snapshot(self._weights_at(steps), self.rating)
+            return self._latest_at(steps)
         return self.snapshots[random.integers(len(self.snapshots))]
 
     def state(self) -> SelfPlayState:
@@ -93,7 +93,7 @@ class PolicyWindow:
         return {
             f"{WINDOW}/{index}/{name}": value
             for index, snapshot in enumerate(self.snapshots)
-            for name, value in zip(self._variables, snapshot.weights.values, strict=True)
+            for name, value in zip(self._variables, snapshot.values, strict=True)
         }
 
     def restore(self, state: SelfPlayState, arrays: Mapping[str, np.ndarray]) -> None:
@@ -107,14 +107,14 @@ class PolicyWindow:
             values = [arrays[f"{WINDOW}/{index}/{name}"] for name in self._variables]
             if [x.shape for x in values] != [tuple(x.shape) for x in self._variables.values()]:
                 raise ValueError(f"snapshot {index} doesn't have the policy's shapes")
-            snapshots.append(Snapshot(FrozenWeights(values), Rating(elo)))
+            snapshots.append(Snapshot(values, Rating(elo)))
         self.snapshots.extend(snapshots)
         self.rating.elo, self.saved_at = state.elo, state.saved_at
         self.learning_team, self.team_changes = state.learning_team, state.team_changes
         self.team_changed_at, self.opponent_steps = state.team_changed_at, state.opponent_steps
 
-    def _weights_at(self, steps: int) -> FrozenWeights:
-        """The policy's weights, which change only when its behaviour has had more steps."""
+    def _latest_at(self, steps: int) -> Snapshot:
+        """The present policy, which changes only when its behaviour has had more steps."""
         if self._latest is None or self._latest[0] != steps:
-            self._latest = steps, FrozenWeights(list(values_of(self._variables).values()))
+            self._latest = steps, Snapshot(list(values_of(self._variables).values()), self.rating)
         return self._latest[1]

@@ -12,7 +12,7 @@ from tf_policy_dists.training.algorithms import poca
 from tf_policy_dists.training.algorithms.algorithm import Setup
 from tf_policy_dists.training.cluster import Cluster
 from tf_policy_dists.training.data.actor import Actor
-from tf_policy_dists.training.data.group_collector import GroupCollector
+from tf_policy_dists.training.data.collector import Collector
 from tf_policy_dists.training.envs.environment import Agents, Behavior, Environment, Steps
 from tf_policy_dists.training.networks.builder import NetworkBuilder
 from tf_policy_dists.training.networks.policy_network import PolicyNetwork
@@ -61,7 +61,9 @@ def test_returns_and_advantages_follow_the_group_past_an_agent_that_leaves(monke
     head = tpd.GaussianHead(1, kernel_initializer=keras.initializers.Constant(-1))
     policy = PolicyNetwork(keras.Model(x, head(x)), LINE, None)
     actor = Actor(policy, False, deterministic=True)
-    trajectory = collected(GroupCollector("A", actor, np.random.default_rng(0), 64), LEAVING)
+    trajectory = collected(
+        Collector("A", actor, np.random.default_rng(0), 64, with_groups=True), LEAVING
+    )
     assert trajectory.inputs["x"][:, 0].tolist() == [10, 20, 21, 22]
     signals = [
         ExtrinsicReward(rewards.ExtrinsicReward(gamma=0.5), None),
@@ -158,7 +160,7 @@ def test_the_baseline_reads_the_actions_of_every_head(case):
     x = keras.Input((FEATURES,), name="x")
     model = keras.Model(x, case.make()(case.inputs(x)))
     policy = PolicyNetwork(model, spaces.Box(-9, 9, (FEATURES,)), None)
-    collector = GroupCollector("A", Actor(policy, False), np.random.default_rng(0), 64)
+    collector = Collector("A", Actor(policy, False), np.random.default_rng(0), 64, with_groups=True)
     group = Agents([1, 2], np.eye(2, FEATURES), np.zeros(2), groups=[1, 1])
     trajectory = collected(collector, [Steps(group)] * 9)
     builder = NetworkBuilder(NetworkSettings(hidden_units=8, num_layers=0))

@@ -4,6 +4,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import gymnasium
+import numpy as np
 import pytest
 
 import tf_policy_dists as tpd
@@ -35,7 +36,7 @@ def values_after_each(returns, parameters, cluster=None):
     for episode_return in returns:
         run.steps += 1
         if episode_return is not None:
-            curriculum.on_episode_end(run, SimpleNamespace(reward=episode_return))
+            curriculum.on_episodes_end(run, SimpleNamespace(rewards=np.array([episode_return])))
         curriculum.on_step(run)
         values.append("".join(str(sampler) for sampler in sent[-1].values()))
     return " ".join(values)

@@ -53,7 +53,7 @@ def test_each_outcome_goes_to_the_agent_and_the_decision_that_earned_it(actor):
         episodes += collector.receive(steps)
         actions.append(collector.act())
     assert [None if each is None else len(each) for each in actions] == [3, 1, None, 2, None]
-    assert [(x.reward, x.length, x.number) for x in episodes] == [(4, 2, 1), (6, 2, 0)]
+    assert [(x.reward, x.length) for x in episodes] == [(4, 2), (6, 2)]
     first = collector.drain()
     assert described(first) == [
         (10, 2, 11, False, False, False),
@@ -61,8 +61,8 @@ def test_each_outcome_goes_to_the_agent_and_the_decision_that_earned_it(actor):
         (20, 1, 21, False, False, False),
         (21, 3, 22, True, False, True),
     ]
-    assert first.inputs["state"][:, 0].tolist() == [0, 20, 0, 10]
-    assert first.next_inputs["state"][:, 0].tolist() == [20, 41, 10, 21]
+    assert first.inputs["state"][:, 0].tolist() == [0, 10, 0, 20]
+    assert first.next_inputs["state"][:, 0].tolist() == [10, 21, 20, 41]
     layouts = [
         optree.tree_map(lambda x: (x.shape, x.dtype), x)
         for x in (first, blank_trajectory(actor, 4))

@@ -198,7 +198,7 @@ def write_onnx(policy: keras.Model, version_folder: Path) -> None:
 
 
 def _agents(name: str, spec: Any, steps: Any, **extras: Any) -> Agents:
-    ids = np.asarray(steps.agent_id).tolist()
+    ids = np.array(steps.agent_id, np.int64)
     sensors = [np.asarray(sensor, np.float32) for sensor in steps.obs]
     declared = [(len(ids), *sensor.shape) for sensor in spec.observation_specs]
     if (shapes := [sensor.shape for sensor in sensors]) != declared:

@@ -16,7 +16,6 @@ import tensorflow as tf
 from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.training.cluster import Cluster
 from tf_policy_dists.training.compilation import as_tf_function
-from tf_policy_dists.training.data.collector import Collector
 from tf_policy_dists.training.data.memory_limit import memory_limit
 from tf_policy_dists.training.data.replay_buffer import ReplayBuffer
 from tf_policy_dists.training.data.trajectory import Trajectory
@@ -66,7 +65,7 @@ class Algorithm(abc.ABC):
             standard Gaussian head a sigma that doesn't depend on the observation.
         supports_workers: Whether `update` averages its gradients over the cluster.
         supports_memory: Whether `update` trains recurrent state through time.
-        collector_class: What collects the trajectories that `update` takes.
+        needs_groups: Whether the trajectories that `update` takes have a `group`.
         steps_per_update: How many new steps `update` needs, on this worker.
         sequence_length: The steps in each sequence that trains recurrent state; otherwise 1.
         replay_buffer: A buffer that checkpoints should hold, or None.
@@ -75,7 +74,7 @@ class Algorithm(abc.ABC):
     is_on_policy: bool
     supports_workers = False
     supports_memory = False
-    collector_class = Collector
+    needs_groups = False
     steps_per_update: int
     sequence_length = 1
     replay_buffer: ReplayBuffer | None = None

@@ -18,7 +18,6 @@ import tensorflow as tf
 from tf_policy_dists.training.algorithms.algorithm import Setup
 from tf_policy_dists.training.algorithms.ppo import Ppo
 from tf_policy_dists.training.algorithms.value_function import Estimates, Returns
-from tf_policy_dists.training.data.group_collector import GroupCollector
 from tf_policy_dists.training.data.trajectory import Trajectory, take_rows
 from tf_policy_dists.training.gradient_loop import RowScorer
 from tf_policy_dists.training.networks.group_critic import GroupCritic, member_rows
@@ -81,6 +80,6 @@ class Poca(Ppo):
     """PPO's update, on trajectories and values of groups. The losses weigh as in ML-Agents."""
 
     supports_workers = False
-    collector_class = GroupCollector
+    needs_groups = True
     critic_class = GroupValueFunction
     critic_losses: Mapping[str, float] = {"Losses/Value Loss": 1.0, "Losses/Baseline Loss": 0.5}

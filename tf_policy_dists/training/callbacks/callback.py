@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     import numpy as np
 
     from tf_policy_dists.training.behavior_run import BehaviorRun
-    from tf_policy_dists.training.data.collector import Episode
+    from tf_policy_dists.training.data.episodes import Episode, Episodes
 
 
 class Callback:
@@ -46,6 +46,16 @@ class Callback:
     def on_episode_end(self, run: BehaviorRun, episode: Episode) -> None:
         """Called for each training episode, with its `reward`, `length` and last `info`."""
 
+    def on_episodes_end(self, run: BehaviorRun, episodes: Episodes) -> None:
+        """Called once for all the episodes that end in a step. It calls `on_episode_end` for each.
+
+        With thousands of copies it is quicker to override this, and read the arrays
+        `episodes.rewards` and `episodes.lengths`.
+        """
+        if _overrides(self, "on_episode_end"):
+            for episode in episodes:
+                self.on_episode_end(run, episode)
+
     def on_update(self, run: BehaviorRun, metrics: Mapping[str, float]) -> None:
         """Called after each update, with its losses and other metrics by TensorBoard tag."""
 
@@ -69,9 +79,9 @@ class CallbackList(Callback):
         for member in self.members:
             member.on_start(run)
 
-    def on_episode_end(self, run: BehaviorRun, episode: Episode) -> None:
+    def on_episodes_end(self, run: BehaviorRun, episodes: Episodes) -> None:
         for member in self.members:
-            member.on_episode_end(run, episode)
+            member.on_episodes_end(run, episodes)
 
     def on_update(self, run: BehaviorRun, metrics: Mapping[str, float]) -> None:
         for member in self.members:
@@ -93,19 +103,26 @@ class CallbackList(Callback):
 class UserCallbacks(CallbackList):
     """A user's hooks may change weights, so the copy that a small policy acts from is renewed."""
 
-    def on_episode_end(self, run: BehaviorRun, episode: Episode) -> None:
-        super().on_episode_end(run, episode)
-        run.actor.refresh()
+    def on_episodes_end(self, run: BehaviorRun, episodes: Episodes) -> None:
+        super().on_episodes_end(run, episodes)
+        self._refresh_after(run, "on_episode_end", "on_episodes_end")
 
     def on_step(self, run: BehaviorRun) -> None:
         super().on_step(run)
-        # Renewing costs about as much as acting, so a run without this hook is spared it.
-        if any(type(member).on_step is not Callback.on_step for member in self.members):
-            run.actor.refresh()
+        self._refresh_after(run, "on_step")
 
     def on_evaluation(self, run: BehaviorRun, returns: np.ndarray) -> None:
         super().on_evaluation(run, returns)
         run.actor.refresh()
+
+    def _refresh_after(self, run: BehaviorRun, *hooks: str) -> None:
+        """Renewing costs about as much as acting, so a run without these hooks is spared it."""
+        if any(_overrides(member, hook) for member in self.members for hook in hooks):
+            run.actor.refresh()
+
+
+def _overrides(callback: Callback, hook: str) -> bool:
+    return getattr(getattr(callback, hook), "__func__", None) is not getattr(Callback, hook)
 
 
 class Interval:

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from tf_policy_dists.training.behavior_run import BehaviorRun
 from tf_policy_dists.training.callbacks.callback import Callback
 from tf_policy_dists.training.cluster import Cluster
-from tf_policy_dists.training.data.collector import Episode
+from tf_policy_dists.training.data.episodes import Episodes
 from tf_policy_dists.training.envs.environment import Environment
 from tf_policy_dists.training.settings.parameters import CompletionCriteria
 from tf_policy_dists.training.settings.schema import Settings, without_team
@@ -94,8 +94,8 @@ class Curriculum(Callback):
         self._progress[run.behavior].checked_at = run.steps
         self._record(run)
 
-    def on_episode_end(self, run: BehaviorRun, episode: Episode) -> None:
-        self._progress[run.behavior].add(episode.reward)
+    def on_episodes_end(self, run: BehaviorRun, episodes: Episodes) -> None:
+        self._progress[run.behavior].add(episodes.rewards.tolist())
 
     def on_step(self, run: BehaviorRun) -> None:
         progress = self._progress[run.behavior]
@@ -183,8 +183,8 @@ class _Progress:
         self.returns: collections.deque[float] = collections.deque(maxlen=window)
         self._mean: float | None = None
 
-    def add(self, episode_return: float) -> None:
-        self.returns.append(episode_return)
+    def add(self, returns: list[float]) -> None:
+        self.returns.extend(returns)
         self._mean = None
 
     def mean_return(self) -> float:

@@ -90,12 +90,12 @@ class Evaluator:
                     collector = self._collector(behavior if name == name_there else name)
                     if collector is None:
                         return None
+                    collector.weights = weights if name == name_there else None
                     collectors[name] = collector
                 if name in collectors and collectors[name].receive(steps) and name == name_there:
                     last_end = time
                 if count:
-                    stand_in = [weights] * count if weights and name == name_there else None
-                    actions[name] = collectors[name].act(stand_in)
+                    actions[name] = collectors[name].act()
             for result in environment.finished_games or ():
                 if result.game < episodes:
                     games[result.game] = result.returns.get(name_there, 0.0)

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from tf_policy_dists.training.behavior_run import BehaviorRun
 from tf_policy_dists.training.callbacks.callback import Callback, Interval
-from tf_policy_dists.training.data.collector import Episode
+from tf_policy_dists.training.data.episodes import Episodes
 
 
 class Progress(Callback):
@@ -29,8 +29,8 @@ class Progress(Callback):
         self._interval = Interval(run.settings.summary_freq, run.steps)
         self._shown_steps = self._reported_at = run.steps
 
-    def on_episode_end(self, run: BehaviorRun, episode: Episode) -> None:
-        self._returns.append(episode.reward)
+    def on_episodes_end(self, run: BehaviorRun, episodes: Episodes) -> None:
+        self._returns += episodes.rewards.tolist()
 
     def on_step(self, run: BehaviorRun) -> None:
         self._bar.update(run.steps - self._shown_steps)

@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import collections
 import logging
-import math
-import numbers
 import time
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 import tensorflow as tf
@@ -16,7 +13,8 @@ import tensorflow as tf
 from tf_policy_dists.training.behavior_run import BehaviorRun
 from tf_policy_dists.training.callbacks.callback import Callback, Interval
 from tf_policy_dists.training.callbacks.progress_table import ProgressTable
-from tf_policy_dists.training.data.collector import Episode
+from tf_policy_dists.training.data.episodes import Episodes
+from tf_policy_dists.training.envs.infos import numbers_in
 from tf_policy_dists.training.run_folder import PROGRESS_FILE
 
 logger = logging.getLogger(__name__)
@@ -45,19 +43,20 @@ class Summaries(Callback):
         self._interval = Interval(run.settings.summary_freq, run.steps)
         self._run, self._last_step, self._last_time = run, run.steps, time.perf_counter()
 
-    def on_episode_end(self, run: BehaviorRun, episode: Episode) -> None:
-        values = self._values
-        values[RETURN].append(episode.reward)
-        if episode.group_reward is not None and not episode.left_early:
-            values["Environment/Group Cumulative Reward"].append(episode.group_reward)
+    def on_episodes_end(self, run: BehaviorRun, episodes: Episodes) -> None:
+        values, earned = self._values, episodes.rewards
+        values[RETURN] += earned.tolist()
+        if (has_group := ~np.isnan(episodes.group_rewards)).any():
+            earned = earned + np.nan_to_num(episodes.group_rewards)
+            if stayed := episodes.group_rewards[has_group & ~episodes.left_early].tolist():
+                values["Environment/Group Cumulative Reward"] += stayed
         if extrinsic := run.settings.reward_signals.extrinsic:
-            earned = episode.reward + (episode.group_reward or 0.0)
-            values["Policy/Extrinsic Reward"].append(earned * extrinsic.strength)
+            values["Policy/Extrinsic Reward"] += (earned * extrinsic.strength).tolist()
         # ML-Agents leaves out the last step.
-        values["Environment/Episode Length"].append(episode.length - 1)
-        for tag, number in _numbers_in(episode.info, "Info", MAX_INFO_DEPTH):
+        values["Environment/Episode Length"] += (episodes.lengths - 1).tolist()
+        for tag, numbers in numbers_in(episodes.infos or (), "Info", MAX_INFO_DEPTH):
             if tag in self._info_tags or self._admit(tag):
-                values[tag].append(number)
+                values[tag] += numbers
 
     def on_update(self, run: BehaviorRun, metrics: Mapping[str, float]) -> None:
         for tag, value in metrics.items():
@@ -116,15 +115,3 @@ class Summaries(Callback):
         means["Performance/Steps per Second"] = (step - self._last_step) / (now - self._last_time)
         self._last_step, self._last_time = step, now
         return means
-
-
-def _numbers_in(info: Any, tag: str, depth: int) -> Iterator[tuple[str, float]]:
-    """The finite numbers and bools in nested dicts, each with a tag made of its keys."""
-    if isinstance(info, Mapping):
-        for key, value in info.items() if depth else ():
-            yield from _numbers_in(value, f"{tag}/{key}", depth - 1)
-    elif isinstance(info, np.ndarray):
-        if info.shape == ():
-            yield from _numbers_in(info.item(), tag, depth)
-    elif isinstance(info, numbers.Real | np.bool_) and math.isfinite(info):
-        yield tag, float(info)

@@ -111,29 +111,16 @@ class Actor:
         self.layout = optree.tree_structure(self.specs)
 
     def __call__(
-        self, inputs: Arrays, noise: np.ndarray, weights: Sequence[FrozenWeights] | None = None
+        self, inputs: Arrays, noise: np.ndarray, weights: FrozenWeights | None = None
     ) -> list[np.ndarray]:
         """Returns the flat arrays of a `Decision`.
 
         Args:
             inputs: Arrays [n, ...], in the order and dtypes of the policy's `input_specs`.
             noise: Float32 [n, noise_width], uniform in [0, 1).
-            weights: The weights that each row acts with. By default, the policy's own.
+            weights: The weights to act with. By default, the policy's own.
         """
-        arguments = [*inputs, noise]
-        if weights is None:
-            return self._run(arguments, None)
-        rows_by_weights: dict[FrozenWeights, list[int]] = {}
-        for row, each in enumerate(weights):
-            rows_by_weights.setdefault(each, []).append(row)
-        if len(rows_by_weights) == 1:
-            return self._run(arguments, weights[0])
-        parts = [
-            self._run([array.take(rows, axis=0) for array in arguments], each)
-            for each, rows in rows_by_weights.items()
-        ]
-        order = np.argsort(np.concatenate(list(rows_by_weights.values())))
-        return [np.concatenate(arrays)[order] for arrays in zip(*parts, strict=True)]
+        return self._run([*inputs, noise], weights)
 
     def refresh(self) -> None:
         """Makes later calls use the policy's present weights."""

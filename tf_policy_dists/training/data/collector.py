@@ -1,62 +1,30 @@
-"""Collects each agent's experience under its id, so agents may come, go and decide at any step."""
+"""Turns the steps of any number of agents into actions and trajectories, on whole arrays.
+
+Each observation that an agent reports is a *sighting*, numbered in order of arrival. A step leads
+from one of an agent's sightings to its next, so it is stored as two numbers and a reward. The
+observations themselves are stored once, in the batches in which they came.
+"""
 
 from __future__ import annotations
 
-import dataclasses
-import math
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import optree
 
 from tf_policy_dists.training.data.actor import Actor, Decision, FrozenWeights
+from tf_policy_dists.training.data.episodes import NO_EPISODES, Episodes
+from tf_policy_dists.training.data.groups import Groups, Report
+from tf_policy_dists.training.data.step_log import StepLog
 from tf_policy_dists.training.data.trajectory import Trajectory
 from tf_policy_dists.training.envs.environment import Agents, Steps
 
-# One agent's row of each array in a batch.
-Row = tuple[Any, ...]
-
-
-class Episode(NamedTuple):
-    """A finished episode.
-
-    Attributes:
-        reward: The return: the sum of the environment's rewards, undiscounted.
-        length: The number of steps.
-        info: The `info` of the last step.
-        number: How many episodes the collector had seen start before this one.
-        group_reward: The sum of its group's rewards, or None if the environment gave none.
-        left_early: Whether other members of its group played on. Only POCA keeps track of that.
-    """
-
-    reward: float
-    length: int
-    info: Mapping[str, Any]
-    number: int
-    group_reward: float | None = None
-    left_early: bool = False
-
-
-@dataclasses.dataclass(slots=True)
-class _Agent:
-    """One agent's episode. `steps` holds (inputs, decision, reward, next inputs) until a drain."""
-
-    id: int
-    episode_number: int
-    inputs: Row = ()
-    decision: Row = ()
-    noise: np.ndarray | None = None
-    steps: list[tuple[Row, Row, float, Row]] = dataclasses.field(default_factory=list)
-    total_reward: float = 0.0
-    group_reward: float | None = None
-    length: int = 0
-    has_ended: bool = False
-    terminated: bool = False
+_NO_SIGHTING = -1
 
 
 class Collector:
-    """Turns one behaviour's steps into actions, trajectories and episodes.
+    """Follows one behaviour's agents, which may come, go and decide at any step.
 
     Call `receive` and then `act` at each step. An update may come between the two.
 
@@ -66,13 +34,16 @@ class Collector:
         random: The source of the actions' noise.
         time_horizon: After how many of an agent's steps a trajectory is truncated.
         seed_hold_steps: For how many steps an agent keeps the same noise.
-        sequence_length: Finished trajectories count as padded to a multiple of this.
+        sequence_length: The steps in each sequence that trains recurrent state.
+        with_groups: Whether trajectories have a `group`.
 
     Attributes:
         step_count: The agent steps received so far.
         waiting: How many steps `drain` would return.
-        padding: How many more steps the finished trajectories among those count as.
-        keeps_steps: Set it to False to act without storing anything.
+        padding: The steps of padding that bring the finished trajectories among those to a
+            multiple of `sequence_length`.
+        keeps_steps: Set it to False to act, from then on, without storing anything.
+        weights: What the episodes that start from now on act with. None is the policy's own.
     """
 
     def __init__(
@@ -83,17 +54,16 @@ class Collector:
         time_horizon: int = 1,
         seed_hold_steps: int = 1,
         sequence_length: int = 1,
+        with_groups: bool = False,
     ) -> None:
         self._name, self._actor, self._policy, self._random = name, actor, actor.policy, random
         self._time_horizon, self._seed_hold_steps = time_horizon, seed_hold_steps
         self._sequence_length = sequence_length
-        self._live: dict[int, _Agent] = {}
-        self._ended: list[_Agent] = []
-        self._deciding: list[_Agent] = []
-        self._deciding_inputs: list[np.ndarray] = []
-        self._episodes_started = 0
-        self.step_count = self.waiting = self.padding = 0
+        self.step_count = self.waiting = self.padding = self._episodes_started = 0
         self.keeps_steps = True
+        self.weights: FrozenWeights | None = None
+        self._has_frozen_weights = False
+        self._groups = Groups() if with_groups else None
 
         self._formats = {
             name: (tuple(spec.shape[1:]), spec.dtype.as_numpy_dtype)
@@ -102,200 +72,262 @@ class Collector:
         self._takes_masks = bool(self._policy.contract.roles.masks)
         # Where each part of a decision is among the actor's flat outputs.
         positions: Any = actor.layout.unflatten(range(actor.layout.num_leaves))
-        self._state_positions = positions.next_states
+        self._state_positions: dict[str, int] = positions.next_states
         self._no_action_position = positions.has_no_action
         self._action_positions, self._action_layout = optree.tree_flatten(
             positions.environment_actions
         )
+        self._stored_positions, stored_layout = optree.tree_flatten(
+            (positions.actions, positions.raw_actions, positions.log_probs)
+        )
+        self._log = StepLog(list(self._formats), stored_layout)
 
-    def receive(self, steps: Steps) -> list[Episode]:
+        # A row for each agent, in the order of their ids. A row without a sighting is free.
+        states = [(f"state/{x}", *self._formats[x][::-1]) for x in self._state_positions]
+        self._free_row = np.zeros(
+            (),
+            [
+                *((field, np.int64) for field in ("sighting", "episode", "length", "drained")),
+                *((field, np.float64) for field in ("return", "group_return")),
+                ("weights", object),
+                ("noise", np.float32, (actor.noise_width if seed_hold_steps > 1 else 0,)),
+                *states,
+            ],
+        )
+        self._free_row["sighting"], self._free_row["group_return"] = _NO_SIGHTING, np.nan
+        self._agents, self._ids = self._free_row[None].copy(), np.zeros(1, np.int64)
+        # The ids of the latest deciding agents, as bytes, and their rows.
+        self._latest_ids, self._rows = b"", np.empty(0, np.intp)
+        self._deciding_inputs: list[np.ndarray] | None = None
+
+    def receive(self, steps: Steps) -> Episodes:
         """Records the rewards and observations of one step, and returns the episodes that ended."""
-        episodes = [] if steps.ended is None else self._end_episodes(steps.ended)
-        self._deciding = []
-        if (deciding := steps.deciding) is not None and len(deciding.ids):
-            if (deciding.action_mask is None) == self._policy.has_masks:
-                raise ValueError(
-                    f"{self._name} must give an action mask with every decision or with none."
-                )
-            self._deciding = [self._live.get(id_) or self._new_agent(id_) for id_ in deciding.ids]
-            self._deciding_inputs = self._record(self._deciding, deciding)
+        deciding, ended = steps
+        episodes, self._deciding_inputs = NO_EPISODES, None
+        leaving = staying = None
+        if ended is not None and len(ended.ids) and (ending := self._end_episodes(ended)):
+            episodes, leaving = ending
+        if deciding is not None and len(deciding.ids):
+            staying = self._await_decisions(deciding)
+        if self._groups is not None and (leaving or staying):
+            episodes.left_early[:] = self._groups.receive(leaving, staying, self.keeps_steps)
         return episodes
 
-    def act(self, weights: Sequence[FrozenWeights] | None = None) -> Any:
-        """The actions of the agents that last asked for one, or None if none did.
-
-        Args:
-            weights: What each of those agents acts with, in place of the policy's own weights.
-        """
-        if not self._deciding:
+    def act(self) -> Any:
+        """The actions of the agents that last asked for one, or None if none did."""
+        if (inputs := self._deciding_inputs) is None:
             return None
-        outputs = self._actor(self._deciding_inputs, self._noise(), weights)
-        has_no_action = outputs[self._no_action_position]
-        self._check_has_action(has_no_action | self._policy.breaks_own_masks(self._deciding_inputs))
-        for agent, decision in zip(self._deciding, _rows(outputs), strict=True):
-            agent.decision = decision
-        # The environment may change the actions that it is given.
-        return self._action_layout.unflatten([outputs[i].copy() for i in self._action_positions])
-
-    def _check_has_action(self, has_no_action: np.ndarray) -> None:
+        outputs = self._decide(inputs, self._noise())
+        has_no_action = self._policy.breaks_own_masks(inputs)
+        if self._no_action_position is not None:
+            has_no_action = has_no_action | outputs[self._no_action_position]
         if np.count_nonzero(has_no_action):
             raise ValueError(
                 f"The action mask of {self._name} allows agent "
-                f"{self._deciding[has_no_action.argmax()].id} no action, though its episode goes "
-                "on. Allow at least one action in every branch, or end the episode. If a branch "
-                "may be out of play, give the head `optional_branches`."
+                f"{self._ids[self._rows[has_no_action.argmax()]]} no action, though its episode "
+                "goes on. Allow at least one action in every branch, or end the episode. If a "
+                "branch may be out of play, give the head `optional_branches`."
             )
+        for name, position in self._state_positions.items():
+            self._agents[f"state/{name}"][self._rows] = outputs[position]
+        if self.keeps_steps:
+            stored = [outputs[i].copy() for i in self._stored_positions]
+            self._log.decisions.append((self._agents["sighting"][self._rows], *stored))
+        # The environment may change the actions that it is given.
+        return self._action_layout.unflatten([outputs[i].copy() for i in self._action_positions])
 
     def drain(self) -> Trajectory:
         """Hands over the completed steps. An action that awaits its reward stays behind."""
-        agents = self._agents_with_steps()
-        steps = [step for agent in agents for step in agent.steps]
-        inputs, decisions, rewards, next_inputs = zip(*steps, strict=True)
-        decision: Any = self._actor.layout.unflatten(_columns(decisions))
-
-        agent_ids = np.empty(len(steps), np.int64)
-        terminated, is_cut, ends_episode = np.zeros((3, len(steps)), bool)
-        start = 0
-        for agent in agents:
-            end = start + len(agent.steps)
-            agent_ids[start:end] = agent.episode_number
-            is_cut[start + self._time_horizon - 1 : end : self._time_horizon] = True
-            is_cut[end - 1] = True
-            terminated[end - 1], ends_episode[end - 1] = agent.terminated, agent.has_ended
-            agent.steps.clear()
-            start = end
-        self._ended.clear()
-        self.waiting = self.padding = 0
-        return Trajectory(
-            agent_ids=agent_ids,
-            inputs=dict(zip(self._formats, _columns(inputs), strict=True)),
-            actions=decision.actions,
-            raw_actions=decision.raw_actions,
-            log_probs=decision.log_probs,
-            rewards=np.array(rewards),
-            next_inputs=dict(zip(self._formats, _columns(next_inputs), strict=True)),
-            terminated=terminated,
-            truncated=is_cut & ~terminated,
-            ends_episode=ends_episode,
+        agents, sightings = self._agents, self._agents["sighting"]
+        is_playing = sightings != _NO_SIGHTING
+        trajectory, renumbered = self._log.drain(
+            self._time_horizon, sightings[is_playing], self._groups
         )
+        sightings[is_playing] = renumbered[sightings[is_playing]]
+        agents["drained"] = agents["length"]
+        self.waiting = self.padding = 0
+        return trajectory
 
     def abandon_episodes(self) -> None:
         """Forgets every episode, before a reset. Their steps are kept, but none counts as ended."""
-        self._ended += [agent for agent in self._live.values() if agent.steps]
-        self._live.clear()
+        self._agents[:], self._deciding_inputs = self._free_row, None
+        if self._groups is not None:
+            self._groups.abandon_episodes()
 
-    def _agents_with_steps(self) -> list[_Agent]:
-        """The agents whose steps `drain` would return, in its order."""
-        return [agent for agent in (*self._ended, *self._live.values()) if agent.steps]
+    def weights_of(self, id_: int) -> FrozenWeights | None:
+        """The weights that an agent acts with, throughout its present episode."""
+        return self._agents["weights"][self._ids.searchsorted(id_)]
 
-    def _new_agent(self, id_: int) -> _Agent:
-        agent = self._live[id_] = _Agent(id_, self._episodes_started)
-        self._episodes_started += 1
-        return agent
+    def _end_episodes(self, ended: Agents) -> tuple[Episodes, Report] | None:
+        rows, is_known = self._find(np.asarray(ended.ids, np.int64))
+        is_playing = is_known & (self._agents["sighting"][rows] != _NO_SIGHTING)
+        if not is_playing.all() or _has_repeats(rows):
+            # An agent that ends without having acted is ignored.
+            _, first = np.unique(rows[is_playing], return_index=True)
+            if not len(kept := np.flatnonzero(is_playing)[np.sort(first)]):
+                return None
+            ended, rows = ended.take(kept), rows[kept]
+        report = self._record(ended, rows, self._inputs(ended, rows))
+        terminated = np.logical_not(False if ended.truncated is None else ended.truncated)
+        if self.keeps_steps:
+            self._log.endings.append((report.sightings, terminated))
+        last = self._agents[rows]
+        self._agents[rows] = self._free_row
+        if self.keeps_steps and self._sequence_length > 1:
+            last_lengths = (last["length"] - last["drained"]) % self._time_horizon
+            self.padding += int((-last_lengths % self._sequence_length).sum())
+        episodes = Episodes(
+            last["return"],
+            last["length"],
+            ended.infos,
+            last["episode"],
+            last["group_return"],
+            left_early=np.zeros(len(rows), bool),
+        )
+        return episodes, report
 
-    def _end_episodes(self, ended: Agents) -> list[Episode]:
-        if not len(ended.ids):
-            return []
-        agents = [
-            self._live.pop(id_) if id_ in self._live else _Agent(id_, -1) for id_ in ended.ids
-        ]
-        self._record(agents, ended)
-        episodes = []
-        for row, agent in enumerate(agents):
-            if agent.length:
-                agent.has_ended = True
-                agent.terminated = ended.truncated is None or not ended.truncated[row]
-                if agent.steps:
-                    self._ended.append(agent)
-                    self.padding += -(len(agent.steps) % self._time_horizon) % self._sequence_length
-                info = {} if ended.infos is None else dict(ended.infos[row])
-                episodes.append(
-                    Episode(
-                        agent.total_reward,
-                        agent.length,
-                        info,
-                        agent.episode_number,
-                        agent.group_reward,
-                    )
-                )
-        return episodes
+    def _await_decisions(self, deciding: Agents) -> Report:
+        if (deciding.action_mask is None) == self._policy.has_masks:
+            raise ValueError(
+                f"{self._name} must give an action mask with every decision or with none."
+            )
+        ids = np.asarray(deciding.ids, np.int64)
+        if (as_bytes := ids.tobytes()) != self._latest_ids:
+            self._rows, self._latest_ids = self._rows_for(ids), as_bytes
+        self._deciding_inputs = self._inputs(deciding, self._rows)
+        return self._record(deciding, self._rows, self._deciding_inputs)
 
-    def _record(self, agents: list[_Agent], step: Agents) -> list[np.ndarray]:
-        """Completes the last step of each agent, and returns the policy's next inputs."""
-        inputs = self._inputs(agents, step)
-        for agent, row, reward in zip(agents, _rows(inputs), step.rewards.tolist(), strict=True):
-            if agent.decision:
-                if not math.isfinite(reward):
-                    raise FloatingPointError(
-                        f"{self._name}: the environment gave agent {agent.id} the reward {reward}."
-                    )
-                agent.total_reward += reward
-                agent.length += 1
-                self.step_count += 1
-                if self.keeps_steps:
-                    agent.steps.append((agent.inputs, agent.decision, reward, row))
-                    self.waiting += 1
-                    if len(agent.steps) % self._time_horizon == 0:
-                        self.padding += -self._time_horizon % self._sequence_length
-            agent.inputs = row
+    def _find(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A row for each id, and whether it is really that agent's."""
+        rows = np.minimum(self._ids.searchsorted(ids), len(self._ids) - 1)
+        return rows, self._ids[rows] == ids
+
+    def _rows_for(self, ids: np.ndarray) -> np.ndarray:
+        """The row of each agent. When a new id takes a row, the free rows are given up."""
+        if _has_repeats(ids):
+            raise ValueError(f"{self._name} gave one id to two agents that decide at once: {ids}.")
+        rows, is_known = self._find(ids)
+        if is_known.all():
+            return rows
+        is_kept = self._agents["sighting"] != _NO_SIGHTING
+        is_kept[rows[is_known]] = True
+        kept_ids = self._ids[is_kept]
+        self._ids = np.sort(np.concatenate([kept_ids, ids[~is_known]]))
+        kept, self._agents = self._agents[is_kept], self._free_row.repeat(len(self._ids))
+        self._agents[self._ids.searchsorted(kept_ids)] = kept
+        return self._ids.searchsorted(ids)
+
+    def _record(self, step: Agents, rows: np.ndarray, inputs: list[np.ndarray]) -> Report:
+        """Logs a sighting of each agent, which completes its last step or starts its episode."""
+        agents = self._agents
+        previous, sightings = agents["sighting"][rows], self._log.see(inputs, self.keeps_steps)
+        agents["sighting"][rows] = sightings
+        is_new = previous == _NO_SIGHTING
+        if newcomers := np.count_nonzero(is_new):
+            first, self._episodes_started = (
+                self._episodes_started,
+                self._episodes_started + newcomers,
+            )
+            agents["episode"][rows[is_new]] = np.arange(first, first + newcomers)
+            agents["weights"][rows[is_new]] = self.weights
+            self._has_frozen_weights |= self.weights is not None
+        report = Report(step, previous, sightings, agents["episode"][rows])
+        acted = ~is_new if newcomers else slice(None)
+        if not len(rows := rows[acted]):
+            return report
+
+        rewards = self._finite(step.rewards, acted, rows, "agent")
+        agents["return"][rows] += rewards
+        agents["length"][rows] += 1
         if step.group_rewards is not None:
-            self._add_group_rewards(agents, step.group_rewards.tolist())
-        return inputs
+            # The agent learns from its group's reward too, but its return counts only its own.
+            shared = self._finite(step.group_rewards, acted, rows, "the group of agent")
+            agents["group_return"][rows] = np.nan_to_num(agents["group_return"][rows]) + shared
+            rewards += shared
+        self.step_count += len(rows)
+        if self.keeps_steps:
+            self._log.steps.append(
+                (previous[acted], sightings[acted], rewards, report.episodes[acted])
+            )
+            self.waiting += len(rows)
+            if padding := -self._time_horizon % self._sequence_length:
+                lengths = agents["length"][rows] - agents["drained"][rows]
+                self.padding += padding * np.count_nonzero(lengths % self._time_horizon == 0)
+        return report
 
-    def _add_group_rewards(self, agents: list[_Agent], rewards: list[float]) -> None:
-        """Adds each reward to the step that was just recorded, but not to the agent's return."""
-        for agent, reward in zip(agents, rewards, strict=True):
-            if agent.decision:
-                if not math.isfinite(reward):
-                    raise FloatingPointError(
-                        f"{self._name}: the group of agent {agent.id} got the reward {reward}."
-                    )
-                agent.group_reward = (agent.group_reward or 0.0) + reward
-                if self.keeps_steps:
-                    inputs, decision, own_reward, next_inputs = agent.steps[-1]
-                    agent.steps[-1] = inputs, decision, own_reward + reward, next_inputs
+    def _finite(self, given: Any, acted: Any, rows: np.ndarray, receiver: str) -> np.ndarray:
+        """A float64 copy of the rewards of the agents that have `acted`, which are in `rows`."""
+        rewards = np.array(given, np.float64)[acted]
+        if np.count_nonzero(is_finite := np.isfinite(rewards)) < len(rewards):
+            index = is_finite.argmin()
+            raise FloatingPointError(
+                f"{self._name}: the environment gave {receiver} {self._ids[rows[index]]} the "
+                f"reward {rewards[index]}."
+            )
+        return rewards
 
-    def _inputs(self, agents: list[_Agent], step: Agents) -> list[np.ndarray]:
-        """A new array for each input of the policy, with a row for each of `agents`."""
-        policy, inputs = self._policy, []
-        masks = policy.read_masks(step.action_mask, len(agents)) if self._takes_masks else {}
-        for name, (shape, dtype) in self._formats.items():
+    def _inputs(self, step: Agents, rows: np.ndarray) -> list[np.ndarray]:
+        """A new array for each input of the policy, with a row for each agent."""
+        masks = self._policy.read_masks(step.action_mask, len(rows)) if self._takes_masks else {}
+        inputs = []
+        for name, (_, dtype) in self._formats.items():
             if name in masks:
                 inputs.append(masks[name].astype(dtype, order="C"))
             elif name in self._state_positions:
-                position, zeros = self._state_positions[name], np.zeros(shape, dtype)
-                states = [agent.decision[position] if agent.decision else zeros for agent in agents]
-                inputs.append(np.array(states, dtype))
+                inputs.append(self._agents[f"state/{name}"][rows])
             else:
-                inputs.append(self._observation(name, agents, step.observations))
+                inputs.append(self._observation(name, step))
         return inputs
 
-    def _observation(self, name: str, agents: list[_Agent], values: Any) -> np.ndarray:
+    def _observation(self, name: str, step: Agents) -> np.ndarray:
+        values, count = step.observations, len(step.ids)
         for key in self._policy.observation_paths[name]:
             values = values[key]
-        if values.shape != (expected := (len(agents), *self._policy.spaces[name].shape)):
+        if values.shape != (expected := (count, *self._policy.spaces[name].shape)):
             raise ValueError(
                 f"{self._name}: {name!r} must have shape {expected}, one row per agent. "
                 f"The environment gave {values.shape}."
             )
         shape, dtype = self._formats[name]
-        batch = values.astype(dtype, order="C").reshape(len(agents), *shape)
+        batch = values.astype(dtype, order="C").reshape(count, *shape)
         if batch.dtype.kind == "f" and np.count_nonzero(np.isfinite(batch)) < batch.size:
             row, *index = np.argwhere(~np.isfinite(batch))[0].tolist()
             raise FloatingPointError(
-                f"{self._name}: the environment gave agent {agents[row].id} a non-finite "
+                f"{self._name}: the environment gave agent {step.ids[row]} a non-finite "
                 f"{name!r}: {batch[row][tuple(index)]} at index {index}."
             )
         return batch
 
     def _noise(self) -> np.ndarray:
-        noise = self._random.random((len(self._deciding), self._actor.noise_width), np.float32)
-        if self._seed_hold_steps > 1:
-            for agent, row in zip(self._deciding, noise, strict=True):
-                if agent.length % self._seed_hold_steps == 0:
-                    agent.noise = row
-                row[:] = agent.noise
-        return noise
+        rows, held = self._rows, self._agents["noise"]
+        noise = self._random.random((len(rows), self._actor.noise_width), np.float32)
+        if self._seed_hold_steps == 1:
+            return noise
+        is_due = self._agents["length"][rows] % self._seed_hold_steps == 0
+        held[rows[is_due]] = noise[is_due]
+        return held[rows]
+
+    def _decide(self, inputs: list[np.ndarray], noise: np.ndarray) -> Sequence[np.ndarray]:
+        """Calls the actor once for each set of weights that the deciding agents have."""
+        if not self._has_frozen_weights:
+            return self._actor(inputs, noise, None)
+        weights, outputs = self._agents["weights"][self._rows], None
+        is_left = np.ones(len(weights), bool)
+        while is_left.any():
+            chosen = weights[is_left.argmax()]
+            rows = np.flatnonzero(weights == chosen)
+            parts = self._actor([x[rows] for x in inputs], noise[rows], chosen)
+            outputs = outputs or [np.empty((len(weights), *x.shape[1:]), x.dtype) for x in parts]
+            for output, part in zip(outputs, parts, strict=True):
+                output[rows] = part
+            is_left[rows] = False
+        assert outputs is not None
+        return outputs
+
+
+def _has_repeats(values: np.ndarray) -> bool:
+    is_rising = np.count_nonzero(values[1:] > values[:-1]) == len(values) - 1
+    return not is_rising and len(np.unique(values)) < len(values)
 
 
 def blank_trajectory(actor: Actor, size: int) -> Trajectory:
@@ -317,12 +349,3 @@ def blank_trajectory(actor: Actor, size: int) -> Trajectory:
         zeros(actor.policy.input_specs),
         *np.zeros((3, size), bool),
     )
-
-
-def _rows(arrays: Sequence[np.ndarray]) -> list[Row]:
-    # Faster than zip(*arrays), for which each array raises an IndexError at its end.
-    return [tuple([array[row] for array in arrays]) for row in range(len(arrays[0]))]
-
-
-def _columns(rows: Iterable[Row]) -> list[np.ndarray]:
-    return [np.array(column) for column in zip(*rows, strict=True)]

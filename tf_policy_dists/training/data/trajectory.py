@@ -58,7 +58,7 @@ class Trajectory(NamedTuple):
         truncated: True if the return must be bootstrapped from `next_inputs`: at a time limit, at
             `time_horizon`, and at an agent's latest step.
         ends_episode: True at an episode's last step, unless a reset abandoned the episode.
-        group: The agent's group at each step, if a `GroupCollector` collected them.
+        group: The agent's group at each step, if the algorithm `needs_groups`.
     """
 
     agent_ids: np.ndarray
@@ -82,3 +82,10 @@ class Trajectory(NamedTuple):
 def take_rows(arrays: Any, rows: np.ndarray) -> Any:
     """Indexes the first axis of every array in a nest, such as a `Trajectory`."""
     return optree.tree_map(lambda array: array.take(rows, axis=0), arrays)
+
+
+def places_in_runs(is_last: np.ndarray) -> np.ndarray:
+    """Each row's place, from 0, in its run of rows. `is_last` marks the row that ends each run."""
+    rows, first_rows = np.arange(len(is_last)), np.zeros(len(is_last), np.intp)
+    first_rows[1:] = rows[1:] * is_last[:-1]
+    return rows - np.maximum.accumulate(first_rows)

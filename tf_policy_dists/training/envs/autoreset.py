@@ -93,11 +93,11 @@ class LastObservations:
             base.envs = originals
 
     def check_truncation(self, given: Any, batch: Any, last: Any, first: Any) -> None:
-        """Checks the last observation of a truncated copy.
+        """Checks the last observations of the truncated copies.
 
         Args:
-            given, batch: That observation and the step's batch, in the environment's own arrays.
-            last, first: Copies of that observation and of the next one.
+            given, batch: One of those, and the step's batch, in the environment's own arrays.
+            last, first: Batches of those observations and of the next ones.
         """
         if self._partial_wrapper is not None:
             raise ValueError(
@@ -106,13 +106,13 @@ class LastObservations:
                 "instead, or use AutoresetMode.NEXT_STEP."
             )
         paths, parts, _ = optree.tree_flatten_with_path(last)
-        is_repeated = list(map(np.array_equal, parts, optree.tree_leaves(first)))
-        if any(is_repeated):
+        is_repeated = equal_rows(last, first)
+        if is_repeated.any():
             self.check_by_replay()
         if not self._can_be_watched:
             return
         for position, path in enumerate(paths):
-            if not is_repeated[position]:
+            if not is_repeated[position].all():
                 self._sound_parts.add(position)
                 self._suspects.pop(position, None)
             elif position not in self._sound_parts:
@@ -120,8 +120,9 @@ class LastObservations:
                 if any(np.shares_memory(part, each) for each in _arrays(batch)):
                     raise self._overwritten()
                 self._suspects[position] = part, part.copy()
-        self._truncations += 1
-        if self._truncations == _TRUNCATIONS_BEYOND_CHANCE and len(self._sound_parts) < len(parts):
+        before, self._truncations = self._truncations, self._truncations + len(parts[0])
+        is_due = before < _TRUNCATIONS_BEYOND_CHANCE <= self._truncations
+        if is_due and len(self._sound_parts) < len(parts):
             finding = (
                 f"In {self._name}, all or part of each episode's last observation equals the next "
                 "episode's first. If the reset overwrites a reused array, values are bootstrapped "
@@ -192,7 +193,7 @@ def _is_overwritten_in_replay(
         last = copy.deepcopy(_parts(observation, info))
         first = _arrays(_parts(*env.reset()))
         # An episode that ends where the next starts hides the overwriting, but earlier steps don't.
-        return not are_equal(last, _parts(observation, info)) or any(
+        return not _are_equal(last, _parts(observation, info)) or any(
             np.shares_memory(array, reused) and not np.array_equal(array, values)
             for array, values in given
             for reused in first
@@ -203,5 +204,11 @@ def _parts(observation: Any, info: Any) -> Any:
     return observation, (info or {}).get(MASK_KEY)
 
 
-def are_equal(first: Any, second: Any) -> bool:
+def equal_rows(first: Any, second: Any) -> np.ndarray:
+    """Bools [parts, rows]: where two nests of batches are equal."""
+    pairs = zip(optree.tree_leaves(first), optree.tree_leaves(second), strict=True)
+    return np.array([(x == y).reshape(len(x), -1).all(axis=1) for x, y in pairs])
+
+
+def _are_equal(first: Any, second: Any) -> bool:
     return all(map(np.array_equal, optree.tree_leaves(first), optree.tree_leaves(second)))

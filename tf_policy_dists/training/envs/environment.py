@@ -21,10 +21,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+import optree
+
 if TYPE_CHECKING:
     import gymnasium
     import keras
-    import numpy as np
 
     from tf_policy_dists.specs.names import TreePath
     from tf_policy_dists.training.settings.environment import EngineSettings, EnvSettings
@@ -103,16 +105,24 @@ class Agents(NamedTuple):
             leave. If None, a member's reward reaches its group when the member reports it.
     """
 
-    ids: Sequence[int]
+    ids: Sequence[int] | np.ndarray
     observations: Any
     rewards: np.ndarray
     action_mask: Any = None
     truncated: np.ndarray | None = None
     infos: Sequence[Mapping[str, Any]] | None = None
-    groups: Sequence[int] | None = None
+    groups: Sequence[int] | np.ndarray | None = None
     group_rewards: np.ndarray | None = None
-    games: Sequence[int] | None = None
+    games: Sequence[int] | np.ndarray | None = None
     group_totals: np.ndarray | None = None
+
+    def take(self, rows: np.ndarray) -> Agents:
+        """The agents in these `rows`."""
+        lists = {name: getattr(self, name) for name in ("ids", "truncated", "groups", "games")}
+        arrays = {name: np.asarray(x) for name, x in lists.items() if x is not None}
+        infos = self.infos and [self.infos[row] for row in rows]
+        taken: Any = self._replace(infos=None, **arrays)
+        return optree.tree_map(lambda array: array[rows], taken)._replace(infos=infos)  # type: ignore[attr-defined]
 
 
 class Steps(NamedTuple):

@@ -152,32 +152,9 @@ def stack(rows: Sequence[Any]) -> Any:
     return optree.tree_map(lambda *parts: np.array(parts), *rows)
 
 
-def take_rows(batch: Any, rows: list[int]) -> Any:
+def take_rows(batch: Any, rows: np.ndarray) -> Any:
     """Returns some rows of nested batches."""
-    return optree.tree_map(lambda array: array[rows], batch)
-
-
-def info_of_copy(info: Any, index: int, count: int) -> dict[str, Any]:
-    """Returns one copy's part of the info of a vector environment with `count` copies."""
-    if not isinstance(info, Mapping):
-        return info[index]
-    own = {}
-    for key, value in info.items():
-        # Gymnasium marks the copies that gave "key" in the array "_key".
-        is_marker = isinstance(key, str) and key.startswith("_") and key[1:] in info
-        if is_marker or (f"_{key}" in info and not info[f"_{key}"][index]):
-            continue
-        own[key] = _row(value, index, count)
-    return own
-
-
-def _row(value: Any, index: int, count: int) -> Any:
-    if isinstance(value, Mapping):
-        return info_of_copy(value, index, count)
-    if isinstance(value, tuple):  # Gymnasium batches a tuple part by part.
-        return tuple(_row(part, index, count) for part in value)
-    shape = (len(value),) if isinstance(value, list) else getattr(value, "shape", ())
-    return value[index] if tuple(shape[:1]) == (count,) else value
+    return optree.tree_map(lambda array: array.take(rows, axis=0), batch)
 
 
 def copy_of_info(info: Any) -> Any:

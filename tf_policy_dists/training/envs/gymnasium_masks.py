@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -82,18 +82,22 @@ class MaskBatcher:
 
     def for_ended(self, rows: Sequence[Any]) -> Any:
         """The last step of an episode needs no mask, and its mask may allow nothing."""
-        return None if any(row is None for row in rows) else self._for_head(self._stacked(rows))
+        return None if any(row is None for row in rows) else self.for_head(self._stacked(rows))
 
-    def for_deciding(self, rows: Sequence[Any], ids: Sequence[Any]) -> Any:
-        """`rows` has the mask of each agent in `ids`, or is one array of them all."""
-        if not isinstance(rows, np.ndarray):
-            if lacking := [agent for agent, row in zip(ids, rows, strict=True) if row is None]:
-                raise ValueError(
-                    f"{self._name} has action masks, but gave agent {lacking[0]} none. Give a mask "
-                    "with every step and reset."
-                )
-            rows = self._stacked(rows)
-        return self._for_head(rows)
+    def for_deciding(self, rows: Sequence[Any], ids: Iterable[Any]) -> Any:
+        """`rows` has the mask of each agent in `ids`."""
+        if lacking := [agent for agent, row in zip(ids, rows, strict=True) if row is None]:
+            raise ValueError(
+                f"{self._name} has action masks, but gave agent {lacking[0]} none. Give a mask "
+                "with every step and reset."
+            )
+        return self.for_head(self._stacked(rows))
+
+    def for_head(self, mask: Any) -> Any:
+        """`mask` is a batch already."""
+        if self._is_discrete and isinstance(mask, np.ndarray):
+            return mask.reshape(len(mask), -1)
+        return self._layout.with_bit_pairs(mask)
 
     def _stacked(self, rows: Sequence[Any]) -> Any:
         try:
@@ -104,8 +108,3 @@ class MaskBatcher:
                 f"The action masks of {self._name} must all have one layout, with a 0 or 1 for "
                 f"each action. Received the shapes {sorted(shapes)}."
             ) from None
-
-    def _for_head(self, mask: Any) -> Any:
-        if self._is_discrete and isinstance(mask, np.ndarray):
-            return mask.reshape(len(mask), -1)
-        return self._layout.with_bit_pairs(mask)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from tf_policy_dists.spaces.observation_checks import IndexCheck, check_observation_space
 from tf_policy_dists.training.envs import gymnasium_api as api
-from tf_policy_dists.training.envs.autoreset import LastObservations, are_equal, autoreset_mode
+from tf_policy_dists.training.envs.autoreset import LastObservations, autoreset_mode, equal_rows
 from tf_policy_dists.training.envs.copies import refuse_shared_objects
 from tf_policy_dists.training.envs.environment import Agents, Behavior, Environment, Steps
 from tf_policy_dists.training.envs.gymnasium_environment import check_render_mode
@@ -28,6 +29,7 @@ from tf_policy_dists.training.envs.gymnasium_masks import (
     refuse_late_mask,
     without_mask,
 )
+from tf_policy_dists.training.envs.infos import CopyInfos
 from tf_policy_dists.training.envs.parameters import Samplers, VectorParameters
 from tf_policy_dists.training.envs.wrappers import made_with, wrapper_layers
 
@@ -53,14 +55,14 @@ class GymnasiumVectorEnvironment(Environment):
         check_observation_space(self._observation_space)  # With the mask, which a remedy must keep.
         space = without_mask(self._observation_space)
         self.behaviors = {self.name: Behavior(space, action_space)}
-        self._read_batch = api.observation_reader(space, (self._count,))
-        self._read_one = api.observation_reader(space)
+        self._reader = functools.cache(lambda *rows: api.observation_reader(space, rows))
         self._check_indices = IndexCheck(space, self.name)
         self._actions = api.ActionWriter(action_space)
         self._masks = MaskBatcher(action_space, self.name)
         self._mask_source = MaskSource.NONE
         self._last_observations = LastObservations(envs, self.name, self._mode)
-        self._everyone = self._deciding = list(range(self._count))
+        self._everyone = self._deciding = np.arange(self._count)
+        self._is_resetting = np.zeros(self._count, bool)
         self._samples: Any = None
         is_same_step = self._mode in (AutoresetMode.SAME_STEP, None)
         self._parameters = VectorParameters(wrapper_layers(envs), self.name, is_same_step)
@@ -70,51 +72,45 @@ class GymnasiumVectorEnvironment(Environment):
         self._last_observations.restart(seed)
         with _explaining_pipes(self._envs):
             observations, info = api.read_reset(self._unpacked(self._envs.reset(seed=seed)))
-        first_info, has_method = self._info(info, 0), self._has_mask_method()
+        first_info, has_method = self._infos(info, self._everyone)[0], self._has_mask_method()
         self._mask_source = find_mask_source(self._observation_space, first_info, has_method)
-        self._deciding = self._everyone
-        masks = self._mask_rows(observations, info)
-        return {self.name: Steps(self._deciding_agents(observations, np.zeros(self._count), masks))}
+        self._deciding, self._is_resetting[:] = self._everyone, False
+        mask = self._mask(self._mask_holder(observations, info))
+        batch = self._reader(self._count)(observations)
+        return {self.name: Steps(self._deciding_agents(batch, np.zeros(self._count), mask))}
 
     def step(self, actions: Mapping[str, Any]) -> Mapping[str, Steps]:
-        batch = self._action_batch(actions.get(self.name))
+        action_batch, count = self._action_batch(actions.get(self.name)), self._count
         with _explaining_pipes(self._envs):
-            result = api.read_step(self._last_observations.step(batch))
-        observations, info = result[0], result[4]
-        rewards = api.read_numbers(result[1], "reward", self._count)
-        terminated = api.read_numbers(result[2], "terminated", self._count) != 0
-        is_over = terminated | (api.read_numbers(result[3], "truncated", self._count) != 0)
-        masks = self._mask_rows(observations, info)
-        ids = np.flatnonzero(is_over).tolist()
-        self._last_observations.check_suspects(has_ending=bool(ids))
-        were_deciding, self._deciding = self._deciding, self._everyone
-        if not ids:
-            return {self.name: Steps(self._deciding_agents(observations, rewards, masks))}
-
-        if not set(ids) <= set(were_deciding):
+            given, *numbers, info = api.read_step(self._last_observations.step(action_batch))
+        names = ("reward", "terminated", "truncated")
+        rewards, terminated, truncated = map(api.read_numbers, numbers, names, [count] * 3)
+        is_over = np.logical_or(terminated, truncated)
+        batch, holder = self._reader(count)(given), self._mask_holder(given, info)
+        ids = np.flatnonzero(is_over)
+        self._last_observations.check_suspects(has_ending=len(ids) > 0)
+        if self._is_resetting[ids].any():
             raise self._unknown_mode("ended an episode in the step that it should spend resetting")
-        infos, truncated = [self._info(info, agent) for agent in ids], ~terminated[ids]
-        has_new_parameters = self._parameters.assign(ids)
+        self._deciding, self._is_resetting[:] = self._everyone, False
+        if not len(ids):
+            return {self.name: Steps(self._deciding_agents(batch, rewards, self._mask(holder)))}
+
+        infos, is_cut = self._infos(info, ids), terminated[ids] == 0
+        last, last_mask = api.take_rows(batch, ids), self._mask(holder, ids, has_ended=True)
+        needs_reset = self._parameters.assign(ids)  # A reset inside the step had the old ones.
         if self._has_reset(infos):
-            last, last_masks, infos = self._final_steps(ids, infos, observations, masks, truncated)
-            needs_reset = has_new_parameters  # The reset inside the step had the old ones.
-        else:
-            last = api.take_rows(self._read_batch(observations), ids)
-            last_masks = [masks[agent] for agent in ids]
-            needs_reset = self._mode is AutoresetMode.DISABLED
-            if not needs_reset:
-                # The ended copies spend the next step resetting, and ignore that step's action.
-                self._deciding = np.flatnonzero(~is_over).tolist()
-        infos = api.copy_of_info(infos)
-        self._check_indices(last, terminated=~truncated)
+            last, last_mask, infos = self._final_steps(infos, given, last, last_mask, is_cut)
+        elif not (needs_reset := self._mode is AutoresetMode.DISABLED):
+            # The ended copies spend the next step resetting, and ignore that step's action.
+            self._deciding, self._is_resetting[:] = np.flatnonzero(~is_over), is_over
+        self._check_indices(last, terminated=~is_cut)
+        infos = infos.copied()
         if needs_reset:
-            reset = self._envs.reset(options={"reset_mask": is_over.copy()})
-            observations, info = api.read_reset(reset)
-            fresh = self._mask_rows(observations, info)
-            masks = [(fresh if is_over[i] else masks)[i] for i in self._everyone]
-        ended = Agents(ids, last, rewards[ids], self._masks.for_ended(last_masks), truncated, infos)
-        deciding = self._deciding_agents(observations, rewards, masks) if self._deciding else None
-        return {self.name: Steps(deciding, ended)}
+            batch, mask = self._reset_copies(is_over, holder)
+        else:
+            mask = self._mask(holder, self._deciding)
+        ended = Agents(ids, last, rewards[ids], last_mask, is_cut, infos)
+        return {self.name: Steps(self._deciding_agents(batch, rewards, mask), ended)}
 
     def set_parameters(self, samplers: Samplers) -> None:
         self._parameters.replace(samplers)
@@ -126,11 +122,11 @@ class GymnasiumVectorEnvironment(Environment):
         check_render_mode(self._envs.render_mode)
         return self._envs.render()[0]  # type: ignore[index,return-value]
 
-    def _has_reset(self, infos: list[Any]) -> bool:
+    def _has_reset(self, infos: CopyInfos) -> bool:
         """Whether the ended copies, which gave `infos`, have already begun their next episode."""
         # A simulator that gives final observations has reset already, whatever it declares.
         keys = api.FINAL_KEYS if self._mode is not None else (*api.FINAL_KEYS, _TERMINAL_KEY)
-        if any(key in info for info in infos for key in keys):
+        if any(infos.have(key).any() for key in keys):
             return True
         if self._mode is None:
             raise self._unknown_mode("declares no autoreset mode, and gives no info['final_obs']")
@@ -152,7 +148,7 @@ class GymnasiumVectorEnvironment(Environment):
             return result
         pairs = zip(starts, packed, strict=False)
         infos = {start + index: info for start, part in pairs for index, info in part}
-        return observations, [infos.get(agent, {}) for agent in self._everyone]
+        return observations, [infos.get(agent, {}) for agent in range(self._count)]
 
     def _action_batch(self, samples: Any) -> Any:
         """Every copy needs an action, so a copy that is resetting repeats its last one."""
@@ -163,67 +159,101 @@ class GymnasiumVectorEnvironment(Environment):
 
         if len(self._deciding) == self._count:
             self._samples = optree.tree_map(np.array, samples)
-        elif self._deciding:
+        elif len(self._deciding):
             self._samples = optree.tree_map(updated, self._samples, samples)
         return self._actions.batch(self._samples, self._count)
 
-    def _deciding_agents(self, observations: Any, rewards: np.ndarray, masks: Any) -> Agents:
-        ids, batch = self._deciding, self._read_batch(observations)
+    def _deciding_agents(self, batch: Any, rewards: np.ndarray, mask: Any) -> Agents | None:
+        """`batch` and `rewards` are of all the copies, and `mask` is of the deciding ones."""
+        if not len(ids := self._deciding):
+            return None
         if len(ids) < self._count:
-            batch, rewards, masks = api.take_rows(batch, ids), rewards[ids], [masks[i] for i in ids]
+            batch, rewards = api.take_rows(batch, ids), rewards[ids]
         self._check_indices(batch)
-        has_masks = self._mask_source is not MaskSource.NONE
-        return Agents(
-            ids, batch, rewards, self._masks.for_deciding(masks, ids) if has_masks else None
-        )
+        return Agents(ids, batch, rewards, mask)
+
+    def _reset_copies(self, is_over: np.ndarray, holder: Any) -> tuple[Any, Any]:
+        """Resets the ended copies, and returns every copy's observation and mask."""
+        # The info of a partial reset has nothing on the other copies.
+        ids, others = np.flatnonzero(is_over), np.flatnonzero(~is_over)
+        kept = self._mask(holder, others)
+        given, info = api.read_reset(self._envs.reset(options={"reset_mask": is_over.copy()}))
+        mask = self._mask(self._mask_holder(given, info), ids)
+        if kept is not None:
+            order = np.concatenate([others, ids]).argsort()
+            mask = optree.tree_map(lambda *parts: np.concatenate(parts)[order], kept, mask)
+        return self._reader(self._count)(given), mask
 
     def _final_steps(
-        self, ids: list[int], infos: list[Any], batch: Any, next_masks: Any, truncated: np.ndarray
-    ) -> tuple[Any, list[Any], list[Any]]:
-        """Returns the last observations, masks and infos of copies that have already reset."""
-        firsts, observations, masks, final_infos = self._read_batch(batch), [], [], []
-        for agent, info, is_cut in zip(ids, infos, truncated, strict=True):
-            keys = (*api.FINAL_KEYS, _TERMINAL_KEY)
-            final = next((info[key] for key in keys if key in info), None)
-            first = optree.tree_map(operator.itemgetter(agent), firsts)
-            if final is None and is_cut:
+        self, infos: CopyInfos, given: Any, first: Any, first_mask: Any, is_cut: np.ndarray
+    ) -> tuple[Any, Any, CopyInfos]:
+        """Returns the last observations, mask and infos of copies that have already reset.
+
+        Args:
+            infos, first, first_mask, is_cut: Of those copies. `first` starts their next episodes.
+            given: The step's observations, in the environment's own arrays.
+        """
+        keys = (*api.FINAL_KEYS, _TERMINAL_KEY)
+        key = next((key for key in keys if infos.have(key).any()), keys[0])
+        if (column := infos.column(key)) is not None:
+            last = self._reader(len(infos))(column)
+        else:
+            last = self._stacked_finals(infos.values(key), first, is_cut)
+        final_infos = infos.within("final_info")
+        holder = infos.within(key) if self._mask_source is MaskSource.OBSERVATION else final_infos
+        mask = None if self._mask_source is MaskSource.NONE else self._mask_in(holder, True)
+        if len(cuts := np.flatnonzero(is_cut)):
+            (final,) = infos.take(cuts[-1:]).values(key)
+            self._last_observations.check_truncation(
+                final, given, *api.take_rows((last, first), cuts)
+            )
+            has_both = mask is not None and first_mask is not None
+            if has_both and equal_rows(mask, first_mask).all(axis=0)[cuts].any():
+                self._last_observations.check_by_replay()
+        return last, mask, infos if key == _TERMINAL_KEY else final_infos
+
+    def _stacked_finals(self, finals: list[Any], first: Any, is_cut: np.ndarray) -> Any:
+        """Joins last observations that came one by one, as from Gymnasium's own vectors."""
+        for row, final in enumerate(finals):
+            if final is None and is_cut[row]:
                 raise ValueError(
                     f"{self.name} resets in the same step, so for a truncated episode it must give "
                     "the last observation as info['final_obs']. The value is bootstrapped from it."
                 )
-            # Nothing is bootstrapped after termination, so there any observation will do.
-            observations.append(self._read_one(first if final is None else final))
-            final_info = info.get("final_info") or {}
-            holder = final if self._mask_source is MaskSource.OBSERVATION else final_info
-            masks.append(copy_of_mask((holder or {}).get(MASK_KEY)))
-            final_infos.append(info if _TERMINAL_KEY in info else final_info)
-            if is_cut:
-                self._last_observations.check_truncation(final, batch, observations[-1], first)
-                if masks[-1] is not None and are_equal(masks[-1], next_masks[agent]):
-                    self._last_observations.check_by_replay()
-        return api.stack(observations), masks, final_infos
+            if final is None:  # Nothing is bootstrapped after termination, so any will do.
+                finals[row] = optree.tree_map(operator.itemgetter(row), first)
+        return api.stack(list(map(self._reader(), finals)))
 
-    def _mask_rows(self, observations: Any, info: Any) -> Sequence[Any]:
-        """Returns each copy's mask or None, in a list; or one array with a row for each copy."""
+    def _mask_holder(self, observations: Any, info: Any) -> Any:
+        """What holds this step's masks, in the layout of a vector environment's info."""
         if self._mask_source is MaskSource.NONE:
             for each in [info] if isinstance(info, Mapping) else info:
                 refuse_late_mask(each)
-            return [None] * self._count
-        holder = observations if self._mask_source is MaskSource.OBSERVATION else info
-        if self._mask_source is MaskSource.METHOD:
-            if (method := self._own_mask_method()) is None:
-                return list(map(copy_of_mask, self._envs.unwrapped.call(MASK_METHOD)))  # type: ignore[attr-defined]
-            holder = {MASK_KEY: method()}
-        if isinstance(holder, Mapping):
-            holder = {key: holder[key] for key in (MASK_KEY, f"_{MASK_KEY}") if key in holder}
-            mask = holder.get(MASK_KEY)
-            is_batch = isinstance(mask, np.ndarray) and mask.ndim > 1 and len(mask) == self._count
-            if is_batch and np.all(holder.get(f"_{MASK_KEY}", True)):
-                return copy_of_mask(mask)
-        return [copy_of_mask(self._info(holder, i).get(MASK_KEY)) for i in self._everyone]
+            return None
+        if self._mask_source is not MaskSource.METHOD:
+            return observations if self._mask_source is MaskSource.OBSERVATION else info
+        if (method := self._own_mask_method()) is not None:
+            return {MASK_KEY: method()}
+        return {MASK_KEY: list(self._envs.unwrapped.call(MASK_METHOD))}  # type: ignore[attr-defined]
 
-    def _info(self, info: Any, agent: int) -> dict[str, Any]:
-        return api.info_of_copy(info, agent, self._count)
+    def _mask(self, holder: Any, ids: np.ndarray | None = None, has_ended: bool = False) -> Any:
+        """The `action_mask` of the copies `ids`, by default all."""
+        ids = self._everyone if ids is None else ids
+        if holder is None or not len(ids):
+            return None
+        return self._mask_in(self._infos(holder, ids), has_ended)
+
+    def _mask_in(self, holder: CopyInfos, has_ended: bool) -> Any:
+        batch = holder.column(MASK_KEY)
+        if batch is not None and all(x.ndim > 1 for x in optree.tree_leaves(batch)):
+            return self._masks.for_head(batch)
+        rows = list(map(copy_of_mask, holder.values(MASK_KEY)))
+        return (
+            self._masks.for_ended(rows) if has_ended else self._masks.for_deciding(rows, holder.ids)
+        )
+
+    def _infos(self, info: Any, ids: np.ndarray) -> CopyInfos:
+        return CopyInfos(info, ids, self._count)
 
     def _own_mask_method(self) -> Any:
         """A vectorised simulator, or a wrapper of one, may give all the masks in one call."""

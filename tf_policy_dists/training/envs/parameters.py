@@ -113,7 +113,7 @@ class VectorParameters:
             draws.restart(seed, index)
         self.assign(range(len(self._draws)))
 
-    def assign(self, ids: Sequence[int]) -> bool:
+    def assign(self, ids: Any) -> bool:
         """Sets the parameters of the copies `ids`. Returns whether a single environment changed."""
         has_changed = False
         for name, sampler in self._samplers.items():

@@ -1,5 +1,7 @@
 """Each agent's observation is 10 * its id + the time, and its action is minus its observation."""
 
+import pickle
+
 import keras
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ import pytest
 from tests.training.data.scripted_groups import LINE, agents, collected
 from tf_policy_dists import GaussianHead
 from tf_policy_dists.training.data.actor import Actor
-from tf_policy_dists.training.data.group_collector import GroupCollector
+from tf_policy_dists.training.data.collector import Collector
 from tf_policy_dists.training.envs.environment import Steps
 from tf_policy_dists.training.networks.policy_network import PolicyNetwork
 
@@ -21,7 +23,7 @@ def actor():
 
 @pytest.fixture
 def collector(actor):
-    return GroupCollector("A", actor, np.random.default_rng(0), 64)
+    return Collector("A", actor, np.random.default_rng(0), 64, with_groups=True)
 
 
 def described(trajectory):
@@ -76,9 +78,9 @@ def test_a_leaver_leads_to_those_who_remain_but_never_to_the_next_episode(collec
 
 def test_an_episode_says_whether_its_agent_left_early(collector):
     collected(collector, [Steps(agents(time, {1: 0, 2: 0, 3: 0})) for time in range(2)])
-    (first,) = collector.receive(Steps(None, agents(2, {2: 0})))
+    first = collector.receive(Steps(None, agents(2, {2: 0})))
     last = collector.receive(Steps(agents(3, {4: 0}), agents(3, {1: 0, 3: 0})))
-    assert [episode.left_early for episode in (first, *last)] == [True, False, False]
+    assert [*first.left_early, *last.left_early] == [True, False, False]
 
 
 def test_members_that_take_turns_count_each_reward_once_and_see_no_later_action(collector):
@@ -139,8 +141,35 @@ def test_a_reset_ends_every_group_and_the_padding_never_shrinks(collector):
 
 def test_a_collector_that_only_acts_holds_on_to_nothing(collector):
     collector.keeps_steps = False
-    for time in range(3):
-        ended = agents(time, {time - 1: 0}, [time]) if time else None
-        collector.receive(Steps(agents(time, {time: 0}, [time + 1]), ended))
-        collector.act()
-    assert list(map(len, (collector._groups, collector._steps_by_episode))) == [1, 0]
+
+    def size_after(times):
+        for time in times:
+            ended = agents(time, {time - 1: 0}, [time]) if time else None
+            collector.receive(Steps(agents(time, {time: 0}, [time + 1]), ended))
+            collector.act()
+        held = {k: x for k, x in vars(collector).items() if k not in ("_actor", "_policy")}
+        return len(pickle.dumps(held))
+
+    # Only counters grow, by a byte each.
+    assert -size_after(range(5)) + size_after(range(5, 300)) < 20
+
+
+def test_a_group_reward_that_follows_a_leavers_last_reaches_the_whole_group(collector):
+    script = [
+        Steps(agents(0, {1: 0, 2: 0})),
+        Steps(agents(1, {2: 0}, group_reward=300), agents(1, {1: 0}, group_reward=100)),
+    ]
+    steps = described(collected(collector, script))
+    assert (steps[10][1], steps[20][1]) == (300, 300)
+
+
+def test_a_late_joiner_earns_nothing_from_before_it_joined(collector):
+    # The group earns 100, 200 and 400 just before the times 1 to 3.
+    script = [
+        Steps(agents(0, {1: 0})),
+        Steps(agents(1, {2: 0})),
+        Steps(agents(2, {1: 0}, group_reward=300)),
+        Steps(agents(3, {2: 0, 1: 0}, group_reward=[600, 400])),
+    ]
+    steps = described(collected(collector, script))
+    assert [steps[seen][1] for seen in (10, 21, 12)] == [300, 600, 400]
