@@ -10,7 +10,7 @@ from tests.checks import run_python
 from tests.model import models
 from tests.serving.models import FORMAT_1
 from tests.training.envs.toy_envs import Fixed
-from tf_policy_dists import evaluation
+from tf_policy_dists.training import playing
 
 
 class PaysTheAction(gymnasium.Env):
@@ -76,8 +76,8 @@ def test_a_model_that_takes_any_number_is_not_played_outside_the_space():
 @pytest.mark.parametrize(("length", "notices"), [(5, 0), (12, 1)])
 def test_a_long_episode_gets_one_notice(counter, length, notices, monkeypatch):
     warnings = []
-    monkeypatch.setattr(evaluation, "LONG_EPISODE", 5)
-    monkeypatch.setattr(evaluation.logger, "warning", lambda text, *_: warnings.append(text))
+    monkeypatch.setattr(playing, "LONG_EPISODE", 5)
+    monkeypatch.setattr(playing.logger, "warning", lambda text, *_: warnings.append(text))
     assert tpd.evaluate(counter, PaysTheAction(length), 1).tolist() == [sum(range(length))]
     assert ["max_episode_steps" in text for text in warnings] == [True] * notices
 

@@ -61,6 +61,6 @@ from .spaces.actions import head_for_space as head_for_space
 from .spaces.observations import inputs_for_space as inputs_for_space
 from .training.callbacks.callback import Callback as Callback
 from .training.demonstrations.loading import load_demonstrations as load_demonstrations
-from .training.run import train as train
+from .training.train import train as train
 
 __version__: str

@@ -128,7 +128,7 @@ def train(env: Any, no_export: bool, **options: Any) -> None:
     A PettingZoo game is an id such as classic/tictactoe_v3, a module, or MODULE:FUNCTION.
     Ctrl-C saves and exports.
     """
-    from tf_policy_dists.training.run import train
+    from tf_policy_dists.training.train import train
 
     if no_export:
         options["export_dir"] = None

@@ -3,32 +3,27 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
-import logging
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tf_policy_dists.acting.policy import Policy
 from tf_policy_dists.extras import import_extra
-from tf_policy_dists.matches.match import Match, Pace
+from tf_policy_dists.matches.match import Match
 from tf_policy_dists.serving.runtime.loading import as_policy
 from tf_policy_dists.spaces.description import describe_space
 from tf_policy_dists.specs.action_spaces import check_action_spaces_match
 from tf_policy_dists.specs.numbers import python_number
 from tf_policy_dists.storage import PathLike, local_path
-from tf_policy_dists.training.envs.environment import Environment
+from tf_policy_dists.training.envs.environment import Environment, Steps
 from tf_policy_dists.training.envs.opening import EnvironmentSource, open_environment
 from tf_policy_dists.training.envs.pettingzoo_environment import PettingZooEnvironment
+from tf_policy_dists.training.playing import play_episodes
 
 if TYPE_CHECKING:
     import keras
-
-logger = logging.getLogger(__name__)
-
-# An episode with no time limit gets a notice after this many steps.
-LONG_EPISODE = 10_000
 
 
 def evaluate(
@@ -100,16 +95,17 @@ def evaluate(
                 evaluates=True,
             )
         )
+        play = functools.partial(play_episodes, max_steps=max_episode_steps)
 
-        def pace() -> Pace:
-            writer = (
-                None if video is None else stack.enter_context(_video_writer(video, environment))
-            )
-            return _pace(environment, max_episode_steps, writer)
+        def filming() -> Callable[..., np.ndarray]:
+            if video is None:
+                return play
+            writer = stack.enter_context(_video_writer(video, environment))
+            return functools.partial(play, watch=lambda: writer.append_data(environment.render()))
 
         if isinstance(environment, PettingZooEnvironment):
-            match = Match(environment.first_game(), policy, opponent, seats, deterministic, pace())
-            return match.play(episodes, seed)
+            match = Match(environment.first_game(), policy, opponent, seats, deterministic)
+            return match.play(episodes, seed, filming())
         if environment.num_agents != 1:
             raise TypeError(
                 "`env` must be one Gymnasium or PettingZoo environment, or its id. "
@@ -123,10 +119,11 @@ def evaluate(
         actor = as_policy(policy)
         action_space = describe_space(environment.behaviors[environment.name].action_space)
         check_action_spaces_match(actor.description["action_space"], action_space)
-        goes_on = pace()
-        return np.array(
-            [_play(actor, environment, seed + i, deterministic, goes_on) for i in range(episodes)]
-        )
+        act, play_one, returns = functools.partial(_act, actor, deterministic), filming(), []
+        for index in range(episodes):
+            actor.reset()
+            returns.append(play_one(environment, act, environment.name, 1, seed + index))
+        return np.concatenate(returns)
 
 
 def _integer(value: Any, name: str, least: int) -> int:
@@ -135,50 +132,20 @@ def _integer(value: Any, name: str, least: int) -> int:
     return value
 
 
-def _pace(environment: Environment, max_steps: int | None, writer: Any) -> Pace:
-    """Returns a function to call after a reset and each step, which says whether to go on."""
-
-    def goes_on(steps: int, is_over: bool) -> bool:
-        if writer is not None:
-            writer.append_data(environment.render())
-        if steps == LONG_EPISODE and max_steps is None and not is_over:
-            logger.warning(
-                "An episode of %s is still running after %d steps. If it has no time limit, give "
-                "max_episode_steps (--max-episode-steps).",
-                *(environment.name, steps),
+def _act(policy: Policy, deterministic: bool, name: str, steps: Steps) -> Any:
+    if (agents := steps.deciding) is None:
+        return None
+    try:
+        return policy.act(agents.observations, agents.action_mask, deterministic)
+    except ValueError as error:
+        error.add_note(f"Check that the policy was trained on {name}, with the same wrappers.")
+        roles = {entry["role"] for entry in policy.description["inputs"].values()}
+        if agents.action_mask is None and "mask" in roles:
+            error.add_note(
+                f"The policy takes an action mask, and {name} gives none. Give it as "
+                "info['action_mask'], with all Trues if every action is allowed."
             )
-        return not is_over and steps != max_steps
-
-    return goes_on
-
-
-def _play(
-    policy: Policy,
-    environment: Environment,
-    seed: int,
-    deterministic: bool,
-    goes_on: Pace,
-) -> float:
-    name, total = environment.name, 0.0
-    policy.reset()
-    agents, ended = environment.reset(seed)[name]
-    for steps in itertools.count():
-        if not goes_on(steps, ended is not None) or agents is None:
-            break
-        try:
-            action = policy.act(agents.observations, agents.action_mask, deterministic)
-        except ValueError as error:
-            error.add_note(f"Check that the policy was trained on {name}, with the same wrappers.")
-            roles = {entry["role"] for entry in policy.description["inputs"].values()}
-            if agents.action_mask is None and "mask" in roles:
-                error.add_note(
-                    f"The policy takes an action mask, and {name} gives none. Give it as "
-                    "info['action_mask'], with all Trues if every action is allowed."
-                )
-            raise
-        agents, ended = environment.step({name: action})[name]
-        total += float((ended or agents).rewards[0])  # type: ignore[union-attr]
-    return total
+        raise
 
 
 def _video_writer(video: PathLike, environment: Environment) -> Any:

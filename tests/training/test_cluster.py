@@ -11,7 +11,7 @@ import tensorflow as tf
 
 import tf_policy_dists as tpd
 from tests.training.toy_tasks import Guess
-from tf_policy_dists.training import cluster, run
+from tf_policy_dists.training import cluster
 from tf_policy_dists.training.cluster import Cluster
 
 WORKER = """
@@ -90,7 +90,7 @@ def test_a_lost_worker_is_named_as_the_cause(train, monkeypatch, error):
 
     pair = Cluster()
     pair.size, pair._sum = 2, broken_exchange
-    monkeypatch.setattr(run, "Cluster", lambda strategy: pair)
+    monkeypatch.setattr("tf_policy_dists.training.train.Cluster", lambda strategy: pair)
     with pytest.raises(ConnectionError, match="Another worker has stopped"):
         train(Guess)
 

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 
-from tf_policy_dists.training.policy_window import PolicyWindow, Rating, rate_game
+from tf_policy_dists.training.self_play.window import PolicyWindow, Rating, rate_game
 from tf_policy_dists.training.settings.behavior import SelfPlaySettings
 
 
@@ -42,7 +42,7 @@ def filled_window(**settings):
 
 
 def described(snapshots):
-    return [(x.values[0].item(), x.rating.elo) for x in snapshots]
+    return [(x.weights.values[0].item(), x.rating.elo) for x in snapshots]
 
 
 def test_the_window_has_the_newest_snapshots_with_the_ratings_that_they_had():

@@ -10,7 +10,7 @@ from tests.training.duels import duel_config
 from tests.training.envs.toy_games import Simultaneous, TurnBased
 from tests.training.toy_tasks import saved
 from tf_policy_dists.training.envs.environment import Agents, Steps
-from tf_policy_dists.training.referee import Referee
+from tf_policy_dists.training.self_play.referee import Referee
 
 TEAMS = ["red_0", "red_1", "red_2", "blue_0", "blue_1", "blue_2"]
 BY_COLOUR = {"*": {"behavior": "p"}, "red_*": {"team": 0}, "blue_*": {"team": 1}}
@@ -90,11 +90,18 @@ class Scene:
     """
 
     def __init__(self, **teams):
-        opponent = SimpleNamespace(rating_of=lambda id_: id_ or 0)
-        self.referee = Referee(teams, {name: opponent for name in teams if teams[name]})
+        self.opponent = SimpleNamespace(rating=0)
+        self.referee = Referee(teams, {name: self.opponent for name in teams if teams[name]})
+
+    def start(self, starts, groups=None):
+        """`starts` has ids by behaviour. The opponent swaps its snapshot before each."""
+        for name, ids in starts.items():
+            for self.opponent.rating in ids:
+                self.step({name: [self.opponent.rating]}, groups=groups)
+        self.opponent.rating = 0
 
     def step(self, starts=None, ends=None, groups=None, group_reward=0.0, truncated=()):
-        """`starts` has ids by behaviour, and `ends` the last reward of each id by behaviour."""
+        """`ends` has the last reward of each id, by behaviour."""
         starts, ends, all_steps = starts or {}, ends or {}, {}
         for name in starts | ends:
             ids, last = starts.get(name, []), ends.get(name, {})
@@ -115,7 +122,7 @@ class Scene:
 
 def test_games_that_end_together_are_each_rated_against_their_own_snapshot():
     scene = Scene(A=0, B=1)
-    scene.step({"A": [1, 2, 3, 4], "B": [11, 12, 13, 14]})
+    scene.start({"A": [1, 2, 3, 4], "B": [11, 12, 13, 14]})
     ends = {"A": {1: 1, 2: -1, 3: 0, 4: 1}, "B": {11: -1, 12: 1, 13: 0, 14: -1}}
     assert scene.step(ends=ends, truncated=[4, 14]) == [([11], 1), ([12], 0), ([13], 0.5)]
 
@@ -123,7 +130,7 @@ def test_games_that_end_together_are_each_rated_against_their_own_snapshot():
 @pytest.mark.parametrize("first", ["A", "B"])
 def test_sides_that_end_at_different_steps_are_one_game(first):
     scene, last = Scene(A=0, B=1), {"A": {1: 1}, "B": {11: -1}}
-    scene.step({"A": [1, 2], "B": [11, 12]})
+    scene.start({"A": [1, 2], "B": [11, 12]})
     assert scene.step(ends={first: last.pop(first)}) == []
     assert scene.step(ends=last) == [([11], 1)]
     assert list(scene.referee.close()) == []
@@ -131,16 +138,16 @@ def test_sides_that_end_at_different_steps_are_one_game(first):
 
 def test_a_side_whose_other_side_never_moved_is_a_game():
     scene = Scene(A=0, B=1)
-    scene.step({"B": [11]})
+    scene.start({"B": [11]})
     assert scene.step(ends={"B": {11: -1}}) == [([11], 1)]
-    scene.step({"A": [1, 2], "B": [12]})
+    scene.start({"A": [1, 2], "B": [12]})
     assert scene.step(ends={"A": {1: -1}}) == []  # Agent 12 may have been in its game.
     assert scene.step(ends={"A": {2: 1}, "B": {12: -1}}) == [([0], 0), ([12], 1)]
 
 
 def test_a_group_of_several_behaviours_is_one_side():
     scene = Scene(Striker=0, Goalie=0, B=1)
-    scene.step({"Striker": [1, 2], "Goalie": [3], "B": [11]}, groups={1: 7, 2: 7, 3: 7})
+    scene.start({"Striker": [1, 2], "Goalie": [3], "B": [11]}, groups={1: 7, 2: 7, 3: 7})
     assert scene.step(ends={"Striker": {1: 1}}) == []
     ends = {"Striker": {2: -0.01}, "Goalie": {3: -0.01}, "B": {11: 0}}
     assert scene.step(ends=ends) == [([11], 1)]
@@ -148,7 +155,7 @@ def test_a_group_of_several_behaviours_is_one_side():
 
 def test_a_group_reward_outweighs_the_penalties_of_those_who_left():
     scene = Scene(A=0, B=1)
-    scene.step({"A": [1, 2, 3], "B": [11]}, groups={1: 7, 2: 7, 3: 7})
+    scene.start({"A": [1, 2, 3], "B": [11]}, groups={1: 7, 2: 7, 3: 7})
     scene.step(ends={"A": {1: -1, 2: -1}})
     scene.step(ends={"B": {11: 0}})
     assert scene.step(ends={"A": {3: 0}}, group_reward=1) == [([11], 1)]
@@ -159,13 +166,13 @@ def test_a_group_reward_outweighs_the_penalties_of_those_who_left():
 def test_a_team_without_a_group_wins_once_if_only_its_scorer_is_paid(winner, loser, score, losers):
     scene = Scene(A=0, B=1)
     ends = {winner: {1: 1, 2: -0.01, 3: -0.01}, loser: dict(enumerate(losers, 11))}
-    scene.step({name: list(rewards) for name, rewards in ends.items()})
+    scene.start({name: list(rewards) for name, rewards in ends.items()})
     assert [result for _, result in scene.step(ends=ends)] == [score]
     assert list(scene.referee.close()) == []
 
 
 def test_a_small_loss_counts_beside_another_games_large_win():
     scene = Scene(A=0, B=1)
-    scene.step({"A": [1, 2], "B": [11, 12]})
+    scene.start({"A": [1, 2], "B": [11, 12]})
     ends = {"A": {1: 50, 2: -1}, "B": {11: -50, 12: 1}}
     assert scene.step(ends=ends) == [([11], 1), ([12], 0)]

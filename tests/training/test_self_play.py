@@ -12,8 +12,7 @@ import pytest
 import tf_policy_dists as tpd
 from tests.training.duels import ASYMMETRIC, SYMMETRIC, Duel, Versions, duel_config, head_of
 from tests.training.toy_tasks import STORED_RUNS, Guess, logged, saved
-from tf_policy_dists.training import self_play
-from tf_policy_dists.training.cluster import Cluster
+from tf_policy_dists.training.self_play import teams as self_play
 from tf_policy_dists.training.settings.file import load_settings
 
 pytestmark = pytest.mark.slow
@@ -84,7 +83,7 @@ def test_each_game_is_rated_against_the_snapshot_that_played_it(train, monkeypat
 
     def note(player, opponents, score, share):
         (snapshot,) = [x for x in versions.runs["X"].window.snapshots if x.rating in opponents]
-        rated.append(int(np.argmax(snapshot.values[-1])))
+        rated.append(int(np.argmax(snapshot.weights.values[-1])))
 
     monkeypatch.setattr(self_play, "rate_game", note)
     settings = duel_config(
@@ -135,7 +134,7 @@ class NoteStart(Versions):
     def on_start(self, run):
         super().on_start(run)
         self.state = run.window.state().model_dump()
-        self.snapshots = [int(np.argmax(x.values[-1])) for x in run.window.snapshots]
+        self.snapshots = [int(np.argmax(x.weights.values[-1])) for x in run.window.snapshots]
 
 
 @pytest.mark.parametrize("source", ["self_play_v2", "self_play_v2_second", "new"])
@@ -239,18 +238,9 @@ def test_a_set_up_that_cannot_work_is_refused_before_the_first_step(train, env, 
     assert not Path("results").exists()
 
 
-def test_an_evaluation_environment_and_several_workers_are_refused(train, monkeypatch):
+def test_an_evaluation_environment_is_refused(train):
     with pytest.raises(ValueError, match="`eval_env` can't be combined with `self_play`"):
         train(Duel(), duel_config(), eval_env=Duel())
-    monkeypatch.setattr("tf_policy_dists.training.run.Cluster", two_workers)
-    with pytest.raises(ValueError, match="`self_play` runs on one worker"):
-        train(Duel(), duel_config())
-
-
-def two_workers(strategy):
-    cluster = Cluster(strategy)
-    cluster.size, cluster.from_chief = 2, np.asarray
-    return cluster
 
 
 @pytest.mark.parametrize("max_steps", [4, 1000])

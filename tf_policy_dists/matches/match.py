@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import gymnasium
 import numpy as np
 
 from tf_policy_dists.acting.policy import Policy
@@ -23,11 +23,18 @@ from tf_policy_dists.training.envs.agent_mapping import (
     default_behavior,
     matching_keys,
 )
-from tf_policy_dists.training.envs.environment import compare_returns
+from tf_policy_dists.training.envs.environment import (
+    Agents,
+    Behavior,
+    Environment,
+    Steps,
+    compare_returns,
+)
 from tf_policy_dists.training.envs.gymnasium_api import ActionWriter
 from tf_policy_dists.training.envs.gymnasium_masks import without_mask
 from tf_policy_dists.training.envs.pettingzoo_api import (
     Agent,
+    Event,
     Exit,
     Rewards,
     Turn,
@@ -40,8 +47,8 @@ logger = logging.getLogger(__name__)
 # The seat of the agents that `seats` leaves out.
 _OTHERS = ""
 
-# Given the steps so far, and whether the episode is over, says whether to take another step.
-Pace = Callable[[int, bool], bool]
+# `play_episodes`, with any step limit and video.
+Play = Callable[..., np.ndarray]
 
 
 class _Game(NamedTuple):
@@ -59,6 +66,52 @@ class _Game(NamedTuple):
         return compare_returns(own, best)
 
 
+class _Table(Environment):
+    """One game as one episode. It shows the turns that are due, and takes a move for each.
+
+    The training adapter can't serve here: it batches observations, whereas an outside player gets
+    the game's own, and it starts the next game before a video has the last frame.
+
+    Attributes:
+        totals: The return so far of every agent that has been in the game.
+        fouls: The agents that made an illegal move, which ends the game.
+        fingerprint: A hash of the moves.
+    """
+
+    num_agents = 1
+
+    def __init__(self, game: Any, on_exit: Callable[[Agent], None]) -> None:
+        self._game, self._on_exit, self.name = game, on_exit, game.name
+        self.behaviors = {self.name: Behavior(gymnasium.Space(), gymnasium.Space())}
+        self.totals: dict[Agent, float] = defaultdict(float)
+        self.fouls: list[Agent] = []
+        self.fingerprint = 0
+
+    def reset(self, seed: int) -> Mapping[str, Steps]:
+        return self._steps(self._game.reset(seed))
+
+    def step(self, actions: Mapping[str, Any]) -> Mapping[str, Steps]:
+        moves = {agent: move for agent, (move, _) in actions[self.name].items()}
+        self.fouls = [agent for agent, (_, is_legal) in actions[self.name].items() if not is_legal]
+        self.fingerprint = hash((self.fingerprint, str(moves)))
+        return self._steps([] if self.fouls else self._game.step(moves))
+
+    def close(self) -> None:
+        """The game is its owner's to close."""
+
+    def _steps(self, events: Sequence[Event]) -> Mapping[str, Steps]:
+        for event in events:
+            if isinstance(event, Rewards):
+                for agent, reward in (event.by_agent | event.for_leavers).items():
+                    self.totals[agent] += reward
+            else:
+                self.totals.setdefault(event.agent, 0.0)
+            if isinstance(event, Exit):
+                self._on_exit(event.agent)
+        table = Agents([0], [x for x in events if isinstance(x, Turn)], np.zeros(1))
+        return {self.name: Steps(table) if table.observations else Steps(None, table)}
+
+
 class Match:
     """A policy and an opponent in one PettingZoo environment. See `evaluate` for the arguments."""
 
@@ -69,12 +122,11 @@ class Match:
         opponent: Any,
         seats: str | Sequence[str] | None,
         deterministic: bool,
-        goes_on: Pace,
     ) -> None:
         self._game = open_game(env, lambda _, observation: observation)
         self._policy = Players(policy, "policy")
         self._opponent = None if opponent is None else Players(opponent, "opponent")
-        self._deterministic, self._goes_on = deterministic, goes_on
+        self._deterministic = deterministic
         self._legal_moves: dict[Agent, LegalMoves] = {}
         self._writers: dict[tuple[Players, Agent], ActionWriter] = {}
         self._index_checks: dict[Agent, IndexCheck] = {}
@@ -84,14 +136,17 @@ class Match:
             check_names_match(self._patterns, self._agents, "`seats`", self._game.name)
         self._has_one_behavior = len(set(map(default_behavior, self._agents))) == 1
 
-    def play(self, games: int, seed: int) -> Results:
+    def play(self, games: int, seed: int, play: Play) -> Results:
         """Game i of every seat starts from `reset(seed=seed + i)`."""
         if self._opponent is None:
-            played = self._play_games(None, games, seed)
+            played = self._play_games(None, games, seed, play)
             seats = self._patterns or dict.fromkeys(s for game in played for s in game.returns)
             return Results.of_seats({seat: _results(seat, played) for seat in seats})
         return Results.of_seats(
-            {seat: _results(seat, self._play_games(seat, games, seed)) for seat in self._seats()}
+            {
+                seat: _results(seat, self._play_games(seat, games, seed, play))
+                for seat in self._seats()
+            }
         )
 
     def _seats(self) -> list[str]:
@@ -118,8 +173,8 @@ class Match:
             return [_OTHERS, *matching_keys(self._patterns, agent)][-1]
         return str(agent) if self._has_one_behavior else default_behavior(agent)
 
-    def _play_games(self, seat: str | None, games: int, seed: int) -> list[_Game]:
-        played = [self._play_game(seat, seed + index) for index in range(games)]
+    def _play_games(self, seat: str | None, games: int, seed: int, play: Play) -> list[_Game]:
+        played = [self._play_game(seat, seed + index, play) for index in range(games)]
         if seat is not None and games > 1 and len({game.fingerprint for game in played}) == 1:
             logger.warning(
                 "All %d games as %s had the same moves, so they say no more than one game does. "
@@ -128,36 +183,20 @@ class Match:
             )
         return played
 
-    def _play_game(self, seat: str | None, seed: int) -> _Game:
+    def _play_game(self, seat: str | None, seed: int, play: Play) -> _Game:
         # Not default_rng(seed), whose numbers the game itself may be drawing.
         random = np.random.default_rng([seed, 1])
         for players in filter(None, (self._policy, self._opponent)):
             players.reset()
-        totals: dict[Agent, float] = defaultdict(float)
-        forfeits: set[str] = set()
-        fingerprint, events = 0, self._game.reset(seed)
-        for steps in itertools.count():
-            for event in events:
-                if isinstance(event, Rewards):
-                    for agent, reward in (event.by_agent | event.for_leavers).items():
-                        totals[agent] += reward
-                else:
-                    totals.setdefault(event.agent, 0.0)
-                if isinstance(event, Exit):
-                    self._players(seat, event.agent).forget(event.agent)
-            turns = [event for event in events if isinstance(event, Turn)]
-            if not self._goes_on(steps, not turns):
-                break
-            actions = {}
-            for turn in turns:
-                actions[turn.agent], is_legal = self._move(seat, turn, random)
-                if not is_legal:
-                    forfeits.add(self._seat_of(turn.agent))
-            fingerprint = hash((fingerprint, str(actions)))
-            if forfeits:
-                break
-            events = self._game.step(actions)
-        return _Game(self._returns_by_seat(totals), forfeits, fingerprint)
+
+        def act(_: str, steps: Steps) -> Any:
+            turns = steps.deciding.observations if steps.deciding else ()
+            return {turn.agent: self._move(seat, turn, random) for turn in turns}
+
+        table = _Table(self._game, lambda agent: self._players(seat, agent).forget(agent))
+        play(table, act, table.name, 1, seed)
+        forfeits = set(map(self._seat_of, table.fouls))
+        return _Game(self._returns_by_seat(table.totals), forfeits, table.fingerprint)
 
     def _players(self, seat: str | None, agent: Agent) -> Players:
         is_ours = self._opponent is None or self._seat_of(agent) == seat

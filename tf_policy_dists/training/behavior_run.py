@@ -1,35 +1,46 @@
-"""The training of one behaviour: its collector, its algorithm and how far it has come."""
+"""One behaviour's part of a run: its settings, its networks, and how far it has come."""
 
 from __future__ import annotations
 
 import collections
-import functools
+import logging
 import math
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
-from tf_policy_dists.training.algorithms.algorithm import Algorithm
+from tf_policy_dists.layers.head import PolicyHead
+from tf_policy_dists.training.algorithms.building import build_algorithm
 from tf_policy_dists.training.auxiliary import AuxiliaryLearning
 from tf_policy_dists.training.checkpoints import state
-from tf_policy_dists.training.checkpoints.architecture import Difference, signal_difference
+from tf_policy_dists.training.checkpoints.architecture import (
+    shaping_settings,
+    shaping_signal_settings,
+)
 from tf_policy_dists.training.checkpoints.files import (
     CHECKPOINTS,
     Checkpoint,
     delete_older_replay_buffers,
-    newest_checkpoint,
     write_checkpoint,
 )
 from tf_policy_dists.training.checkpoints.header import Header, SelfPlayState
+from tf_policy_dists.training.cluster import Cluster
 from tf_policy_dists.training.data.actor import Actor
-from tf_policy_dists.training.data.collector import Collector, blank_trajectory
+from tf_policy_dists.training.data.collector import Collector
 from tf_policy_dists.training.data.episodes import Episodes
 from tf_policy_dists.training.data.trajectory import Trajectory
-from tf_policy_dists.training.envs.environment import Steps
-from tf_policy_dists.training.policy_window import PolicyWindow
+from tf_policy_dists.training.envs.environment import Behavior, Environment, Steps
+from tf_policy_dists.training.networks.design import NetworkDesign
+from tf_policy_dists.training.networks.user_model import choose_normalizers
 from tf_policy_dists.training.recorded_statistics import RecordedStatistics
+from tf_policy_dists.training.self_play.window import PolicyWindow
+from tf_policy_dists.training.settings.behavior import NO_EVALUATION, BehaviorSettings, Evaluation
+from tf_policy_dists.training.settings.schema import Settings, without_team
+
+logger = logging.getLogger(__name__)
 
 RECENT_EPISODES = 100
 # An off-policy update is too brief to be worth a copy of every variable, so they are copied this
@@ -37,173 +48,213 @@ RECENT_EPISODES = 100
 OFF_POLICY_UPDATES_PER_COPY = 100
 
 
-class BehaviorRun:
-    """One behaviour's part of a run. Callbacks receive it as `run`.
+class BehaviorPlan(NamedTuple):
+    """What the user's settings and arguments mean for one of the environment's behaviours.
 
-    Only the chief of a cluster may touch `folder`.
+    Attributes:
+        name: Its name in the environment.
+        policy_name: The name of its folder and its export. Under self-play the teams share a
+            policy, so this leaves out the "?team=N".
+        custom: The user's model or head for it, if any.
+        is_only: Whether the run has no other policy.
+    """
+
+    name: str
+    policy_name: str
+    behavior: Behavior
+    settings: BehaviorSettings
+    custom: keras.Model | PolicyHead | None
+    is_only: bool
+
+    @classmethod
+    def of(
+        cls,
+        name: str,
+        environment: Environment,
+        run_settings: Settings,
+        custom: Any,
+        has_eval_env: bool,
+    ) -> BehaviorPlan:
+        """The plan for a behaviour, given the others that the environment has so far."""
+        names, default = list(environment.behaviors), run_settings.default_settings
+        may_share = any(x and x.self_play for x in (default, *run_settings.behaviors.values()))
+        is_only = len(set(map(without_team, names)) if may_share else names) == 1
+        # A lone entry may name a behaviour that hasn't appeared yet, so don't apply it to this
+        # behaviour if `default_settings` exists.
+        is_only &= environment.has_fixed_behaviors or default is None
+        settings = run_settings.for_behavior(name, is_only)
+        if has_eval_env and settings.evaluation is None:
+            settings = settings.model_copy(update={"evaluation": Evaluation()})
+        policy_name = without_team(name) if settings.self_play else name
+        policies = set(map(without_team, names) if settings.self_play else names)
+        if isinstance(custom, Mapping):
+            custom = _entry_for(policy_name, custom, names)
+        elif custom is not None and len(policies) > 1:
+            raise ValueError(
+                f"With the behaviours {names}, `model` or `head` must be a dict by name."
+            )
+        is_only &= len(policies) == 1
+        return cls(name, policy_name, environment.behaviors[name], settings, custom, is_only)
+
+    def check_self_play(self, others: Iterable[BehaviorPlan]) -> None:
+        """Raises unless this behaviour can share its policy with the same one on other teams."""
+        if self.settings.evaluation is not None:  # The settings alone were checked on loading.
+            raise ValueError(f"`eval_env` {NO_EVALUATION}.")
+        for other in (x for x in others if x.policy_name == self.policy_name):
+            shared = f"Under `self_play`, {other.name!r} and {self.name!r} share one policy"
+            if other.settings != self.settings:
+                raise ValueError(
+                    f"{shared}, but their settings differ. Give them one entry, "
+                    f"{self.policy_name!r}."
+                )
+            for part in ("observation_space", "action_space", "sensor_types"):
+                first, second = getattr(other.behavior, part), getattr(self.behavior, part)
+                if first != second:
+                    raise ValueError(
+                        f"{shared}, but their {part} differs: {first} and {second}. Give the teams "
+                        "different behaviour names."
+                    )
+
+    def header(self, source: Checkpoint | None = None) -> Header:
+        """Decides how the networks are built: as in the `source` checkpoint, if there is one."""
+        is_unity = self.behavior.channels_last  # No other environment states its images' layout.
+        if source is None:
+            design, normalizers = NetworkDesign(for_unity=is_unity), choose_normalizers(self.custom)
+        else:
+            design, normalizers = source.header.design, source.header.model_normalizers
+        return Header(
+            trainer_type=self.settings.trainer_type,
+            network_settings=shaping_settings(self.settings.network_settings),
+            reward_signals=shaping_signal_settings(self.settings.reward_signals),
+            design=design,
+            model_normalizers=normalizers,
+            is_unity=is_unity,
+            is_evaluated=self.settings.evaluation is not None,
+        )
+
+
+def _entry_for(policy_name: str, custom: Mapping[str, Any], behaviors: list[str]) -> Any:
+    for name in (policy_name, without_team(policy_name)):
+        if name in custom:
+            return custom[name]
+    if unknown := sorted(custom.keys() - {*behaviors, *map(without_team, behaviors)}, key=str):
+        raise ValueError(
+            f"`model` or `head` has no entry for {policy_name!r}, but has {unknown}, which the "
+            "environment hasn't shown. Correct the name or, for the standard network, add "
+            f"{{{policy_name!r}: None}}."
+        )
+    return None
+
+
+def first_masks(all_steps: Mapping[str, Steps]) -> dict[str, Any]:
+    """The action mask, or None, of each behaviour with a deciding agent. Networks need it."""
+    return {name: x.action_mask for name, (x, _) in all_steps.items() if x and len(x.ids)}
+
+
+class BehaviorRun:
+    """One policy in training. Callbacks receive it as `run`.
 
     Attributes:
         behavior: The behaviour's name.
         model: The policy, with any observation normaliser inside.
         steps: The agent steps so far, over all workers and from before a resume.
+        first_step: What `steps` was when this process began.
         returns: The returns of this worker's latest episodes.
         header: What a checkpoint records about the networks.
+        folder: Where its files go. Only the chief may touch it.
         export_path: The SavedModel's version folder, once there is one.
         statistics: What the environment and the curriculum report for the next summary.
         has_lessons_left: Whether a curriculum has yet to reach its last lesson.
         window: The past policies and ratings of a run with self-play, or None.
         random: The source of the run's noise, minibatches and opponents.
+        rollout: The steps that were too few for an on-policy update when the run last ended.
+        keeps_rollout: Whether checkpoints hold those. Several workers end only at an update.
+        wants_stop, is_stopped: Whether `stop` was called, and whether that has taken effect.
     """
 
     collector: Collector
     random: np.random.Generator
+    folder: Path
 
-    def __init__(self, behavior: str, algorithm: Algorithm, header: Header, folder: Path) -> None:
-        self.behavior, self.algorithm, self.header, self.folder = (
-            behavior,
-            algorithm,
-            header,
-            folder,
+    def __init__(
+        self, name: str, plan: BehaviorPlan, mask: Any, header: Header, cluster: Cluster
+    ) -> None:
+        self.behavior, self.header, self._cluster = name, header, cluster
+        self.algorithm = algorithm = build_algorithm(
+            plan.behavior,
+            plan.settings,
+            mask,
+            plan.custom,
+            header.design,
+            header.model_normalizers,
+            cluster,
         )
-        setup = algorithm.setup
-        self.settings, self.policy, self._cluster = setup.settings, setup.policy, setup.cluster
-        self.model: keras.Model = setup.policy.model
+        self.settings, self.policy = algorithm.setup.settings, algorithm.setup.policy
+        self.model: keras.Model = self.policy.model
         is_greedy = self.settings.network_settings.deterministic
         self.actor = Actor(
             self.policy, self.settings.jit_compile, algorithm.is_on_policy, is_greedy
         )
-        self.actor.check_fits(setup.action_space)
+        self.actor.check_fits(plan.behavior.action_space)
         self._auxiliary = AuxiliaryLearning(algorithm)
         self.variables = algorithm.variables() | self._auxiliary.variables()
         self_play = self.settings.self_play
         self.window = None if self_play is None else PolicyWindow(self_play, self.model)
 
-        self.steps = 0
+        self.steps = self.first_step = self._updates = 0
         self.returns: collections.deque[float] = collections.deque(maxlen=RECENT_EPISODES)
         self.export_path: Path | None = None
         self.statistics, self.has_lessons_left = RecordedStatistics(), False
-        self._wants_stop = self._is_stopped = False
-        self._counted_steps = self._updates = 0
+        self.wants_stop = self.is_stopped = False
+        self.rollout: state.Arrays = {}
+        self.keeps_rollout = algorithm.is_on_policy and cluster.size == 1
         self._saved_progress: tuple[int, int, SelfPlayState | None] | None = None
-        # The steps that were too few for an on-policy update when the run last ended.
-        self._rollout: state.Arrays = {}
 
     @property
     def is_done(self) -> bool:
-        return self._is_stopped or self.steps >= self.settings.max_steps
-
-    @property
-    def steps_until_update(self) -> int:
-        collected = self._rollout_size + self.collector.waiting + self.collector.padding
-        return self.algorithm.steps_per_update - collected
+        return self.is_stopped or self.steps >= self.settings.max_steps
 
     @property
     def is_update_due(self) -> bool:
-        return self.steps_until_update <= 0 < self.collector.waiting
+        waiting = self.collector.waiting
+        collected = waiting + self.collector.padding + (self._rollout_size if self.rollout else 0)
+        return waiting > 0 and collected >= self.algorithm.steps_per_update
 
     @property
     def _rollout_size(self) -> int:
-        return len(self._rollout.get("replay/rewards", ()))
-
-    @property
-    def _keeps_rollout(self) -> bool:
-        """Several workers stop only at an update, and count no step before it."""
-        return self.algorithm.is_on_policy and self._cluster.size == 1
+        return len(self.rollout.get("replay/rewards", ()))
 
     def stop(self) -> None:
         """Ends this behaviour's training as if it had had all its steps.
 
         Several workers stop together, at their next update.
         """
-        self._wants_stop = True
-        self._is_stopped |= self._cluster.size == 1
+        self.wants_stop = True
+        self.is_stopped |= self._cluster.size == 1
 
-    def resume_from(self, checkpoint: Checkpoint) -> None:
-        """Takes over everything in `checkpoint`, or raises and changes nothing."""
-        remedy = (
-            "Resume with the environment, model and network settings that the run started with."
-        )
-        types = (checkpoint.header.trainer_type, self.header.trainer_type)
-        if types[0] != types[1]:
-            raise state.mismatch(checkpoint, Difference("trainer_type", *types), remedy)
-        if difference := self._signal_difference(checkpoint):
-            remedy = "To change the reward signals, start a new run with `initialize_from`."
-            raise state.mismatch(checkpoint, difference, remedy)
-        saved = state.SavedState(checkpoint, self.variables)
-        saved.check_fits(self.header, self.model, lambda _: True, remedy)
-        # A best policy is saved without the replay buffer, which the newest checkpoint has.
-        is_newest = checkpoint.path.parent.name == CHECKPOINTS
-        newest = checkpoint if is_newest else newest_checkpoint(self.folder / CHECKPOINTS)
-        if self.algorithm.replay_buffer is not None and newest is not None:
-            blank = functools.partial(blank_trajectory, self.actor)
-            extrinsic = self.settings.reward_signals.extrinsic
-            strength = extrinsic.strength if extrinsic else 1.0
-            if (steps := state.replay_steps(newest, blank, strength)) is not None:
-                self.algorithm.replay_buffer.add(steps)
-        rollout = checkpoint.replay_arrays() if self._keeps_rollout else {}
-        if self.window is not None and checkpoint.header.self_play is not None:
-            try:
-                self.window.restore(checkpoint.header.self_play, saved.arrays)
-            except (KeyError, ValueError) as error:
-                raise checkpoint.damaged(error) from error
-        saved.restore(lambda _: True)
-        self.steps, self._rollout = checkpoint.header.steps, rollout
-        self._saved_progress = self._progress() if is_newest else None
-        self.returns.extend(checkpoint.header.returns)
-
-    def initialize_from(self, checkpoint: Checkpoint) -> None:
-        """Takes over the networks of another run. With another algorithm or rewards, its policy."""
-        is_same_algorithm = checkpoint.header.trainer_type == self.header.trainer_type
-        takes_all = is_same_algorithm and not self._signal_difference(checkpoint)
-
-        def is_wanted(name: str) -> bool:
-            group = name.partition("/")[0]
-            return group == "policy" or (takes_all and group != "optimizer")
-
-        saved = state.SavedState(checkpoint, self.variables)
-        remedy = (
-            "To start from its weights, use its model, and the network settings in its "
-            "configuration.yaml, since defaults differ between environments and releases."
-        )
-        saved.check_fits(self.header, self.model, is_wanted, remedy)
-        saved.restore(is_wanted)
-
-    def begin(self, seed: int) -> None:
-        """Gives every worker the chief's step count and weights, and starts collecting."""
-        cluster = self._cluster
-        self.steps = int(cluster.from_chief([self.steps])[0])
-        if cluster.size > 1:
-            for variable in self.variables.values():
-                variable.assign(cluster.from_chief(variable.numpy()).astype(variable.dtype))
-        self._good_values = state.values_of(self.variables)
+    def begin(self, seed: int, keeps_steps: bool) -> None:
+        """Starts collecting, from the present weights and step count."""
+        self.first_step, self._good_values = self.steps, state.values_of(self.variables)
         # With the step count in the seed, a resumed run doesn't repeat its first noise.
-        entropy = [seed, cluster.rank, self.steps, *self.behavior.encode()]
+        entropy = [seed, self._cluster.rank, self.steps, *self.behavior.encode()]
         self.random = np.random.default_rng(entropy)
-        hold = self.settings.network_settings.seed_hold_steps
         self.collector = Collector(
             self.behavior,
             self.actor,
             self.random,
             self.settings.time_horizon,
-            hold,
+            self.settings.network_settings.seed_hold_steps,
             self.algorithm.sequence_length,
             self.algorithm.needs_groups,
         )
+        self.collector.keeps_steps = keeps_steps
 
-    def receive(self, steps: Steps) -> Episodes:
+    def record(self, steps: Steps) -> Episodes:
         """Collects one step of the environment, and returns the episodes that it ended."""
-        episodes = self.collector.receive(steps)
-        if episodes:
-            self.returns.extend(episodes.rewards.tolist())
-        new_steps = self.collector.step_count - self._counted_steps
-        if self._cluster.size > 1:
-            # Workers meet only at updates, so only there can they count steps or agree to stop.
-            if not self.is_update_due:
-                return episodes
-            new_steps, stop_votes = map(int, self._cluster.sum([new_steps, self._wants_stop]))
-            self._is_stopped = stop_votes > 0
-        self.steps += new_steps
-        self._counted_steps = self.collector.step_count
+        if episodes := self.collector.receive(steps):
+            self.returns.extend(episodes.rewards[-RECENT_EPISODES:].tolist())
+        if self._cluster.size == 1:  # Several workers add up their steps at each update.
+            self.steps = self.first_step + self.collector.step_count
         return episodes
 
     def play_on(self, steps: Steps) -> None:
@@ -248,7 +299,7 @@ class BehaviorRun:
             self._finite_values()
         finally:
             self.write_to(base, self.settings.keep_checkpoints, with_replay=True)
-            self._saved_progress = self._progress()
+            self.mark_as_saved()
         if getattr(self.settings.hyperparameters, "save_replay_buffer", None) is not True:
             delete_older_replay_buffers(base)
 
@@ -257,7 +308,7 @@ class BehaviorRun:
         arrays, buffer = self._finite_values(), self.algorithm.replay_buffer
         replay: state.Arrays = {}
         if with_replay:
-            replay = state.replay_arrays(buffer.oldest_first()) if buffer else self._rollout
+            replay = state.replay_arrays(buffer.oldest_first()) if buffer else self.rollout
         if self.window is not None:
             arrays |= self.window.arrays()
             header["self_play"] = self.window.state()
@@ -265,22 +316,54 @@ class BehaviorRun:
         full_header = self.header.model_copy(update=header)
         write_checkpoint(base, full_header, arrays, replay, self.model, keep)
 
+    def mark_as_saved(self) -> None:
+        """Says that the newest checkpoint holds the present state."""
+        self._saved_progress = self._progress()
+
+    def warn_if_it_may_not_learn(self) -> None:
+        settings, name, steps_left = (
+            self.settings,
+            self.behavior,
+            self.settings.max_steps - self.steps,
+        )
+        if settings.network_settings.deterministic:
+            logger.warning(
+                "%s takes only greedy actions, so it won't explore. `deterministic` is meant for "
+                "`inference`.",
+                name,
+            )
+        # Padding counts towards an update, so a step may count as a whole sequence.
+        needed = self.algorithm.steps_per_update - self._rollout_size
+        if steps_left <= 0:
+            logger.warning(
+                "%s has had its %d steps. To train it further, raise max_steps.",
+                *(name, settings.max_steps),
+            )
+        elif self.algorithm.is_on_policy and steps_left * self.algorithm.sequence_length < needed:
+            logger.warning(
+                "%s may not learn: its %d steps to go don't fill the buffer_size of %d.",
+                *(name, steps_left, settings.hyperparameters.buffer_size),
+            )
+        if settings.self_play and settings.self_play.team_change_steps >= settings.max_steps:
+            logger.warning(
+                "%s has all its %d steps before the first team_change, after %d, so its teams "
+                "won't take turns to learn. Lower team_change.",
+                *(name, settings.max_steps, settings.self_play.team_change_steps),
+            )
+
     def _drain(self) -> Trajectory:
         """Takes every step that awaits an update."""
-        steps, earlier, self._rollout = self.collector.drain(), self._rollout, {}
+        steps, earlier, self.rollout = self.collector.drain(), self.rollout, {}
         return state.with_earlier_steps(earlier, steps) if earlier else steps
 
     def _set_rollout_aside(self) -> None:
         """Keeps a finished run's waiting steps for a resume, so that short stretches add up."""
-        if self._keeps_rollout and self.collector.waiting:
-            self._rollout = state.replay_arrays(self._drain())
+        if self.keeps_rollout and self.collector.waiting:
+            self.rollout = state.replay_arrays(self._drain())
 
     def _progress(self) -> tuple[int, int, SelfPlayState | None]:
         """An opponent's ratings and counters change while its step count stands still."""
         return self.steps, self._rollout_size, None if self.window is None else self.window.state()
-
-    def _signal_difference(self, checkpoint: Checkpoint) -> Difference | None:
-        return signal_difference(checkpoint.header.reward_signals, self.header.reward_signals)
 
     def _finite_values(self) -> state.Arrays:
         values = state.values_of(self.variables)

@@ -194,7 +194,7 @@ def test_an_evaluation_waits_for_a_behaviour_that_has_yet_to_appear_in_training(
 
 
 def test_in_a_game_without_an_end_the_episodes_of_its_agents_count(train, monkeypatch):
-    monkeypatch.setattr("tf_policy_dists.training.callbacks.evaluation.LONG_EPISODE", 20)
+    monkeypatch.setattr("tf_policy_dists.training.playing.LONG_EPISODE", 20)
     relay = [
         {"rewards": {"p_0": 1}, "terminated": ["p_0"], "joins": ["p_1"]},
         {"rewards": {"p_1": 2}, "terminated": ["p_1"], "joins": ["p_0"]},

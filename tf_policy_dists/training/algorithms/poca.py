@@ -79,7 +79,6 @@ class GroupValueFunction(Returns):
 class Poca(Ppo):
     """PPO's update, on trajectories and values of groups. The losses weigh as in ML-Agents."""
 
-    supports_workers = False
     needs_groups = True
     critic_class = GroupValueFunction
     critic_losses: Mapping[str, float] = {"Losses/Value Loss": 1.0, "Losses/Baseline Loss": 0.5}

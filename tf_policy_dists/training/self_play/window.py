@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -23,12 +24,11 @@ class Rating:
     elo: float
 
 
-class Snapshot(FrozenWeights):
-    """A policy as it once was, and its rating."""
+class Snapshot(NamedTuple):
+    """A policy as it once was."""
 
-    def __init__(self, values: Sequence[np.ndarray], rating: Rating) -> None:
-        super().__init__(values)
-        self.rating = rating
+    weights: FrozenWeights
+    rating: Rating
 
 
 def rate_game(player: Rating, opponents: Sequence[Rating], score: float, share: float = 1) -> None:
@@ -51,6 +51,7 @@ class PolicyWindow:
 
     Attributes:
         rating: That of the latest policy.
+        ratings: That one, and those of all snapshots so far. Workers name a rating by its place.
         snapshots: The past policies, oldest first.
         saved_at, learning_team, team_changes, team_changed_at, opponent_steps: See
             `SelfPlayState`.
@@ -59,21 +60,23 @@ class PolicyWindow:
     def __init__(self, settings: SelfPlaySettings, model: keras.Model) -> None:
         self.settings, self._variables = settings, name_variables("policy", model.weights)
         self.rating = Rating(settings.initial_elo)
+        self.ratings = [self.rating]
         self.snapshots: collections.deque[Snapshot] = collections.deque(maxlen=settings.window)
         self.learning_team: int | None = None
         self.saved_at = self.team_changes = self.team_changed_at = self.opponent_steps = 0
-        self._latest: tuple[int, Snapshot] | None = None
+        self._latest: tuple[int, FrozenWeights] | None = None
 
     def save_if_due(self, steps: int) -> None:
         """Takes a snapshot at the start, and whenever the behaviour has had `save_steps` more."""
         if not self.snapshots or steps - self.saved_at >= self.settings.save_steps:
-            self.snapshots.append(Snapshot(self._latest_at(steps).values, Rating(self.rating.elo)))
+            self.ratings.append(Rating(self.rating.elo))
+            self.snapshots.append(Snapshot(self._weights_at(steps), self.ratings[-1]))
             self.saved_at = steps
 
     def draw(self, steps: int, random: np.random.Generator) -> Snapshot:
         """An opponent: a copy of the latest policy, or else any snapshot with equal chance."""
         if random.random() < self.settings.play_against_latest_model_ratio:
-            return self._latest_at(steps)
+            return Snapshot(self._weights_at(steps), self.rating)
         return self.snapshots[random.integers(len(self.snapshots))]
 
     def state(self) -> SelfPlayState:
@@ -93,7 +96,7 @@ class PolicyWindow:
         return {
             f"{WINDOW}/{index}/{name}": value
             for index, snapshot in enumerate(self.snapshots)
-            for name, value in zip(self._variables, snapshot.values, strict=True)
+            for name, value in zip(self._variables, snapshot.weights.values, strict=True)
         }
 
     def restore(self, state: SelfPlayState, arrays: Mapping[str, np.ndarray]) -> None:
@@ -107,14 +110,15 @@ class PolicyWindow:
             values = [arrays[f"{WINDOW}/{index}/{name}"] for name in self._variables]
             if [x.shape for x in values] != [tuple(x.shape) for x in self._variables.values()]:
                 raise ValueError(f"snapshot {index} doesn't have the policy's shapes")
-            snapshots.append(Snapshot(values, Rating(elo)))
+            snapshots.append(Snapshot(FrozenWeights(values), Rating(elo)))
         self.snapshots.extend(snapshots)
+        self.ratings += [snapshot.rating for snapshot in self.snapshots]
         self.rating.elo, self.saved_at = state.elo, state.saved_at
         self.learning_team, self.team_changes = state.learning_team, state.team_changes
         self.team_changed_at, self.opponent_steps = state.team_changed_at, state.opponent_steps
 
-    def _latest_at(self, steps: int) -> Snapshot:
-        """The present policy, which changes only when its behaviour has had more steps."""
+    def _weights_at(self, steps: int) -> FrozenWeights:
+        """The policy's weights, which change only when its behaviour has had more steps."""
         if self._latest is None or self._latest[0] != steps:
-            self._latest = steps, Snapshot(list(values_of(self._variables).values()), self.rating)
+            self._latest = steps, FrozenWeights(list(values_of(self._variables).values()))
         return self._latest[1]

@@ -1,23 +1,19 @@
-"""`train`: from an environment to exported policies."""
+"""`train`: checks its arguments, settles the settings, and opens all that the loop needs."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import gc
-import itertools
 import secrets
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists.layers.head import PolicyHead
 from tf_policy_dists.storage import PathLike, local_path
-from tf_policy_dists.training.behaviors import Behaviors
 from tf_policy_dists.training.callbacks.callback import Callback
 from tf_policy_dists.training.cluster import Cluster
 from tf_policy_dists.training.envs.environment import Environment
@@ -27,17 +23,12 @@ from tf_policy_dists.training.envs.opening import (
     is_unity,
     open_environment,
 )
-from tf_policy_dists.training.interrupts import StopRequest
-from tf_policy_dists.training.loop import run_loop
-from tf_policy_dists.training.plan import RunPlan
+from tf_policy_dists.training.loop import Job, Loop
 from tf_policy_dists.training.run_folder import RunFolder, StoredRun, folder_name
 from tf_policy_dists.training.run_record import Given, RunRecord
-from tf_policy_dists.training.settings.environment import EnvSettings
 from tf_policy_dists.training.settings.file import Config, checkpoint_settings_in, load_settings
 from tf_policy_dists.training.settings.schema import Settings
 from tf_policy_dists.training.settings.yaml_text import read_yaml
-
-_RUN_NUMBERS = itertools.count()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,121 +123,51 @@ def train(
         >>> result.export_path.as_posix()
         'saved_models/CartPole-v1/1'
     """
+    given, callbacks = _given(env, env_kwargs, eval_env, model, head), _checked_callbacks(callbacks)
     if resume and force:
         raise ValueError("`resume` continues a run and `force` replaces it. Choose one.")
+    with Cluster(strategy) as cluster:
+        config, results_dir, run_id = _located(config, results_dir, run_id)
+        stored = _read_run(results_dir, run_id, env, env_kwargs, cluster) if resume else None
+        greedy = None if deterministic is None else {"deterministic": deterministic}
+        settings = load_settings(
+            config,
+            {"max_steps": max_steps, "network_settings": greedy},
+            defaults="mlagents" if is_unity(env) else "gymnasium",
+            resumed=stored and stored.settings,
+            env_settings={"num_envs": num_envs, "seed": seed, "subprocesses": subprocesses},
+            checkpoint_settings={
+                "results_dir": str(results_dir),
+                "initialize_from": initialize_from,
+                "inference": inference,
+            },
+        )
+        with _opened(env, given, settings, run_id, stored, force, cluster) as job:
+            custom = head if model is None else model
+            runs = Loop(job, custom, callbacks, export_dir, progress).run()
+    return {
+        run.behavior: TrainedPolicy(run.model, run.export_path, run.steps, list(run.returns))
+        for run in runs
+    }
+
+
+def _given(env: Any, env_kwargs: Any, eval_env: Any, model: Any, head: Any) -> Given:
+    """Checks the arguments that define the problem, and gathers them for the run's record."""
+    is_made = hasattr(env, "step") and not isinstance(env, type)
     if model is not None and head is not None:
         raise ValueError("Give `model` or `head`, not both: a model already ends in its head.")
-    if eval_env is env and _is_made(env):
+    if eval_env is env and is_made:
         raise ValueError(
             "`eval_env` must not be the same object as `env`: an evaluation would reset the "
             "training episodes. Make a second environment."
         )
-    user_callbacks = _checked_callbacks(callbacks)
-
-    exports = None if export_dir is None else local_path(export_dir)
-    cluster = Cluster(strategy)
-    if isinstance(config, str | Path) and (path := local_path(config)).is_fifo():
-        # The settings are read twice, which a pipe doesn't allow. An empty one is reported below.
-        config = read_yaml(path) or config
-    place = checkpoint_settings_in(config)
-    results = results_dir or place.results_dir
-    run_id = place.run_id if run_id is None else run_id
-    given = _given(env, env_kwargs, eval_env, model, head)
-    stored = _read_run(results, run_id, env, env_kwargs, cluster) if resume else None
-    greedy = None if deterministic is None else {"deterministic": deterministic}
-    settings = load_settings(
-        config,
-        {"max_steps": max_steps, "network_settings": greedy},
-        defaults="mlagents" if is_unity(env) else "gymnasium",
-        resumed=stored and stored.settings,
-        env_settings={"num_envs": num_envs, "seed": seed, "subprocesses": subprocesses},
-        checkpoint_settings={
-            "results_dir": str(results),
-            "initialize_from": initialize_from,
-            "inference": inference,
-        },
-    )
-    learns = not settings.checkpoint_settings.inference
-    if not learns and (force or cluster.size > 1):
-        raise ValueError(
-            "`inference` plays in one process and changes no run. Remove `force`, and unset "
-            "TF_CONFIG."
-        )
-    if stored:
-        given = stored.record.complete(given, learns)
-    record = RunRecord.of(given)
-    with contextlib.ExitStack() as resources:
-        resources.enter_context(cluster.explaining_lost_workers())
-        copies = settings.env_settings
-        environment = resources.enter_context(
-            _configured(env, given.env_kwargs, copies, settings, evaluates=not learns)
-        )
-        eval_environment = None
-        if given.eval_env is not None and cluster.is_chief:
-            one_copy = copies.model_copy(update={"num_envs": 1, "subprocesses": False})
-            eval_environment = resources.enter_context(
-                _configured(given.eval_env, None, one_copy, settings, evaluates=True)
-            )
-        folder = RunFolder(results, folder_name(environment.name) if run_id is None else run_id)
-        record = record.with_facts(environment.made_with)
-        resources.callback(folder.release)
-        if cluster.is_chief and learns:
-            folder.reserve(resume, force)
-            if stored:
-                stored.record.check_same_problem(record, folder.record_path)
-        plan = RunPlan(
-            settings=_with_seed(settings, stored, cluster),
-            environment=environment,
-            eval_environment=eval_environment,
-            custom=head if model is None else model,
-            folder=folder,
-            record=record,
-            resume=resume,
-            force=force,
-            export_folder=exports and exports / folder.path.name,
-            callbacks=user_callbacks,
-            shows_progress=progress,
-            cluster=cluster,
-            stop=resources.enter_context(StopRequest()),
-            resources=resources,
-        )
-        return _carry_out(plan)
-
-
-def _carry_out(plan: RunPlan) -> dict[str, TrainedPolicy]:
-    seed, cluster = plan.settings.env_settings.seed, plan.cluster
-    if next(_RUN_NUMBERS):
-        # An earlier run's graphs are reference cycles, which Python seldom collects by itself.
-        gc.collect()
-    keras.utils.set_random_seed(seed)
-    # Every worker, and every resumption, plays different episodes.
-    restarts = int(cluster.from_chief([plan.folder.times_started() if plan.resume else 0])[0])
-    episode_seed = int(np.random.default_rng([seed, cluster.rank, restarts]).integers(2**30))
-    behaviors = Behaviors(plan)
-    try:
-        run_loop(plan.environment, behaviors, episode_seed, plan.stop)
-        behaviors.save_checkpoints()  # First, since the last evaluation or the export may hang.
-        behaviors.end()
-    except BaseException as error:
-        if behaviors.save_checkpoints():
-            error.add_note(f"A checkpoint is saved in {plan.folder.path}.")
-        raise
-    return {
-        name: TrainedPolicy(run.model, run.export_path, run.steps, list(run.returns))
-        for name, run in behaviors.runs.items()
-    }
-
-
-@contextlib.contextmanager
-def _configured(
-    env: Any, env_kwargs: Any, copies: EnvSettings, settings: Settings, evaluates: bool
-) -> Iterator[Environment]:
-    with open_environment(
-        env, copies.num_envs, env_kwargs, subprocesses=copies.subprocesses, evaluates=evaluates
-    ) as environment:
-        environment.configure(copies, settings.engine_settings)
-        environment.map_agents(settings)
-        yield environment
+    if not isinstance(env_kwargs, Mapping | None):
+        raise TypeError(f"`env_kwargs` must be a dict. Received: {env_kwargs!r}.")
+    wrappers: list[str] | None = [] if isinstance(env, str) else None
+    if isinstance(env, RegisteredEnv):
+        wrappers = [getattr(wrapper, "text", "") for wrapper in env.wrappers]
+    custom: Any = "model" if model is not None else "head" if head is not None else None
+    return Given(env_kwargs or {}, is_made, wrappers, eval_env, custom)
 
 
 def _checked_callbacks(callbacks: Any) -> list[Callback]:
@@ -260,31 +181,26 @@ def _checked_callbacks(callbacks: Any) -> list[Callback]:
     return members
 
 
-def _given(env: Any, env_kwargs: Any, eval_env: Any, model: Any, head: Any) -> Given:
-    if not isinstance(env_kwargs, Mapping | None):
-        raise TypeError(f"`env_kwargs` must be a dict. Received: {env_kwargs!r}.")
-    wrappers: list[str] | None = [] if isinstance(env, str) else None
-    if isinstance(env, RegisteredEnv):
-        wrappers = [getattr(wrapper, "text", "") for wrapper in env.wrappers]
-    custom: Any = "model" if model is not None else "head" if head is not None else None
-    return Given(env_kwargs or {}, _is_made(env), wrappers, eval_env, custom)
-
-
-def _is_made(env: Any) -> bool:
-    """Whether `env` is an environment itself, and not a way to make one."""
-    return hasattr(env, "step") and not isinstance(env, type)
+def _located(
+    config: Config | None, results_dir: PathLike | None, run_id: str | None
+) -> tuple[Config | None, PathLike, str | None]:
+    """The arguments, with the place of the run taken from `config` unless they give it."""
+    if isinstance(config, str | Path) and (path := local_path(config)).is_fifo():
+        # A pipe can't be read a second time. If it is empty, `load_settings` reports that.
+        config = read_yaml(path) or config
+    place = checkpoint_settings_in(config)
+    return config, results_dir or place.results_dir, place.run_id if run_id is None else run_id
 
 
 def _read_run(
     results: PathLike, run_id: str | None, env: Any, env_kwargs: Any, cluster: Cluster
 ) -> StoredRun:
     """The run to resume. The chief reads it for all workers, so they need no shared disk."""
-    texts = ["", ""]
+    texts = None
     if cluster.is_chief:
         stored = _find_run(results, run_id, env, env_kwargs).read()
         texts = [stored.settings, stored.record.model_dump_json()]
-    with cluster.explaining_lost_workers():
-        settings, record = map(cluster.text_from_chief, texts)
+    settings, record = cluster.from_chief(texts, "the run to resume")
     return StoredRun(settings, RunRecord.model_validate_json(record))
 
 
@@ -305,11 +221,57 @@ def _find_run(results: PathLike, run_id: str | None, env: Any, env_kwargs: Any) 
         raise
 
 
+@contextlib.contextmanager
+def _opened(
+    env: EnvironmentSource,
+    given: Given,
+    settings: Settings,
+    run_id: str | None,
+    stored: StoredRun | None,
+    force: bool,
+    cluster: Cluster,
+) -> Iterator[Job]:
+    """Opens the environments and locks the run's folder. `stored` is the run to resume, if any."""
+    learns, resume = not settings.checkpoint_settings.inference, stored is not None
+    if not learns and (force or cluster.size > 1):
+        raise ValueError(
+            "`inference` plays in one process and changes no run. Remove `force`, and unset "
+            "TF_CONFIG."
+        )
+    if stored:
+        given = stored.record.complete(given, learns)
+    record, copies = RunRecord.of(given), settings.env_settings
+    with contextlib.ExitStack() as resources:
+
+        def opened(source: Any, kwargs: Any, copies: Any, evaluates: bool) -> Environment:
+            options = {"subprocesses": copies.subprocesses, "evaluates": evaluates}
+            made = open_environment(source, copies.num_envs, kwargs, **options)
+            environment = resources.enter_context(made)
+            environment.configure(copies, settings.engine_settings)
+            environment.map_agents(settings)
+            return environment
+
+        environment, eval_environment = opened(env, given.env_kwargs, copies, not learns), None
+        if given.eval_env is not None and cluster.is_chief:
+            one_copy = copies.model_copy(update={"num_envs": 1, "subprocesses": False})
+            eval_environment = opened(given.eval_env, None, one_copy, evaluates=True)
+        record = record.with_facts(environment.made_with)
+        run_id = folder_name(environment.name) if run_id is None else run_id
+        folder = RunFolder(settings.checkpoint_settings.results_dir, run_id)
+        resources.callback(folder.release)
+        if cluster.is_chief and learns:
+            folder.reserve(resume, force)
+            if stored:
+                stored.record.check_same_problem(record, folder.record_path)
+        settings = _with_seed(settings, stored, cluster)
+        yield Job(settings, environment, eval_environment, folder, record, resume, force, cluster)
+
+
 def _with_seed(settings: Settings, stored: StoredRun | None, cluster: Cluster) -> Settings:
     """`settings` with a seed: their own, or else the resumed run's, or else a new one."""
     seed = settings.env_settings.seed
     if seed < 0 and stored:
         seed = load_settings(None, resumed=stored.settings).env_settings.seed
-    seed = int(cluster.from_chief([seed if seed >= 0 else secrets.randbits(31)])[0])
+    seed = cluster.from_chief(seed if seed >= 0 else secrets.randbits(31), "the seed")
     env_settings = settings.env_settings.model_copy(update={"seed": seed})
     return settings.model_copy(update={"env_settings": env_settings})

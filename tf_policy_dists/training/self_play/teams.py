@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from tf_policy_dists.training.behavior_run import BehaviorRun
-from tf_policy_dists.training.checkpoints.header import SelfPlayState
+from tf_policy_dists.training.cluster import Cluster
 from tf_policy_dists.training.envs.environment import (
     Aggregation,
     GameResult,
     Statistic,
     Steps,
 )
-from tf_policy_dists.training.players import Opponent
-from tf_policy_dists.training.policy_window import PolicyWindow, rate_game
-from tf_policy_dists.training.referee import Referee, Verdict
+from tf_policy_dists.training.self_play.opponent import Opponent, Run
+from tf_policy_dists.training.self_play.referee import Referee, Verdict
+from tf_policy_dists.training.self_play.window import PolicyWindow, rate_game
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +29,7 @@ class _Member(NamedTuple):
     """One of the environment's behaviours. Those of a symmetric game have the same run."""
 
     team: int
-    run: BehaviorRun
+    run: Run
     window: PolicyWindow
 
 
@@ -38,25 +37,26 @@ class SelfPlay:
     """Changes the learning team, saves and swaps snapshots, and rates games.
 
     Args:
-        saved: The newest state among a resumed run's behaviours, if any has one.
-        has_known_teams: Whether `check_teams` has passed already, on all the behaviours.
+        learning_team, team_changes: Where a resumed run had come to. A new one has None and 0.
+        cluster: The workers, whose games all count for the ratings.
 
     Attributes:
         opponents: What acts for each behaviour of the teams that aren't learning, by name.
         wants_reset: True after a team change, until `abandon_episodes` is called.
     """
 
-    def __init__(self, saved: SelfPlayState | None, has_known_teams: bool) -> None:
-        self._learning_team = saved.learning_team if saved else None
-        self._team_changes = saved.team_changes if saved else 0
-        self._has_known_teams, self._time = has_known_teams, 0
+    def __init__(self, learning_team: int | None, team_changes: int, cluster: Cluster) -> None:
+        self._learning_team, self._team_changes = learning_team, team_changes
+        self._cluster, self._has_two_teams, self._time = cluster, False, 0
+        self._verdicts: list[Verdict] = []
+        self._shared_at: list[int] = []
         self._members: dict[str, _Member] = {}
         self._teams: dict[str, int] = {}
         self.opponents: dict[str, Opponent] = {}
         self._referee = Referee(self._teams, self.opponents)
         self.wants_reset = False
 
-    def add(self, name: str, team: int, run: BehaviorRun, window: PolicyWindow) -> None:
+    def add(self, name: str, team: int, run: Run, window: PolicyWindow) -> None:
         """Adds one of the environment's behaviours. In a new run, the first one's team learns."""
         if self._learning_team is None:
             self._learning_team = team
@@ -65,17 +65,19 @@ class SelfPlay:
         window.save_if_due(run.steps)
         self._members[name], self._teams[name] = _Member(team, run, window), team
         self._give_role(name)
+        self._shared_at = self._step_counts()
 
     def end_step(
         self, all_steps: Mapping[str, Steps], finished_games: Sequence[GameResult] | None
     ) -> None:
-        """Call it after every behaviour has acted on `all_steps`."""
+        """Call it after every behaviour has recorded `all_steps`."""
         if not self._members:
             return
         self._time += 1
-        if not self._has_known_teams:
+        if not self._has_two_teams:
             self._wait_for_teams()
-        self._rate(self._referee.watch(all_steps, finished_games))
+        self._verdicts += self._referee.watch(all_steps, finished_games)
+        self._rate()
         learning = [x for x in self._members.values() if x.team == self._learning_team]
         for _, run, window in learning:
             window.save_if_due(run.steps)
@@ -86,7 +88,8 @@ class SelfPlay:
     def abandon_episodes(self) -> None:
         """Forgets the games under way, before a reset, and draws new opponents."""
         self.wants_reset = False
-        self._rate(self._referee.close())
+        self._verdicts += self._referee.close()
+        self._rate()
         self.opponents.clear()
         self._referee = Referee(self._teams, self.opponents)
         for name in self._members:
@@ -95,10 +98,10 @@ class SelfPlay:
     def _give_role(self, name: str) -> None:
         team, run, window = self._members[name]
         if team != self._learning_team:
-            self.opponents[name] = Opponent(name, run, window)
+            self.opponents[name] = Opponent(name, run, window, self._cluster.size)
 
     def _wait_for_teams(self) -> None:
-        self._has_known_teams = len(set(self._teams.values())) > 1
+        self._has_two_teams = len(set(self._teams.values())) > 1
         if self._time >= STEPS_TO_APPEAR or all(x.run.is_done for x in self._members.values()):
             check_teams(self._teams)
 
@@ -129,16 +132,36 @@ class SelfPlay:
                 self._record_team(run, window)
             logger.debug("Team %d is now learning.", self._learning_team)
 
-    def _record_team(self, run: BehaviorRun, window: PolicyWindow) -> None:
+    def _record_team(self, run: Run, window: PolicyWindow) -> None:
         window.learning_team, window.team_changes = self._learning_team, self._team_changes
         window.team_changed_at, window.opponent_steps = run.steps, 0
 
-    def _rate(self, verdicts: Iterable[Verdict]) -> None:
-        for learners, opponents, score, share in verdicts:
+    def _step_counts(self) -> list[int]:
+        return [member.run.steps for member in self._members.values()]
+
+    def _take_verdicts(self) -> list[Verdict]:
+        """The games to rate. Several workers pool theirs after each update, in the same order."""
+        if self._cluster.size > 1 and self._shared_at == self._step_counts():
+            return []
+        verdicts, self._verdicts = self._verdicts, []
+        if self._cluster.size == 1:
+            return verdicts
+        self._shared_at = self._step_counts()
+        ratings = [x for member in self._members.values() for x in member.window.ratings]
+        places = {rating: place for place, rating in enumerate(ratings)}
+        own = [(x.learners, [places[y] for y in x.opponents], x.score, x.share) for x in verdicts]
+        return [
+            Verdict(learners, [ratings[place] for place in opponents], score, share)
+            for games in self._cluster.exchange(own, "the results of games")
+            for learners, opponents, score, share in games
+        ]
+
+    def _rate(self) -> None:
+        for learners, opponents, score, share in self._take_verdicts():
             for name in learners:
                 _, run, window = self._members[name]
                 rate_game(window.rating, opponents, score, share)
-                if not run.is_done:
+                if self._cluster.is_chief and not run.is_done:
                     run.statistics.add([Statistic(ELO, window.rating.elo, Aggregation.AVERAGE)])
 
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import bisect
 import collections
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tf_policy_dists.training.envs.environment import GameResult, Steps, compare_returns
-from tf_policy_dists.training.players import Opponent
-from tf_policy_dists.training.policy_window import Rating
-from tf_policy_dists.training.sides import Side, Sides
+from tf_policy_dists.training.self_play.opponent import Opponent
+from tf_policy_dists.training.self_play.sides import Side, Sides
+from tf_policy_dists.training.self_play.window import Rating
 
 # Who played: a behaviour, with the rating of its snapshot, or with None if it is learning.
 # The dict is an ordered set, so that one seed gives the same ratings to the last bit.
@@ -51,6 +53,9 @@ class _Ending(NamedTuple):
     is_scorers_mate: bool
 
 
+_reward = operator.attrgetter("reward")
+
+
 class Referee:
     """Gives each finished game one verdict for each opposing team. It lasts until the next reset.
 
@@ -67,23 +72,24 @@ class Referee:
     def __init__(self, teams: Mapping[str, int], opponents: Mapping[str, Opponent]) -> None:
         self._teams, self._opponents = teams, opponents
         self._sides = Sides(teams.__getitem__)
-        self._lineups: dict[int | Side, _Lineup] = collections.defaultdict(dict)
-        # For each opposing team, the endings of its sides and of the learning team's.
-        self._unpaired: dict[int, list[_Ending]] = collections.defaultdict(list)
+        self._lineups: dict[int | Side | None, _Lineup] = collections.defaultdict(dict)
+        # By opposing team, and by whether they are that team's or the learning team's: endings in
+        # the order of their rewards, and of equal ones the newest first.
+        self._unpaired: dict[tuple[int, bool], list[_Ending]] = collections.defaultdict(list)
 
     def watch(
         self, all_steps: Mapping[str, Steps], finished_games: Sequence[GameResult] | None
     ) -> Iterator[Verdict]:
-        """Call it after every behaviour has acted on `all_steps`."""
+        """Call it at each step, before any opponent swaps its snapshot."""
         all_steps = {name: steps for name, steps in all_steps.items() if name in self._teams}
-        if finished_games is None:
-            yield from self._watch_sides(all_steps)
-            return
-        for name, (deciding, _) in all_steps.items():
-            if deciding is not None and deciding.games is not None:
-                for id_, game in zip(deciding.ids, deciding.games, strict=True):
-                    self._lineups[game][self._player(name, id_)] = None
-        for result in finished_games:
+        started, ended = self._sides.receive(all_steps)
+        for member in started:
+            key = member.side if finished_games is None else member.game
+            self._lineups[key][self._player(member.behavior)] = None
+        if finished_games is None and ended:
+            sides = dict.fromkeys(member.side for member in ended if not member.side.playing)
+            yield from self._judge_sides(list(sides))
+        for result in finished_games or ():
             lineup = self._lineups.pop(result.game, {})
             if not result.is_cut_short:
                 yield from self._judge_game(result, lineup)
@@ -106,10 +112,7 @@ class Referee:
             own, other = (result.team_returns[x] for x in (self._teams[learners[0]], team))
             yield Verdict(learners, ratings, _score(own, other), 1 / len(rivals))
 
-    def _watch_sides(self, all_steps: Mapping[str, Steps]) -> Iterator[Verdict]:
-        started, ended = self._sides.receive(all_steps)
-        for member in started:
-            self._lineups[member.side][self._player(member.behavior, member.id)] = None
+    def _judge_sides(self, ended: list[Side]) -> Iterator[Verdict]:
         lineups = {side: self._lineups.pop(side) for side in ended}
         time, rivals = self._sides.time, self._rival_teams()
         finished = [side for side in ended if side.cut_short_at != time]
@@ -128,36 +131,40 @@ class Referee:
                 for side in finished
                 if ours and (side.team == rival or side.team not in rivals)
             ]
-            yield from self._pair(new, self._unpaired[rival])
+            yield from self._pair(new, rival)
             yield from self._stop_waiting(rival, rivals)
 
-    def _pair(self, new: list[_Ending], unpaired: list[_Ending]) -> Iterator[Verdict]:
-        """Moves the `new` endings to `unpaired`, unless the other side of their game is there."""
+    def _pair(self, endings: list[_Ending], rival: int) -> Iterator[Verdict]:
+        """Judges the new `endings` whose other side is known. The rest wait for it."""
+        endings.sort(key=_reward)
+        new = {x: [each for each in endings if (each.team == rival) == x] for x in (False, True)}
         # Winners choose first, so that a loser isn't paired with the loser of another game.
-        new.sort(key=lambda ending: ending.reward)
-        while new:
-            ending = new.pop()
-            earlier = [x for x in reversed(unpaired) if x.reward * ending.reward <= 0]
-            if others := [x for x in (*new, *earlier) if x.team != ending.team]:
-                other = min(others, key=lambda x: abs(x.reward + ending.reward))
-                (new if other in new else unpaired).remove(other)
-                yield from self._judge_endings(ending, other)
+        for ending in reversed(endings):
+            is_rivals, reward = ending.team == rival, ending.reward
+            if not new[is_rivals] or new[is_rivals][-1] is not ending:
+                continue  # It has been chosen.
+            new[is_rivals].pop()
+            others, earlier = new[not is_rivals], self._unpaired[rival, not is_rivals]
+            choices = [(others, i) for i in _nearest(others, -reward)]
+            choices += [
+                (earlier, i) for i in _nearest(earlier, -reward) if earlier[i].reward * reward <= 0
+            ]
+            if choices:
+                source, index = min(choices, key=lambda x: abs(x[0][x[1]].reward + reward))
+                yield from self._judge_endings(ending, source.pop(index))
             else:
-                unpaired.append(ending)
+                bisect.insort_left(self._unpaired[rival, is_rivals], ending, key=_reward)
 
     def _stop_waiting(self, rival: int, rivals: list[int]) -> Iterator[Verdict]:
         """Judges an ending alone, once every side that may have been in its game has ended."""
-        if not (unpaired := self._unpaired[rival]):
-            return
-        sides, never = self._sides.playing.values(), self._sides.time + 1
-        ours_since = next((x.started_at for x in sides if x.team not in rivals), never)
-        theirs_since = next((x.started_at for x in sides if x.team == rival), never)
-        self._unpaired[rival] = []
-        for ending in unpaired:
-            if ending.time < (ours_since if ending.team == rival else theirs_since):
+        playing = self._sides.playing
+        for is_rivals, other_teams in ((False, [rival]), (True, playing.keys() - rivals)):
+            oldest = [next(iter(playing[x].values())) for x in other_teams if playing[x]]
+            since = min((side.started_at for side in oldest), default=self._sides.time + 1)
+            unpaired = self._unpaired[rival, is_rivals]
+            self._unpaired[rival, is_rivals] = [x for x in unpaired if x.time >= since]
+            for ending in (x for x in unpaired if x.time < since):
                 yield from self._judge_endings(ending)
-            else:
-                self._unpaired[rival].append(ending)
 
     def _judge_endings(self, ending: _Ending, other: _Ending | None = None) -> Iterator[Verdict]:
         both = [ending, other] if other else [ending]
@@ -183,9 +190,16 @@ class Referee:
             if (team if name in self._opponents else None) == rival
         }
 
-    def _player(self, behavior: str, id_: int | None = None) -> tuple[str, Rating | None]:
+    def _player(self, behavior: str) -> tuple[str, Rating | None]:
         opponent = self._opponents.get(behavior)
-        return behavior, None if opponent is None else opponent.rating_of(id_)
+        return behavior, None if opponent is None else opponent.rating
+
+
+def _nearest(endings: list[_Ending], reward: float) -> list[int]:
+    """In sorted `endings`, the first with the next lower reward, and the first that isn't lower."""
+    above = bisect.bisect_left(endings, reward, key=_reward)
+    below = [bisect.bisect_left(endings, endings[above - 1].reward, key=_reward)] if above else []
+    return [*below, above] if above < len(endings) else below
 
 
 def _mates_of_scorers(sides: Sequence[Side]) -> set[Side]:

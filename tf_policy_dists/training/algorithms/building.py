@@ -1,0 +1,74 @@
+"""Builds a behaviour's policy, its reward signals, and the algorithm that trains them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+
+from tf_policy_dists.layers.head import PolicyHead
+from tf_policy_dists.model.sublayers import with_sublayers
+from tf_policy_dists.spaces.actions import head_for_space
+from tf_policy_dists.training.algorithms.algorithm import Algorithm, Setup
+from tf_policy_dists.training.algorithms.table import ALGORITHMS
+from tf_policy_dists.training.cluster import Cluster
+from tf_policy_dists.training.envs.environment import Behavior
+from tf_policy_dists.training.networks.builder import NetworkBuilder
+from tf_policy_dists.training.networks.design import ModelNormalizers, NetworkDesign
+from tf_policy_dists.training.networks.policy_network import PolicyNetwork
+from tf_policy_dists.training.networks.user_model import adopt_model
+from tf_policy_dists.training.rewards.reward_signal import SignalSetup
+from tf_policy_dists.training.rewards.table import REWARD_SIGNALS
+from tf_policy_dists.training.settings.behavior import BehaviorSettings
+
+
+def build_algorithm(
+    behavior: Behavior,
+    settings: BehaviorSettings,
+    mask: Any,
+    custom: keras.Model | PolicyHead | None,
+    design: NetworkDesign,
+    normalizers: ModelNormalizers,
+    cluster: Cluster,
+) -> Algorithm:
+    """Builds the networks and their algorithm, around the user's `custom` model or head if any."""
+    algorithm = ALGORITHMS[settings.trainer_type]
+    sensor_types = behavior.sensor_types if design.reads_sensor_types else {}
+    builder = NetworkBuilder(settings.network_settings, design, sensor_types)
+    signal_settings = settings.reward_signals.in_use
+    space = behavior.observation_space
+    if custom is None or isinstance(custom, PolicyHead):
+        head = custom or _standard_head(behavior, settings, algorithm.is_on_policy)
+        shares_critic = getattr(settings.hyperparameters, "shared_critic", False)
+        model = builder.policy(space, mask, head, len(signal_settings) if shares_critic else 0)
+        policy = PolicyNetwork(model, space, mask)
+    else:
+        policy = adopt_model(custom, space, mask, builder, normalizers)
+        if policy.contract.roles.masks and mask is None and design.requires_masks:
+            raise ValueError(
+                "`model` takes an action mask, and the environment gives none. Give it as "
+                "info['action_mask'], with all Trues if every action is allowed."
+            )
+    if policy.contract.roles.states and not algorithm.supports_memory:
+        raise ValueError(
+            f"{settings.trainer_type.upper()} can't train a recurrent policy. Remove `memory` from "
+            "the settings or the state from `model`, or use PPO."
+        )
+    # As in Keras, one layer that XLA can't compile turns XLA off.
+    if not all(x.supports_jit for x in with_sublayers(policy.model)):
+        settings = settings.model_copy(update={"jit_compile": False})
+    setup = SignalSetup(behavior.action_space, policy, builder, cluster, settings.jit_compile)
+    signals = [REWARD_SIGNALS[key](block, setup) for key, block in signal_settings.items()]
+    return algorithm(Setup(settings, behavior.action_space, policy, builder, signals, cluster))
+
+
+def _standard_head(behavior: Behavior, settings: BehaviorSettings, on_policy: bool) -> PolicyHead:
+    options = settings.network_settings.head
+    try:
+        if behavior.make_head is not None:
+            return behavior.make_head(settings.trainer_type, **options)
+        # As in ML-Agents, PPO's sigma is a free vector, and SAC's depends on the observation.
+        usual: dict[str, Any] = {"condition_sigma": not on_policy}
+        return head_for_space(behavior.action_space, **(usual | options))
+    except TypeError as error:
+        raise ValueError(f"Can't make a head with the options {options}. {error}") from error

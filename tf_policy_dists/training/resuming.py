@@ -1,0 +1,185 @@
+"""What a run takes over from checkpoints: by `resume`, `initialize_from` or `init_path`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import keras
+
+from tf_policy_dists.storage import local_path
+from tf_policy_dists.training.behavior_run import BehaviorPlan, BehaviorRun
+from tf_policy_dists.training.checkpoints import state
+from tf_policy_dists.training.checkpoints.architecture import Difference, signal_difference
+from tf_policy_dists.training.checkpoints.files import (
+    CHECKPOINTS,
+    Checkpoint,
+    final_checkpoint,
+    find_checkpoint,
+    furthest_checkpoint,
+    newest_checkpoint,
+)
+from tf_policy_dists.training.cluster import Cluster
+from tf_policy_dists.training.data.collector import blank_trajectory
+from tf_policy_dists.training.run_folder import RunFolder
+from tf_policy_dists.training.settings.schema import Settings, without_team
+
+Restore = Callable[[BehaviorRun, Checkpoint], None]
+
+
+class EarlierRuns:
+    """Finds what a run starts from. Only the chief reads the disk.
+
+    Attributes:
+        awaited: The folders of a resumed run's behaviours that have yet to appear again.
+        lessons: The lesson that each parameter of the curriculum had reached.
+        turn: Self-play's learning team, or None, and how often that had changed.
+        times_started: A count that grows with each resume.
+    """
+
+    def __init__(
+        self, folder: RunFolder, settings: Settings, resume: bool, force: bool, cluster: Cluster
+    ) -> None:
+        self._folder, self._settings = folder, settings.checkpoint_settings
+        self._resume, self._force, self._is_chief = resume, force, cluster.is_chief
+        folders = folder.behavior_folders() if resume and cluster.is_chief else []
+        self.awaited = set(folders)
+        headers = [x.header for x in map(furthest_checkpoint, folders) if x]
+        # Behaviours save at different times, and the furthest lesson and turn are the latest.
+        self.lessons: dict[str, int] = {}
+        for name, number in (lesson for header in headers for lesson in header.lessons.items()):
+            self.lessons[name] = max(number, self.lessons.get(name, 0))
+        turns = [
+            (x.self_play.learning_team, x.self_play.team_changes) for x in headers if x.self_play
+        ]
+        turn = max(turns, key=lambda turn: turn[1], default=(None, 0))
+        self.turn, self.times_started = cluster.from_chief(
+            [turn, folder.times_started() if folders else 0], "the state of the run"
+        )
+
+    def await_only(self, plans: Iterable[BehaviorPlan]) -> None:
+        """Given all behaviours. Any other folder is a user's copy, whose behaviour never comes."""
+        folders = {self._check_was_trained(plan) for plan in plans}
+        self.awaited &= folders
+
+    def start_of(self, plan: BehaviorPlan) -> tuple[Checkpoint | None, Restore]:
+        """The checkpoint that a behaviour starts from, if any, and the function that applies it."""
+        folder, learns = self._check_was_trained(plan), not self._settings.inference
+        self.awaited.discard(folder)
+        if not self._is_chief:
+            return None, _initialize
+        if self._resume and learns and (checkpoint := furthest_checkpoint(folder)):
+            return checkpoint, _resume
+        checkpoint = (final_checkpoint(folder) if self._resume else None) or self._initial(plan)
+        if not learns and checkpoint is None and not isinstance(plan.custom, keras.Model):
+            remedy = "Add --resume or --initialize-from, or give `model`."
+            if self._resume:
+                remedy = f"{folder} has no checkpoint yet."
+            raise ValueError(f"`inference` has no trained weights for {plan.name}. {remedy}")
+        own_path = self._folder.path.resolve()
+        if self._force and checkpoint and checkpoint.path.resolve().is_relative_to(own_path):
+            raise ValueError(
+                f"`force` would delete {checkpoint.path}, which this run starts from. Choose "
+                "another run id."
+            )
+        return checkpoint, _initialize
+
+    def _check_was_trained(self, plan: BehaviorPlan) -> Path:
+        """The behaviour's folder. Raises if the resumed run is clearly not that behaviour's."""
+        run, has_self_play = self._folder, plan.settings.self_play is not None
+        folder = run.behavior_folder(plan.policy_name)
+        if self.awaited and folder not in self.awaited:
+            other_name = plan.name if has_self_play else without_team(plan.name)
+            if run.behavior_folder(other_name) in self.awaited:
+                raise ValueError(
+                    f"The run {run.path} trained {other_name!r} "
+                    f"{'without' if has_self_play else 'with'} `self_play`. To change that, start "
+                    "a new run with `initialize_from`."
+                )
+            if plan.is_only:
+                raise ValueError(
+                    f"The run {run.path} was not trained on {plan.policy_name!r}. Resume it with "
+                    "the environment that it started with."
+                )
+        return folder
+
+    def _initial(self, plan: BehaviorPlan) -> Checkpoint | None:
+        """The checkpoint that `init_path`, or else the run of `initialize_from`, has for `plan`."""
+        if plan.settings.init_path is not None:
+            if not (path := local_path(plan.settings.init_path)).is_dir():
+                raise ValueError(
+                    "`init_path` must be the folder of a run, a behaviour or a checkpoint of this "
+                    f"trainer, such as results/RUN_ID. Received: {path}. ML-Agents' .pt files "
+                    "can't be read; give a .keras file's model as `model`."
+                )
+            return find_checkpoint(path)
+        if self._settings.initialize_from is None:
+            return None
+        other = RunFolder(self._folder.path.parent, self._settings.initialize_from)
+        # The other run may have had self-play where this one hasn't, or the other way round.
+        for name in (plan.policy_name, plan.name, without_team(plan.name)):
+            if checkpoint := final_checkpoint(other.behavior_folder(name)):
+                return checkpoint
+        if plan.is_only and len(folders := other.behavior_folders()) == 1:
+            return find_checkpoint(folders[0])
+        raise FileNotFoundError(
+            f"`initialize_from` names {other.path}, which has no checkpoint of this trainer for "
+            f"{plan.policy_name!r}. Give the id of an earlier run in the same results folder, or "
+            "set init_path."
+        )
+
+
+def _resume(run: BehaviorRun, checkpoint: Checkpoint) -> None:
+    """Takes over everything in `checkpoint`, or raises and leaves the model as it was."""
+    remedy = "Resume with the environment, model and network settings that the run started with."
+    header, buffer = checkpoint.header, run.algorithm.replay_buffer
+    types = (header.trainer_type, run.header.trainer_type)
+    if types[0] != types[1]:
+        raise state.mismatch(checkpoint, Difference("trainer_type", *types), remedy)
+    if difference := signal_difference(header.reward_signals, run.header.reward_signals):
+        remedy = "To change the reward signals, start a new run with `initialize_from`."
+        raise state.mismatch(checkpoint, difference, remedy)
+    saved = state.SavedState(checkpoint, run.variables)
+    saved.check_fits(run.header, run.model, lambda _: True, remedy)
+    # A best policy is saved without the replay buffer, which the newest checkpoint has.
+    is_newest = checkpoint.path.parent.name == CHECKPOINTS
+    newest = checkpoint if is_newest else newest_checkpoint(run.folder / CHECKPOINTS)
+    if buffer is not None and newest is not None:
+        blank = functools.partial(blank_trajectory, run.actor)
+        extrinsic = run.settings.reward_signals.extrinsic
+        strength = extrinsic.strength if extrinsic else 1.0
+        if (steps := state.replay_steps(newest, blank, strength)) is not None:
+            buffer.add(steps)
+    run.rollout = checkpoint.replay_arrays() if run.keeps_rollout else {}
+    if run.window is not None and header.self_play is not None:
+        try:
+            run.window.restore(header.self_play, saved.arrays)
+        except (KeyError, ValueError) as error:
+            raise checkpoint.damaged(error) from error
+    saved.restore(lambda _: True)
+    run.policy.record_training()
+    run.steps = header.steps
+    run.returns.extend(header.returns)
+    if is_newest:
+        run.mark_as_saved()
+
+
+def _initialize(run: BehaviorRun, checkpoint: Checkpoint) -> None:
+    """Takes over the networks of another run. With another algorithm or rewards, its policy."""
+    header = checkpoint.header
+    takes_all = header.trainer_type == run.header.trainer_type
+    takes_all &= not signal_difference(header.reward_signals, run.header.reward_signals)
+
+    def is_wanted(name: str) -> bool:
+        group = name.partition("/")[0]
+        return group == "policy" or (takes_all and group != "optimizer")
+
+    saved = state.SavedState(checkpoint, run.variables)
+    remedy = (
+        "To start from its weights, use its model, and the network settings in its "
+        "configuration.yaml, since defaults differ between environments and releases."
+    )
+    saved.check_fits(run.header, run.model, is_wanted, remedy)
+    saved.restore(is_wanted)
+    run.policy.record_training()

@@ -1,0 +1,150 @@
+"""Keeps several workers in step, though their episodes differ.
+
+Workers meet at the start, and then only at updates. There they add up their steps and agree to
+stop. Lessons, snapshots and team changes all follow from those totals, so they happen at the same
+update on every worker.
+"""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tf_policy_dists.training.algorithms.table import ALGORITHMS
+from tf_policy_dists.training.behavior_run import BehaviorPlan, BehaviorRun, first_masks
+from tf_policy_dists.training.checkpoints import state
+from tf_policy_dists.training.checkpoints.header import Header, SelfPlayState
+from tf_policy_dists.training.cluster import Cluster
+from tf_policy_dists.training.envs.environment import Environment, Steps
+from tf_policy_dists.training.self_play.teams import STEPS_TO_APPEAR, check_teams
+
+_ONE_PROCESS = "Unset TF_CONFIG to train in one process, with a larger num_envs."
+
+
+def check_can_train(plan: BehaviorPlan, others: Iterable[BehaviorPlan]) -> None:
+    """Raises unless several workers can train this behaviour beside the `others`."""
+    trainer_type = plan.settings.trainer_type
+    if not ALGORITHMS[trainer_type].supports_workers:
+        raise ValueError(
+            f"{trainer_type.upper()} can't run on several workers, as it doesn't average its "
+            f"gradients over them (`supports_workers`). Use PPO or POCA. Or: {_ONE_PROCESS}"
+        )
+    for other in others:
+        take_turns = plan.settings.self_play and other.settings.self_play
+        if not take_turns or plan.behavior.team == other.behavior.team:
+            raise ValueError(
+                f"Several workers can train only one behaviour at a time, but {other.name!r} and "
+                f"{plan.name!r} would learn at once. Give them one behaviour, or `self_play` on "
+                f"different teams. Or: {_ONE_PROCESS}"
+            )
+
+
+def late_behavior(name: str) -> ValueError:
+    """The error for a behaviour that appears only after the workers have started."""
+    return ValueError(
+        f"The behaviour {name!r} has appeared in mid-run, but several workers must start all "
+        f"behaviours together. {_ONE_PROCESS}"
+    )
+
+
+def find_behaviors(
+    environment: Environment,
+    all_steps: Mapping[str, Steps],
+    plan_of: Callable[[str], BehaviorPlan],
+    cluster: Cluster,
+) -> tuple[dict[str, Any], bool]:
+    """An action mask for every behaviour, and whether finding them took steps of the environment.
+
+    A network is built for its first mask, and in a turn-based game only one team has moved at the
+    start. Untrained stand-ins then play until the other teams have appeared.
+    """
+    masks, stand_ins = dict[str, Any](), dict[str, BehaviorRun]()
+    for time in range(STEPS_TO_APPEAR):
+        masks |= {plan_of(name).policy_name: x for name, x in first_masks(all_steps).items()}
+        plans = list(map(plan_of, environment.behaviors))
+        teams = {x.name: x.behavior.team for x in plans if x.settings.self_play}
+        if masks and len(teams) != 1 and all(x.policy_name in masks for x in plans):
+            plans.sort(key=lambda plan: plan.behavior.team)
+            cluster.exchange(None, f"the behaviours {[plan.name for plan in plans]}")
+            return {plan.name: masks[plan.policy_name] for plan in plans}, time > 0
+        for name, mask in first_masks(all_steps).items():
+            if name not in stand_ins:
+                plan = plan_of(name)
+                stand_ins[name] = BehaviorRun(name, plan, mask, plan.header(), cluster)
+                stand_ins[name].begin(seed=0, keeps_steps=False)
+        actions = {}
+        for name in filter(stand_ins.__contains__, all_steps):
+            stand_ins[name].collector.receive(all_steps[name])
+            if (action := stand_ins[name].collector.act()) is not None:
+                actions[name] = action
+        all_steps = environment.step(actions)
+    check_teams(teams)
+    raise ValueError(
+        f"Several workers must start all of {list(environment.behaviors)} together, but only "
+        f"{list(masks)} acted in the first {STEPS_TO_APPEAR} steps. {_ONE_PROCESS}"
+    )
+
+
+def header_of_chief(header: Header, cluster: Cluster) -> Header:
+    """The chief's `header`, which follows the checkpoint that only the chief can read."""
+    text = cluster.from_chief(header.model_dump_json(), "the design of the networks")
+    return header if cluster.is_chief else Header.model_validate_json(text)
+
+
+def copy_chief(run: BehaviorRun, cluster: Cluster) -> None:
+    """Gives every worker the chief's variables, step count and snapshots."""
+    _check_same_work(run, cluster)
+    window, file = run.window, io.BytesIO()
+    run.steps, window_state = cluster.from_chief(
+        [run.steps, window and window.state().model_dump()], "the step count"
+    )
+    if cluster.is_chief:
+        arrays = state.values_of(run.variables) | (window.arrays() if window else {})
+        np.savez(file, allow_pickle=False, **arrays)
+    content = cluster.exchange_bytes(file.getvalue(), "the weights")[0]
+    if not cluster.is_chief:
+        with np.load(io.BytesIO(content)) as archive:
+            state.assign(run.variables, archive)
+            if window is not None:
+                window.restore(SelfPlayState(**window_state), archive)
+
+
+def update_together(
+    run: BehaviorRun, runs: Sequence[BehaviorRun], cluster: Cluster
+) -> dict[str, float]:
+    """Waits for the others, and updates `run`. Any worker's wish to stop any of `runs` counts."""
+    report = [run.collector.step_count, [each.wants_stop for each in runs]]
+    counts, votes = zip(*cluster.exchange(report, f"an update of {run.behavior}"), strict=True)
+    run.steps = run.first_step + sum(counts)
+    for each, is_stopped in zip(runs, np.any(votes, axis=0).tolist(), strict=True):
+        each.is_stopped = is_stopped
+    # If the update raises, the other workers may be in the middle of theirs.
+    cluster.is_in_step = False
+    metrics = run.update()
+    cluster.is_in_step = True
+    return metrics
+
+
+def _check_same_work(run: BehaviorRun, cluster: Cluster) -> None:
+    """Workers that differ here would make different exchanges inside an update, and hang."""
+    settings = run.settings
+    work = {key: repr(x) for key, x in settings.hyperparameters.model_dump().items()}
+    work |= {
+        key: repr(getattr(settings, key)) for key in ("trainer_type", "max_steps", "self_play")
+    }
+    work["normalize"] = repr(settings.network_settings.normalize)
+    cloning = settings.behavioral_cloning
+    work["behavioral_cloning"] = repr(cloning and cloning.model_dump(exclude={"demo_path"}))
+    work |= {name: str(tuple(variable.shape)) for name, variable in run.variables.items()}
+    chiefs, *others = cluster.exchange(work, f"the settings of {run.behavior}")
+    for rank, other in enumerate(others, 1):
+        for key in chiefs | other:
+            if chiefs.get(key) != other.get(key):
+                raise ValueError(
+                    f"All workers must have the same settings and model, but {key} is "
+                    f"{chiefs.get(key)} on the chief and {other.get(key)} on worker {rank}. Start "
+                    "each with the same command."
+                )
