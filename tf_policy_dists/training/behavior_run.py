@@ -26,7 +26,7 @@ from tf_policy_dists.training.checkpoints.files import (
     delete_older_replay_buffers,
     write_checkpoint,
 )
-from tf_policy_dists.training.checkpoints.header import Header, SelfPlayState
+from tf_policy_dists.training.checkpoints.state import Header, SelfPlayState
 from tf_policy_dists.training.cluster import Cluster
 from tf_policy_dists.training.data.actor import Actor
 from tf_policy_dists.training.data.collector import Collector

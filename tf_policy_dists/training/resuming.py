@@ -11,7 +11,12 @@ import keras
 from tf_policy_dists.storage import local_path
 from tf_policy_dists.training.behavior_run import BehaviorPlan, BehaviorRun
 from tf_policy_dists.training.checkpoints import state
-from tf_policy_dists.training.checkpoints.architecture import Difference, signal_difference
+from tf_policy_dists.training.checkpoints.architecture import (
+    Difference,
+    fitting_arrays,
+    mismatch,
+    signal_difference,
+)
 from tf_policy_dists.training.checkpoints.files import (
     CHECKPOINTS,
     Checkpoint,
@@ -136,28 +141,23 @@ def _resume(run: BehaviorRun, checkpoint: Checkpoint) -> None:
     header, buffer = checkpoint.header, run.algorithm.replay_buffer
     types = (header.trainer_type, run.header.trainer_type)
     if types[0] != types[1]:
-        raise state.mismatch(checkpoint, Difference("trainer_type", *types), remedy)
+        raise mismatch(checkpoint, Difference("trainer_type", *types), remedy)
     if difference := signal_difference(header.reward_signals, run.header.reward_signals):
         remedy = "To change the reward signals, start a new run with `initialize_from`."
-        raise state.mismatch(checkpoint, difference, remedy)
-    saved = state.SavedState(checkpoint, run.variables)
-    saved.check_fits(run.header, run.model, lambda _: True, remedy)
+        raise mismatch(checkpoint, difference, remedy)
+    arrays = fitting_arrays(checkpoint, run.header, run.model, run.variables, remedy)
     # A best policy is saved without the replay buffer, which the newest checkpoint has.
     is_newest = checkpoint.path.parent.name == CHECKPOINTS
     newest = checkpoint if is_newest else newest_checkpoint(run.folder / CHECKPOINTS)
     if buffer is not None and newest is not None:
         blank = functools.partial(blank_trajectory, run.actor)
-        extrinsic = run.settings.reward_signals.extrinsic
-        strength = extrinsic.strength if extrinsic else 1.0
-        if (steps := state.replay_steps(newest, blank, strength)) is not None:
+        if (steps := newest.replay_steps(blank, run.settings)) is not None:
             buffer.add(steps)
     run.rollout = checkpoint.replay_arrays() if run.keeps_rollout else {}
     if run.window is not None and header.self_play is not None:
-        try:
-            run.window.restore(header.self_play, saved.arrays)
-        except (KeyError, ValueError) as error:
-            raise checkpoint.damaged(error) from error
-    saved.restore(lambda _: True)
+        with checkpoint.reading():
+            run.window.restore(header.self_play, arrays)
+    state.assign(run.variables, arrays)
     run.policy.record_training()
     run.steps = header.steps
     run.returns.extend(header.returns)
@@ -175,11 +175,10 @@ def _initialize(run: BehaviorRun, checkpoint: Checkpoint) -> None:
         group = name.partition("/")[0]
         return group == "policy" or (takes_all and group != "optimizer")
 
-    saved = state.SavedState(checkpoint, run.variables)
     remedy = (
         "To start from its weights, use its model, and the network settings in its "
         "configuration.yaml, since defaults differ between environments and releases."
     )
-    saved.check_fits(run.header, run.model, is_wanted, remedy)
-    saved.restore(is_wanted)
+    arrays = fitting_arrays(checkpoint, run.header, run.model, run.variables, remedy, is_wanted)
+    state.assign(run.variables, arrays)
     run.policy.record_training()

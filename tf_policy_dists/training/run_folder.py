@@ -11,9 +11,9 @@ import filelock
 import pydantic
 
 from tf_policy_dists.storage import PathLike, local_path, version_folders, write_atomically
+from tf_policy_dists.training.checkpoints import upgrade
 from tf_policy_dists.training.checkpoints.files import BEST, CHECKPOINTS, furthest_checkpoint
 from tf_policy_dists.training.run_record import RunRecord
-from tf_policy_dists.training.settings.file import load_settings
 
 SETTINGS_FILE = "configuration.yaml"
 RECORD_FILE = "run.json"
@@ -57,7 +57,9 @@ class RunFolder:
         self.check(resume=True, force=False)
         settings = self._settings_path.read_text(encoding="utf-8-sig")
         if not self.record_path.is_file():
-            return StoredRun(settings, self._record_of_older_run(settings))
+            checkpoints = filter(None, map(furthest_checkpoint, self.behavior_folders()))
+            headers = (checkpoint.header for checkpoint in checkpoints)
+            return StoredRun(settings, upgrade.missing_record(settings, headers))
         try:
             return StoredRun(settings, RunRecord.model_validate_json(self.record_path.read_bytes()))
         except pydantic.ValidationError as error:
@@ -130,15 +132,6 @@ class RunFolder:
     def behavior_folders(self) -> list[Path]:
         """The folders of the behaviours that have been trained here."""
         return sorted(entry.parent for entry in self.path.glob(f"*/{CHECKPOINTS}"))
-
-    def _record_of_older_run(self, settings_yaml: str) -> RunRecord:
-        """Only one argument left a trace: evaluation without its setting came from `eval_env`."""
-        settings = load_settings(None, resumed=settings_yaml)
-        entries = filter(None, [settings.default_settings, *settings.behaviors.values()])
-        checkpoints = filter(None, map(furthest_checkpoint, self.behavior_folders()))
-        is_evaluated = any(checkpoint.header.is_evaluated for checkpoint in checkpoints)
-        had_eval_env = is_evaluated and not any(entry.evaluation for entry in entries)
-        return RunRecord(eval_env="<unknown>" if had_eval_env else None)
 
     def _acquire_lock(self) -> None:
         if self._lock is None:

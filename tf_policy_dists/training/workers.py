@@ -16,7 +16,7 @@ import numpy as np
 from tf_policy_dists.training.algorithms.table import ALGORITHMS
 from tf_policy_dists.training.behavior_run import BehaviorPlan, BehaviorRun, first_masks
 from tf_policy_dists.training.checkpoints import state
-from tf_policy_dists.training.checkpoints.header import Header, SelfPlayState
+from tf_policy_dists.training.checkpoints.state import Header, SelfPlayState
 from tf_policy_dists.training.cluster import Cluster
 from tf_policy_dists.training.envs.environment import Environment, Steps
 from tf_policy_dists.training.self_play.teams import STEPS_TO_APPEAR, check_teams

@@ -90,7 +90,7 @@ def test_a_checkpoint_that_is_damaged_or_newer_is_refused(tmp_path):
     path = shutil.copytree(STORED_RUNS / "runs_v1/ppo/MaskedGuess/checkpoints/1", tmp_path / "1")
     (path / "state.npz").write_bytes(b"PK\x03\x04")
     with pytest.raises(ValueError, match="is damaged"):
-        Checkpoint(path).arrays()
+        Checkpoint(path).arrays({})
     (path / "checkpoint.json").write_text('{"format_version": 4}')
     with pytest.raises(ValueError, match="format version 4"):
         Checkpoint(path)

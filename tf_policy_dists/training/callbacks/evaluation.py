@@ -171,7 +171,7 @@ class Evaluation(Callback):
         if run.steps > self._evaluated_at or newest_checkpoint(run.folder / BEST) is None:
             self._evaluate(run)
         if best := newest_checkpoint(run.folder / BEST):
-            state.assign(run.variables, best.arrays())
+            state.assign(run.variables, best.arrays(run.variables))
             run.actor.refresh()
             logger.info(
                 "The best policy of %s is that of step %d, with an evaluation return of %.2f.",
@@ -208,11 +208,9 @@ class Evaluation(Callback):
 
 
 def _policy_weights(checkpoint: Checkpoint, run: BehaviorRun) -> FrozenWeights:
-    arrays = checkpoint.arrays()
-    try:
+    arrays = checkpoint.arrays(run.variables)
+    with checkpoint.reading():
         return FrozenWeights([arrays[name] for name in name_variables("policy", run.model.weights)])
-    except KeyError as error:
-        raise checkpoint.damaged(error) from error
 
 
 def _foreign_behavior(name: str, trained: Iterable[str]) -> ValueError:

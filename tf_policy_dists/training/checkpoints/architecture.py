@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import re
-from collections.abc import Iterator
+import reprlib
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import keras
 
+from tf_policy_dists.training.checkpoints.files import Checkpoint
+from tf_policy_dists.training.checkpoints.state import WINDOW, Arrays, Header
+from tf_policy_dists.training.networks.variable_names import Variables
 from tf_policy_dists.training.settings.networks import NetworkSettings
 from tf_policy_dists.training.settings.rewards import RewardSignals
 
@@ -19,7 +24,7 @@ _IRRELEVANT = re.compile(
     r"|(build|compile)_config|dtype|trainable|seed|validate_args|rate|.*dropout"
     r"|.*(initializer|regularizer|constraint)|temperature|epsilon|noise_sigma"
 )
-# Classes in the networks of earlier formats, and those that compute the same in their place.
+# Keras's classes, and those that our networks have in their place, which compute the same.
 _REPLACED_CLASSES = {"InputLayer": "SpaceInput", "Silu": "Activation"}
 
 
@@ -46,6 +51,50 @@ def shaping_signal_settings(signals: RewardSignals) -> dict[str, dict[str, Any]]
         | (shaping_settings(block.network_settings) if block.network_settings else {})
         for key, block in signals.in_use.items()
     }
+
+
+def fitting_arrays(
+    checkpoint: Checkpoint,
+    header: Header,
+    policy: keras.Model,
+    variables: Variables,
+    remedy: str,
+    is_wanted: Callable[[str], bool] = lambda _: True,
+) -> Arrays:
+    """The wanted arrays of `checkpoint`. Raises unless it is of the present run's networks.
+
+    Args:
+        checkpoint: The checkpoint.
+        header, policy, variables: The present run's.
+        remedy: The last sentence of the error.
+        is_wanted: Says by name which arrays are to be restored.
+    """
+    arrays = {name: x for name, x in checkpoint.arrays(variables).items() if is_wanted(name)}
+    saved = {name: x.shape for name, x in arrays.items() if not name.startswith(f"{WINDOW}/")}
+    present = {name: tuple(x.shape) for name, x in variables.items() if is_wanted(name)}
+    found = itertools.chain(
+        differences(
+            checkpoint.header.network_settings, header.network_settings, "network_settings"
+        ),
+        layer_differences(checkpoint.policy_config(), policy),
+        (
+            Difference(name, saved.get(name, "absent"), present.get(name, "absent"))
+            for name in (*present, *saved)
+            if saved.get(name) != present.get(name)
+        ),
+    )
+    if difference := next(found, None):
+        raise mismatch(checkpoint, difference, remedy)
+    return arrays
+
+
+def mismatch(checkpoint: Checkpoint, difference: Difference, remedy: str) -> ValueError:
+    """The error for a checkpoint of other networks."""
+    saved, present = map(reprlib.repr, (difference.saved, difference.present))
+    return ValueError(
+        f"{checkpoint.path} doesn't fit this run: {difference.subject} is {saved} there and "
+        f"{present} here. {remedy}"
+    )
 
 
 def signal_difference(saved: dict[str, Any], present: dict[str, Any]) -> Difference | None:
@@ -86,7 +135,7 @@ def differences(saved: Any, present: Any, subject: str) -> Iterator[Difference]:
 
 
 def _function_name(config: Any) -> Any:
-    """Our `silu` computes the same as Keras's, which earlier formats have in its place."""
+    """Our `silu` computes the same as Keras's."""
     name = config.get("config") if isinstance(config, dict) else None
     return "silu" if name in ("silu", "tf_policy_dists>silu") else config
 

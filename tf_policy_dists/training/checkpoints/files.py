@@ -6,21 +6,26 @@ and may hold `replay.npz` (the replay buffer, or the steps of an unfinished roll
 
 from __future__ import annotations
 
+import contextlib
 import io
 import json
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import keras
 import numpy as np
 
 from tf_policy_dists.model.keras_file import load_uncompiled
 from tf_policy_dists.storage import publish_version, version_folders
-from tf_policy_dists.training.checkpoints.header import FORMAT_VERSION, Header
+from tf_policy_dists.training.checkpoints import state, upgrade
+from tf_policy_dists.training.checkpoints.state import FORMAT_VERSION, Arrays, Header
+from tf_policy_dists.training.data.trajectory import Trajectory
+from tf_policy_dists.training.networks.variable_names import Variables
+from tf_policy_dists.training.settings.behavior import BehaviorSettings
 
 HEADER_FILE, STATE_FILE, POLICY_FILE = "checkpoint.json", "state.npz", "policy.keras"
 REPLAY_FILE = "replay.npz"
@@ -38,47 +43,51 @@ class Checkpoint:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        try:
+        with self.reading():
             files = filter(Path.is_file, (path / STATE_FILE, path / POLICY_FILE))
             self._contents = {file.name: file.read_bytes() for file in files}
             content = json.loads((path / HEADER_FILE).read_bytes())
-            is_newer = content["format_version"] > FORMAT_VERSION
-            if not is_newer:
-                self.header = Header.model_validate(content)
-        except _READ_ERRORS as error:
-            raise self.damaged(error) from error
-        if is_newer:
-            raise ValueError(
-                f"{path} has checkpoint format version {content['format_version']}, but this "
-                f"release reads up to version {FORMAT_VERSION}. "
-                "Upgrade tf_policy_dists."
-            )
+            self._version = content["format_version"]
+            if self._version <= FORMAT_VERSION:
+                self.header = upgrade.header(content)
+                return
+        raise ValueError(
+            f"{path} has checkpoint format version {self._version}, but this release reads up to "
+            f"version {FORMAT_VERSION}. Upgrade tf_policy_dists."
+        )
 
-    def arrays(self) -> dict[str, np.ndarray]:
-        """Everything in `state.npz`."""
-        try:
-            with np.load(self._open(STATE_FILE)) as archive:
-                return dict(archive)
-        except _READ_ERRORS as error:
-            raise self.damaged(error) from error
+    def arrays(self, variables: Variables) -> Arrays:
+        """The saved values of a run with these `variables`, and any snapshots of self-play."""
+        with self.reading():
+            return upgrade.state_arrays(self._version, _load(self._open(STATE_FILE)), variables)
 
-    def replay_arrays(self) -> dict[str, np.ndarray]:
+    def replay_arrays(self) -> Arrays:
         """Everything in `replay.npz`, if there is one."""
         if not (path := self.path / REPLAY_FILE).is_file():
             return {}
-        try:
-            with path.open("rb") as file, np.load(file) as archive:
-                return dict(archive)
-        except _READ_ERRORS as error:
-            raise self.damaged(error) from error
+        with self.reading(), path.open("rb") as file:
+            return _load(file)
+
+    def replay_steps(
+        self, blank_trajectory: Callable[[int], Trajectory], settings: BehaviorSettings
+    ) -> Trajectory | None:
+        """The saved replay buffer, oldest step first, or None if there is none."""
+        arrays = self.replay_arrays()
+        with self.reading():
+            arrays = arrays or upgrade.replay_arrays(
+                _load(self._open(STATE_FILE)), blank_trajectory, settings
+            )
+            if not arrays:
+                return None
+            steps = blank_trajectory(len(arrays["replay/rewards"]))
+            for name, array in state.replay_arrays(steps).items():
+                array[...] = arrays.pop(name)
+            return steps
 
     def policy_config(self) -> Any:
         """Keras's description of the policy's layers. Reading it builds none of them."""
-        try:
-            with zipfile.ZipFile(self._open(POLICY_FILE)) as archive:
-                return json.loads(archive.read("config.json"))
-        except _READ_ERRORS as error:
-            raise self.damaged(error) from error
+        with self.reading(), zipfile.ZipFile(self._open(POLICY_FILE)) as archive:
+            return json.loads(archive.read("config.json"))
 
     def load_policy(self) -> keras.Model:
         """The policy, without any loss or optimizer that it was once compiled with."""
@@ -93,16 +102,26 @@ class Checkpoint:
                 "must be exported from Python, with those layers imported."
             ) from error
 
-    def damaged(self, reason: object) -> ValueError:
-        """The error to raise for a part that can't be read."""
-        return ValueError(
-            f"The checkpoint {self.path} is damaged ({reason}). Move it away to use the one before."
-        )
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Reports a part that is missing or malformed as damage to this checkpoint."""
+        try:
+            yield
+        except _READ_ERRORS as error:
+            raise ValueError(
+                f"The checkpoint {self.path} is damaged ({error}). Move it away to use the one "
+                "before."
+            ) from error
 
     def _open(self, name: str) -> io.BytesIO:
         if name not in self._contents:
             raise FileNotFoundError(f"it has no {name}")
         return io.BytesIO(self._contents[name])
+
+
+def _load(file: IO[bytes]) -> Arrays:
+    with np.load(file) as archive:
+        return dict(archive)
 
 
 def newest_checkpoint(base: Path) -> Checkpoint | None:

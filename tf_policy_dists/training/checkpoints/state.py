@@ -1,31 +1,81 @@
-"""Moves a behaviour's variables and replay steps between memory and a checkpoint's arrays."""
+"""What a checkpoint holds: a header, and variables and replay steps as named arrays."""
 
 from __future__ import annotations
 
-import itertools
-import reprlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-import keras
 import numpy as np
 import optree
+import pydantic
 
 from tf_policy_dists.specs.names import leaves
-from tf_policy_dists.training.checkpoints import format_1
-from tf_policy_dists.training.checkpoints.architecture import (
-    Difference,
-    differences,
-    layer_differences,
-)
-from tf_policy_dists.training.checkpoints.files import Checkpoint
-from tf_policy_dists.training.checkpoints.header import Header
 from tf_policy_dists.training.data.trajectory import Trajectory
+from tf_policy_dists.training.networks.design import ModelNormalizers, NetworkDesign
 from tf_policy_dists.training.networks.variable_names import Variables
 
+FORMAT_VERSION = 3
 Arrays = dict[str, np.ndarray]
 # The group of the arrays that hold self-play's snapshots.
 WINDOW = "window"
+
+
+class SelfPlayState(pydantic.BaseModel):
+    """How far one behaviour's self-play has come. The snapshots' weights are in `state.npz`.
+
+    Attributes:
+        elo: The rating of the latest policy.
+        snapshot_elos: That of each snapshot in the window, oldest first.
+        saved_at: The behaviour's step count at its newest snapshot.
+        learning_team: The team that is learning, whichever behaviours it has.
+        team_changes: How often the learning team has changed.
+        team_changed_at: The behaviour's step count at the last change.
+        opponent_steps: Its steps as an opponent since the last swap.
+    """
+
+    model_config = pydantic.ConfigDict(frozen=True, allow_inf_nan=False)
+
+    elo: float
+    snapshot_elos: list[float]
+    saved_at: int
+    learning_team: int | None
+    team_changes: int
+    team_changed_at: int
+    opponent_steps: int
+
+
+class Header(pydantic.BaseModel):
+    """What a checkpoint knows beside its variables.
+
+    Attributes:
+        steps: The agent steps so far.
+        returns: The returns of the latest training episodes.
+        network_settings: The settings that shaped the networks.
+        reward_signals: The signals in use, each with the settings that shaped its networks.
+        design: The rules by which the networks were built.
+        model_normalizers: What a user's own model, if there was one, was trained behind.
+        is_unity: Whether the run trained in a Unity environment.
+        is_evaluated: Whether the run keeps a best policy.
+        lessons: The lesson that each parameter with a curriculum is in.
+        mean_return: The evaluation's result, in the checkpoint of a best policy.
+        self_play: The ratings and counters of a run with self-play.
+    """
+
+    model_config = pydantic.ConfigDict(frozen=True, ser_json_inf_nan="constants")
+
+    format_version: int = FORMAT_VERSION
+    trainer_type: str
+    steps: int = 0
+    returns: list[float] = []
+    network_settings: dict[str, Any]
+    reward_signals: dict[str, dict[str, Any]]
+    design: NetworkDesign
+    model_normalizers: ModelNormalizers
+    is_unity: bool
+    is_evaluated: bool = False
+    lessons: dict[str, int] = {}
+    mean_return: float | None = None
+    self_play: SelfPlayState | None = None
 
 
 def values_of(variables: Variables) -> Arrays:
@@ -70,87 +120,3 @@ def _with_places(members: np.ndarray, places: int) -> np.ndarray:
 
 def _replay_name(path: Iterable[Any]) -> str:
     return "/".join(map(str, ("replay", *path)))
-
-
-def replay_steps(
-    checkpoint: Checkpoint, blank_trajectory: Callable[[int], Trajectory], reward_strength: float
-) -> Trajectory | None:
-    """The saved replay buffer, oldest step first, or None if the checkpoint has none."""
-    # Formats 1 and 2 have it among the variables.
-    arrays = checkpoint.replay_arrays() or checkpoint.arrays()
-    try:
-        if len(records := arrays.get("replay", np.zeros(0))):
-            return format_1.replay_steps(records, blank_trajectory(len(records)), reward_strength)
-        if "replay/rewards" not in arrays:
-            return None
-        steps = blank_trajectory(len(arrays["replay/rewards"]))
-        for name, array in replay_arrays(steps).items():
-            array[...] = arrays.pop(name)
-    except (KeyError, ValueError) as error:
-        raise checkpoint.damaged(error) from error
-    return steps
-
-
-class SavedState:
-    """The arrays of a checkpoint of any format, for networks that should match it.
-
-    Args:
-        checkpoint: The checkpoint.
-        variables: Every variable of the present run, by name.
-
-    Attributes:
-        arrays: Everything that the checkpoint holds, by name.
-    """
-
-    def __init__(self, checkpoint: Checkpoint, variables: Variables) -> None:
-        self._checkpoint, self._variables = checkpoint, variables
-        self.arrays = checkpoint.arrays()
-        if checkpoint.header.format_version == 1:
-            self._values = format_1.named_variables(self.arrays, variables)
-        else:
-            others = ("replay/", f"{WINDOW}/")
-            self._values = {k: x for k, x in self.arrays.items() if not k.startswith(others)}
-        if checkpoint.header.format_version < 3:
-            # GAIL's judge of endings came with format 3. It starts from zeros, as in a new run.
-            added = {name: x for name, x in variables.items() if "rewards/gail/ending/" in name}
-            self._values |= values_of(added)
-
-    def check_fits(
-        self, header: Header, policy: keras.Model, is_wanted: Callable[[str], bool], remedy: str
-    ) -> None:
-        """Raises unless the present networks are those that were saved.
-
-        Args:
-            header: The present run's.
-            policy: The present policy model.
-            is_wanted: Says by name which variables are to be restored.
-            remedy: The last sentence of the error.
-        """
-        saved_settings = self._checkpoint.header.network_settings
-        found = itertools.chain(
-            differences(saved_settings, header.network_settings, "network_settings"),
-            layer_differences(self._checkpoint.policy_config(), policy),
-            self._shape_differences(is_wanted),
-        )
-        if difference := next(found, None):
-            raise mismatch(self._checkpoint, difference, remedy)
-
-    def restore(self, is_wanted: Callable[[str], bool]) -> None:
-        """Assigns the wanted variables."""
-        assign(self._variables, {k: x for k, x in self._values.items() if is_wanted(k)})
-
-    def _shape_differences(self, is_wanted: Callable[[str], bool]) -> Iterable[Difference]:
-        saved = {name: value.shape for name, value in self._values.items()}
-        present = {name: tuple(variable.shape) for name, variable in self._variables.items()}
-        for name in filter(is_wanted, (*present, *saved)):
-            if saved.get(name) != present.get(name):
-                yield Difference(name, saved.get(name, "absent"), present.get(name, "absent"))
-
-
-def mismatch(checkpoint: Checkpoint, difference: Difference, remedy: str) -> ValueError:
-    """The error for a checkpoint of other networks."""
-    saved, present = map(reprlib.repr, (difference.saved, difference.present))
-    return ValueError(
-        f"{checkpoint.path} doesn't fit this run: {difference.subject} is {saved} there and "
-        f"{present} here. {remedy}"
-    )

@@ -10,8 +10,7 @@ from typing import NamedTuple
 import keras
 import numpy as np
 
-from tf_policy_dists.training.checkpoints.header import SelfPlayState
-from tf_policy_dists.training.checkpoints.state import WINDOW, Arrays, values_of
+from tf_policy_dists.training.checkpoints.state import WINDOW, Arrays, SelfPlayState, values_of
 from tf_policy_dists.training.data.actor import FrozenWeights
 from tf_policy_dists.training.networks.variable_names import name_variables
 from tf_policy_dists.training.settings.behavior import SelfPlaySettings
