@@ -172,12 +172,16 @@ def test_copies_keep_their_agents_apart_and_close_together():
     games = [echoing([[0, 1], [], [1]]), echoing([[1], [0, 1], [0]])]
     env = ParallelCopies(list(map(as_trainer_sees, games)))
     deciding = env.reset(0)["A"].deciding
-    assert (deciding.ids, deciding.observations[:, 0].tolist()) == ([0, 2, 3], [0, 1, 1])
+    assert (deciding.ids.tolist(), deciding.observations[:, 0].tolist()) == ([0, 2, 3], [0, 1, 1])
     deciding, ended = env.step({"A": np.array([[0.25], [0.5], [0.75]])})["A"]
-    assert (deciding.ids, ended.ids) == ([1, 3], [0, 2, 3])
+    assert (deciding.ids.tolist(), ended.ids.tolist()) == ([1, 3], [0, 2, 3])
     assert ended.rewards.tolist() == [0.25, 0.5, 0.75]
     deciding, ended = env.step({"A": np.array([[-1], [1]])})["A"]
-    assert (deciding.ids, ended.ids, ended.rewards.tolist()) == ([2, 1], [1, 3], [-1, 1])
+    assert (deciding.ids.tolist(), ended.ids.tolist(), ended.rewards.tolist()) == (
+        [2, 1],
+        [1, 3],
+        [-1, 1],
+    )
     with pytest.raises(ValueError, match="broadcast"):
         env.step({"A": np.zeros((2, 3))})
     assert all(game.is_closed for game in games)

@@ -94,8 +94,5 @@ def _joined(agents_by_copy: Sequence[Agents | None]) -> Agents | None:
                 agents = agents._replace(group_rewards=np.zeros_like(agents.rewards))
             ids, groups = (np.asarray(x, np.int64) for x in (agents.ids, agents.groups))
             groups = np.where(groups > 0, groups * count + index, 0)
-            parts.append(agents._replace(ids=ids * count + index, groups=groups))  # type: ignore[arg-type]
-    if not parts:
-        return None
-    joined: Any = optree.tree_map(lambda *arrays: np.concatenate(arrays), *parts)  # type: ignore[arg-type]
-    return joined._replace(ids=joined.ids.tolist())
+            parts.append(agents._replace(ids=ids * count + index, groups=groups))
+    return optree.tree_map(lambda *x: np.concatenate(x), *parts) if parts else None  # type: ignore[arg-type,return-value]

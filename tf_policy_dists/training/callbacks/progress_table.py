@@ -29,7 +29,7 @@ class ProgressTable:
     """
 
     def __init__(self, path: Path, last_step: int) -> None:
-        self._path = path
+        self._path, self._columns = path, [STEP]
         self._rewrite(self._read(last_step))
 
     def append(self, step: int, values: Mapping[str, float]) -> None:

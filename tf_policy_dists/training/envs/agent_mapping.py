@@ -67,7 +67,8 @@ class AgentMapping:
     def __init__(self, settings: Settings, agents: Sequence[Hashable] | None, game: str) -> None:
         self._settings, self._game = settings, game
         self._behaviors = {self._behavior(agent) for agent in agents or ()}
-        # If behaviours may appear later, default settings suggest that an entry is meant for one.
+        # If the agents aren't known yet, a lone entry may name a behaviour that appears later. So
+        # it isn't applied to another behaviour if `default_settings` exists.
         self._is_only = len(self._behaviors) == 1 if agents else settings.default_settings is None
         self._found_settings: dict[str, BehaviorSettings] = {}
         taken = {entry.team for entry in settings.agents.values()}

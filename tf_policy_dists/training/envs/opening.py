@@ -98,6 +98,8 @@ def open_environment(
             next step. That suits a caller that resets each episode itself.
         evaluates: Whether a policy only plays here, and learns nothing.
     """
+    if not isinstance(env_kwargs, Mapping | None):
+        raise TypeError(f"`env_kwargs` must be a dict. Received: {env_kwargs!r}.")
     defer_resets = defer_resets or render
     with contextlib.ExitStack() as stack:
 
@@ -110,7 +112,11 @@ def open_environment(
         if isinstance(env, gymnasium.Env | VectorEnv) or is_game(env):
             checked(env)
         if (environment := _adapt_object(env, defer_resets)) is not None:
-            _check_env_kwargs(env_kwargs, is_made=True)
+            if env_kwargs:
+                raise ValueError(
+                    "`env_kwargs` needs `env` to be an id or a function, but this environment is "
+                    "already made. Pass the arguments to its constructor."
+                )
             if subprocesses:
                 logger.warning(
                     "`subprocesses` is ignored: it needs `env` to be an id or a function."
@@ -139,18 +145,7 @@ def is_unity(env: Any) -> bool:
     return is_base_env(env) and not (isinstance(env, gymnasium.Env | VectorEnv) or is_game(env))
 
 
-def _check_env_kwargs(env_kwargs: Any, is_made: bool) -> None:
-    if not isinstance(env_kwargs, Mapping | None):
-        raise TypeError(f"`env_kwargs` must be a dict. Received: {env_kwargs!r}.")
-    if env_kwargs and is_made:
-        raise ValueError(
-            "`env_kwargs` needs `env` to be an id or a function, but this environment is "
-            "already made. Pass the arguments to its constructor."
-        )
-
-
 def _maker(env: Any, env_kwargs: Mapping[str, Any] | None, render: bool) -> Callable[[], Any]:
-    _check_env_kwargs(env_kwargs, is_made=False)
     maker = RegisteredEnv(env) if isinstance(env, str | ModuleType) else maker_of_spec(env) or env
     if not callable(maker):
         raise TypeError(
@@ -178,10 +173,8 @@ def _adapt_object(env: Any, defer_resets: bool) -> Environment | None:
         return env
     if isinstance(env, VectorEnv):
         return GymnasiumVectorEnvironment(env)
-    if isinstance(env, gymnasium.Env):
-        return GymnasiumEnvironment(LocalCopies([env], defer_resets))
-    if is_game(env):
-        return PettingZooEnvironment(LocalCopies([env]))
+    if isinstance(env, gymnasium.Env) or is_game(env):
+        return _adapt_copies(LocalCopies([env], defer_resets))
     return next(filter(None, (adapt(env) for adapt in ADAPTERS)), None)
 
 

@@ -88,12 +88,14 @@ def load_settings(
     if shared is not None or recorded_shared or not entries:
         stated = {} if shared is None else shared
         resolved["default_settings"] = behavior(stated, recorded_shared, "default_settings")
-    # A record already holds what its behaviours inherited.
+    # Behaviours inherit the values that follow from other keys of `default_settings`, unless the
+    # run is resumed: its configuration.yaml already holds what each behaviour inherited.
     has_implied = shared is not None and resumed is None
     implied = resolved["default_settings"].implied_values() if has_implied else {}
     stated_self_play = shared.get("self_play") if shared and implied else None
     if defaults == "gymnasium" and "save_steps" not in (stated_self_play or {}):
-        implied.pop("self_play", None)  # It follows from `max_steps`, which a behaviour may change.
+        # Our intervals of self-play follow from `max_steps`, which a behaviour may change.
+        implied.pop("self_play", None)
     resolved["behaviors"] = {}
     for name, (own, recorded) in entries.items():
         if inherits and isinstance(own, Mapping):
