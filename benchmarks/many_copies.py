@@ -112,7 +112,9 @@ def bare_loop(copies, updates, envpool):
         columns = (seen[:-1], actions, old, advantages, targets, is_real)
         columns = [tf.reshape(x, [-1, *x.shape[2:]]) for x in columns]
         for index in tf.range(MINIBATCHES):
-            x, action, before, advantage, target, real = (tf.gather(x, order[index]) for x in columns)
+            x, action, before, advantage, target, real = (
+                tf.gather(x, order[index]) for x in columns
+            )
             with tf.GradientTape() as tape:
                 out = head(body(x), given_action=action[:, None])
                 new = out["total_log_probs"]

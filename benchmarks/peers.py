@@ -8,7 +8,9 @@ ENVIRONMENT = Path(__file__).parent.parent / ".venv-peers"
 # The versions behind docs/performance.md and the stored results.
 PACKAGES = [
     "distrax==0.1.9",
+    "gymnax==0.0.9",
     "jax==0.10.2",
+    "rejax==0.1.3",
     "sb3-contrib==2.9.2",
     "sbx-rl==0.28.0",
     "stable-baselines3==2.9.2",

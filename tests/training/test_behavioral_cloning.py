@@ -8,7 +8,6 @@ from gymnasium import spaces
 import tf_policy_dists as tpd
 from tests.training.demonstrations.writers import record, write_demo, write_minari
 from tests.training.toy_tasks import Aim, Guess, Hybrid, MaskedGuess, Recall, config, logged
-from tf_policy_dists.training.behavioral_cloning import sequences
 from tf_policy_dists.training.gradient_loop import GradientLoop
 
 
@@ -23,12 +22,6 @@ def cloning(demo_path, trainer="ppo", network=None, max_steps=1024, **keys):
 def best_hybrid(env):
     gears = [1, 0] if env.sign > 0 else [0, 1]
     return {"turn": np.float32([12 + env.sign]), "gears": np.array(gears)}
-
-
-def test_sequences_start_with_their_episode_and_are_padded():
-    starts = np.array([1, 0, 0, 1, 1, 0], bool)
-    assert sequences(starts, 2).tolist() == [[0, 1], [2, 6], [3, 6], [4, 5]]
-    assert sequences(starts, 64).tolist() == [[0, 1, 2], [3, 6, 6], [4, 5, 6]]
 
 
 @pytest.mark.slow
@@ -78,9 +71,10 @@ def test_shares_on_a_simplex_are_not_moved_off_it(train, caplog):
 def test_the_rate_falls_to_zero_and_samples_per_update_limits_an_epoch(train, monkeypatch, caplog):
     calls = []
 
-    def spy(self, steps, schedule, rate, random):
-        calls.append((schedule.size, rate))
-        return {}
+    def spy(self, steps, schedule, rate, random, coefficients=(), used=None):
+        if not coefficients:  # PPO's own loop has some.
+            calls.append((schedule.size, rate))
+        return {"Losses/Any": 0.0}
 
     monkeypatch.setattr(GradientLoop, "__call__", spy)
     branches = [3, 2]

@@ -9,6 +9,7 @@ import optree
 
 from tf_policy_dists.training.algorithms.algorithm import Algorithm
 from tf_policy_dists.training.behavioral_cloning import DEFAULT_EPOCHS, BehavioralCloning
+from tf_policy_dists.training.data.episodes import EpisodeSums
 from tf_policy_dists.training.data.trajectory import Trajectory, take_rows
 from tf_policy_dists.training.gradient_loop import shuffled_minibatches
 from tf_policy_dists.training.networks.variable_names import Variables
@@ -36,8 +37,8 @@ class AuxiliaryLearning:
         self._signals = [x for x in setup.reward_signals if isinstance(x, LearnedSignal)]
         self._cloning = BehavioralCloning(setup) if setup.settings.behavioral_cloning else None
         self._unobserved: list[Trajectory] = []
-        self._sums_by_agent: dict[int, np.ndarray] = {}
-        self._episode_sums: list[np.ndarray] = []
+        self._running_sums = [EpisodeSums() for _ in self._signals]
+        self._episode_sums: dict[str, list[float]] = collections.defaultdict(list)
         self._last_step: int | None = None
 
     def variables(self) -> Variables:
@@ -80,7 +81,7 @@ class AuxiliaryLearning:
         if self._cloning is not None:
             # As in ML-Agents, the rate is that of the last update, so the first is at full rate.
             results += [self._cloning.update(last_step, random) for _ in range(cloning_rounds)]
-        return _means(results + self._episode_summaries())
+        return self._means(results)
 
     def _learn_from_rollout(
         self, trajectory: Trajectory, random: np.random.Generator
@@ -104,29 +105,20 @@ class AuxiliaryLearning:
         return [signal.learn(steps, schedule, random) for signal in self._signals]
 
     def _sum_rewards(self, trajectory: Trajectory) -> None:
-        rewards = np.stack([x.rewards(trajectory) * x.strength for x in self._signals], axis=1)
-        columns = (trajectory.agent_ids.tolist(), rewards, trajectory.ends_episode.tolist())
-        for agent, reward, ends_episode in zip(*columns, strict=True):
-            total = self._sums_by_agent.pop(agent, 0.0) + reward
-            if ends_episode:
-                self._episode_sums.append(total)
-            else:
-                self._sums_by_agent[agent] = total
+        ends = trajectory.ends_episode
+        for signal, running in zip(self._signals, self._running_sums, strict=True):
+            rewards = signal.rewards(trajectory) * signal.strength
+            sums = running.add(rewards, trajectory.agent_ids, ends)
+            self._episode_sums[f"Policy/{signal.name} Reward"] += sums[ends].tolist()
 
-    def _episode_summaries(self) -> list[dict[str, float]]:
-        tags = [f"Policy/{signal.name} Reward" for signal in self._signals]
-        summaries = [dict(zip(tags, sums.tolist(), strict=True)) for sums in self._episode_sums]
-        self._episode_sums.clear()
-        return summaries
+    def _means(self, results: list[dict[str, float]]) -> dict[str, float]:
+        """The mean of each tag in `results`, and of the episodes' sums since the last call."""
+        values, self._episode_sums = self._episode_sums, collections.defaultdict(list)
+        for result in results:
+            for tag, value in result.items():
+                values[tag].append(value)
+        return {tag: sum(each) / len(each) for tag, each in values.items() if each}
 
 
 def _multiples_between(last_step: int, step: int, period: float) -> int:
     return int(step // period - last_step // period)
-
-
-def _means(results: list[dict[str, float]]) -> dict[str, float]:
-    values = collections.defaultdict(list)
-    for result in results:
-        for tag, value in result.items():
-            values[tag].append(value)
-    return {tag: sum(each) / len(each) for tag, each in values.items()}

@@ -16,6 +16,7 @@ from tf_policy_dists.model.fit.row_faults import scoring_off_bounds, total_log_p
 from tf_policy_dists.spaces.description import describe_space
 from tf_policy_dists.training.algorithms.algorithm import Setup
 from tf_policy_dists.training.algorithms.recurrence import with_recomputed_states
+from tf_policy_dists.training.data.trajectory import places_in_runs, sequences
 from tf_policy_dists.training.demonstrations.loading import read_recording
 from tf_policy_dists.training.demonstrations.matching import (
     require_unchanged_actions,
@@ -70,7 +71,10 @@ class BehavioralCloning:
         batch_size, length = self._settings.batch_size or hyper.batch_size, 1
         if self._policy.contract.roles.states:
             length = (settings.network_settings.memory or Memory()).sequence_length
-        self._sequences = sequences(expert.starts_sequence, min(length, batch_size))
+        is_last = np.roll(expert.starts_sequence, -1)
+        longest = places_in_runs(is_last).max() + 1
+        rows, is_real = sequences(is_last, min(length, batch_size, longest))
+        self._sequences = np.where(is_real, rows, len(is_last)).astype(np.int32)
         count, length = self._sequences.shape
         per_batch = min(batch_size // length, count)
         self._minibatches = count // per_batch
@@ -115,16 +119,3 @@ class BehavioralCloning:
         inputs = with_recomputed_states(policy, inputs, actions, tf.ones([count], tf.bool), length)
         with scoring_off_bounds():
             return policy.contract.run(inputs, given_action=actions)
-
-
-def sequences(starts_sequence: np.ndarray, length: int) -> np.ndarray:
-    """Cuts each episode of T steps into rows of at most `length` step numbers, padded with T."""
-    count = len(starts_sequence)
-    starts = np.flatnonzero(starts_sequence)
-    ends = np.append(starts[1:], count)
-    offsets = np.arange(min(length, (ends - starts).max()))
-    pieces = []
-    for start, end in zip(starts, ends, strict=True):
-        rows = np.arange(start, end, len(offsets))[:, None] + offsets
-        pieces.append(np.where(rows < end, rows, count))
-    return np.concatenate(pieces).astype(np.int32)

@@ -7,7 +7,7 @@ import tensorflow as tf
 import tf_policy_dists as tpd
 from tests.training.toy_tasks import Corridor, Recall, config, saved
 from tf_policy_dists.training.algorithms.recurrence import unroll
-from tf_policy_dists.training.data.rollout_buffer import RolloutBuffer, sequence_starts
+from tf_policy_dists.training.data.trajectory import sequences
 
 
 @pytest.mark.slow
@@ -30,17 +30,9 @@ def test_state_and_gradient_flow_along_an_episode_and_no_further(jit_compile):
 
 
 def test_a_sequence_stays_within_its_trajectory_and_is_padded_with_its_last_step():
-    ends = np.isin(np.arange(10), [1, 8, 9])
-    starts = sequence_starts(ends, 3)
-    buffer = RolloutBuffer.shuffled(np.arange(10), starts, 2, (2, 3), 2, np.random.default_rng(0))
-    real = {(0, 1, 1): 2, (2, 3, 4): 3, (5, 6, 7): 3, (8, 8, 8): 1, (9, 9, 9): 1}
-    assert starts.tolist() == [sequence[0] for sequence in real]
-    for each in (buffer, buffer.resized(5, 2)):
-        visited = each.schedule[: each.used].ravel()
-        sequences = list(map(tuple, each.sequences[visited]))
-        assert len(set(sequences[:4])) == 4
-        assert sorted(sequences[:4]) == sorted(sequences[4:])
-        assert each.is_real[visited].sum(axis=1).tolist() == [real[x] for x in sequences]
+    rows, is_real = sequences(np.isin(np.arange(10), [1, 8, 9]), 3)
+    assert rows.tolist() == [[0, 1, 1], [2, 3, 4], [5, 6, 7], [8, 8, 8], [9, 9, 9]]
+    assert is_real.tolist() == [[True] * n + [False] * (3 - n) for n in (2, 3, 3, 1, 1)]
 
 
 @pytest.mark.slow

@@ -222,8 +222,9 @@ def test_signals_read_images_indices_and_nested_actions_beside_masks_and_memory(
 def test_a_signal_learns_from_all_steps_alike_when_padding_fills_the_buffer(train, monkeypatch):
     visited = []
 
-    def spy(self, steps, schedule, rate, random):
-        visited.append(steps["observation"][schedule])
+    def spy(self, steps, schedule, rate, random, coefficients=(), used=None):
+        if not coefficients:  # PPO's own loop has some.
+            visited.append(steps["observation"][schedule])
         return {}
 
     monkeypatch.setattr(GradientLoop, "__call__", spy)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium
@@ -32,7 +32,7 @@ from tf_policy_dists.training.settings.networks import Memory
 
 # Where ML-Agents' linear schedule ends.
 FINAL_LEARNING_RATE = 1e-10
-# A step that waits in a collector is several Python objects, of at least this size together.
+# With one agent, a step that waits in a collector is several small arrays, about this size in all.
 WAITING_STEP_BYTES = 500
 
 
@@ -192,13 +192,3 @@ def entropy_of(distribution: Distribution, seed: tf.Tensor) -> tf.Tensor:
     exact = distribution.has_exact_entropy
     entropy = distribution.entropy() if exact else distribution.estimate_entropy(seed=seed)
     return tf.cast(entropy, tf.float32)
-
-
-def gradients_of(
-    loss: tf.Tensor, variables: Iterable[keras.Variable], tape: tf.GradientTape
-) -> list[tf.Tensor]:
-    """Dense gradients, with zeros for a variable that the loss doesn't depend on."""
-    # The tape can make such zeros only for TensorFlow's own variables.
-    sources = [variable.value for variable in variables]
-    gradients = tape.gradient(loss, sources, unconnected_gradients="zero")
-    return [tf.convert_to_tensor(gradient) for gradient in gradients]

@@ -6,19 +6,22 @@ import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists import losses
 from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.structured.composite import Composite
-from tf_policy_dists.training.algorithms.algorithm import Algorithm, Setup, entropy_of, gradients_of
+from tf_policy_dists.training.algorithms.algorithm import Algorithm, Setup, entropy_of
 from tf_policy_dists.training.algorithms.recurrence import with_recomputed_states
 from tf_policy_dists.training.algorithms.value_function import ValueFunction
-from tf_policy_dists.training.compilation import shared_program
-from tf_policy_dists.training.data.rollout_buffer import RolloutBuffer, sequence_starts
-from tf_policy_dists.training.data.trajectory import Trajectory
+from tf_policy_dists.training.data.trajectory import Trajectory, sequences, take_rows
+from tf_policy_dists.training.gradient_loop import (
+    GRADIENT_NORM,
+    GradientLoop,
+    Metrics,
+    shuffled_minibatches,
+)
 from tf_policy_dists.training.networks.variable_names import (
     Variables,
     name_optimizer_variables,
@@ -30,11 +33,16 @@ from tf_policy_dists.training.networks.variable_names import (
 FINAL_EPSILON, FINAL_BETA = 0.1, 1e-5
 # As in Stable-Baselines3, an update stops once a minibatch's KL is this many times `target_kl`.
 KL_TOLERANCE = 1.5
-_TAGS = ("Policy/Approximate KL", "Policy/Clip Fraction", "Policy/Entropy", "Losses/Policy Loss")
+_KL = "Policy/Approximate KL"
+_TAGS = (_KL, "Policy/Clip Fraction", "Policy/Entropy", "Losses/Policy Loss")
 
 
 class _Steps(NamedTuple):
-    """What the losses need of each step. See `Trajectory`, `GroupSteps` and `Estimates`."""
+    """What the losses need of each step. See `Trajectory`, `GroupSteps` and `Estimates`.
+
+    A part that the policy doesn't need is (), since `tf.nest` would count None as an array.
+    `is_real` is False for the padding after a short sequence.
+    """
 
     inputs: Any
     actions: Any
@@ -44,7 +52,7 @@ class _Steps(NamedTuple):
     targets: Any
     advantages: Any
     members: Any
-    seeds: Any
+    is_real: Any = ()
 
 
 class _Scores(NamedTuple):
@@ -76,23 +84,27 @@ class Ppo(Algorithm):
         hyper, workers = self.hyperparameters, setup.cluster.size
         batch_size = max(hyper.batch_size // workers, 1)
         self.sequence_length = self.sequence_length_within(batch_size)
-        self._minibatch_shape = (batch_size // self.sequence_length, self.sequence_length)
+        self._sequences_per_minibatch = batch_size // self.sequence_length
         self._minibatch_capacity = 0
         self.steps_per_update = max(hyper.buffer_size // workers, batch_size)
 
-        self._tags = (*_TAGS, *self.critic_losses, "Losses/Gradient Norm")
         self._value_function = self.critic_class(setup, hyper.lambd, hyper.normalize_rewards)
         self._weights = name_variables("policy", self.policy.model.weights)
         self._weights |= self._value_function.critic_variables()
-        self._trained = list(trainable(self._weights).values())
-        self._optimizer = keras.optimizers.Adam(global_clipnorm=hyper.max_gradient_norm)
-        self._optimizer.build(self._trained)
-        self._compiled_epochs = shared_program(self._run_epochs, self.uses_xla)
+        self._loop = GradientLoop(
+            self._loss,
+            (*_TAGS, *self.critic_losses, GRADIENT_NORM),
+            trainable(self._weights),
+            setup.cluster,
+            setup.settings.jit_compile,
+            max_gradient_norm=hyper.max_gradient_norm,
+            goes_on=hyper.target_kl and (lambda x: x[_KL] <= KL_TOLERANCE * hyper.target_kl),
+        )
 
     def variables(self) -> Variables:
         return {
             **self._weights,
-            **name_optimizer_variables(self._optimizer, trainable(self._weights)),
+            **name_optimizer_variables(self._loop.optimizer, trainable(self._weights)),
             **self._value_function.statistics_variables(),
         }
 
@@ -110,40 +122,37 @@ class Ppo(Algorithm):
             estimates.values,
             estimates.targets,
             self._standardized(estimates.advantages),
-            # Not None, which `tf.nest` would count as an array.
-            members=trajectory.group.members if trajectory.group else (),
-            seeds=random.integers(2**62, size=trajectory.size),
+            trajectory.group.members if trajectory.group else (),
         )
-        buffer = self._buffer_of(steps, trajectory, random)
-        schedule = {
-            "Policy/Learning Rate": self.learning_rate(step),
-            "Policy/Epsilon": self.scheduled(
-                hyper.epsilon, FINAL_EPSILON, hyper.epsilon_schedule, step
-            ),
-            "Policy/Beta": self.scheduled(hyper.beta, FINAL_BETA, hyper.beta_schedule, step),
-        }
-        means = self._compiled_epochs(buffer, np.array(list(schedule.values()), np.float32))
-        metrics = dict(zip(self._tags, means.numpy().tolist(), strict=True))
-        return metrics | schedule | estimates.metrics
+        rate = self.learning_rate(step)
+        epsilon = self.scheduled(hyper.epsilon, FINAL_EPSILON, hyper.epsilon_schedule, step)
+        beta = self.scheduled(hyper.beta, FINAL_BETA, hyper.beta_schedule, step)
+        steps, schedule, used = self._minibatches(steps, trajectory, random)
+        metrics = self._loop(steps, schedule, rate, random, (epsilon, beta), used)
+        rates = {"Policy/Learning Rate": rate, "Policy/Epsilon": epsilon, "Policy/Beta": beta}
+        return metrics | rates | estimates.metrics
 
-    def _buffer_of(
+    def _minibatches(
         self, steps: _Steps, trajectory: Trajectory, random: np.random.Generator
-    ) -> RolloutBuffer:
-        batch_size, length = self._minibatch_shape
-        starts = sequence_starts(trajectory.terminated | trajectory.truncated, length)
-        minibatches = len(starts) // batch_size
+    ) -> tuple[_Steps, np.ndarray, int]:
+        """Random `steps` that fill whole minibatches, their schedule, and its rows in use."""
+        size, length = self._sequences_per_minibatch, self.sequence_length
+        rows, is_real = sequences(trajectory.terminated | trajectory.truncated, length)
+        count, epochs = len(rows) // size, self.hyperparameters.num_epoch
         if self.setup.cluster.size > 1:  # Workers must agree on the number of minibatches.
-            minibatches = self.steps_per_update // (batch_size * length)
-        epochs = self.hyperparameters.num_epoch
-        buffer = RolloutBuffer.shuffled(
-            steps, starts, minibatches, self._minibatch_shape, epochs, random
-        )
-        if length == 1:
-            return buffer
-        # The number of sequences varies with the episodes, and each new shape would be compiled.
-        if minibatches > self._minibatch_capacity:
-            self._minibatch_capacity = 2 * minibatches
-        return buffer.resized(self._minibatch_capacity, epochs)
+            count = self.steps_per_update // (size * length)
+        # Each new shape would be compiled, so a count that may vary gets arrays with room to spare.
+        if count > self._minibatch_capacity:
+            may_vary = length > 1 or self._minibatch_capacity > 0
+            self._minibatch_capacity = 2 * count if may_vary else count
+        kept = np.resize(random.permutation(len(rows)), self._minibatch_capacity * size)
+        steps = take_rows(steps, rows[kept].ravel())
+        if length > 1:
+            steps = steps._replace(is_real=is_real[kept].ravel())
+        chosen = shuffled_minibatches(count * size, count, size, epochs, random)
+        schedule = chosen[..., None] * length + np.arange(length, dtype=np.int32)
+        shape = (self._minibatch_capacity * epochs, size * length)
+        return steps, np.resize(schedule, shape), len(chosen)
 
     def _standardized(self, advantages: np.ndarray) -> np.ndarray:
         """`advantages` with a mean of 0 and a standard deviation of 1, over all workers."""
@@ -153,45 +162,12 @@ class Ppo(Algorithm):
         spread = np.sqrt(sum_over_workers([np.square(centred).sum()])[0] / count)
         return (centred / spread if spread else centred).astype(np.float32)
 
-    def _run_epochs(self, buffer: RolloutBuffer, schedule: tf.Tensor) -> tf.Tensor:
-        """Takes a gradient step for each minibatch, and returns the mean of each of `_tags`."""
-        learning_rate, epsilon, beta = tf.unstack(schedule)
-        self._optimizer.learning_rate.assign(learning_rate)
-        count, target_kl = buffer.used, self.hyperparameters.target_kl
-
-        def gradient_step(index: tf.Tensor, totals: tf.Tensor, goes_on: tf.Tensor) -> tuple:
-            steps, is_real = buffer.minibatch(index)
-            # An estimate of the entropy gets new noise in each epoch.
-            steps = steps._replace(seeds=steps.seeds + tf.cast(index, tf.int64))
-            with tf.GradientTape() as tape:
-                loss, metrics = self._loss(steps, is_real, epsilon, beta)
-            *gradients, metrics = self.setup.cluster.mean(
-                [*gradients_of(loss, self._trained, tape), metrics]
-            )
-            if target_kl is None:
-                self._optimizer.apply(gradients, self._trained)
-            else:
-                goes_on = metrics[0] <= KL_TOLERANCE * target_kl
-                tf.cond(
-                    goes_on, lambda: self._optimizer.apply(gradients, self._trained), lambda: None
-                )
-            norm = tf.cast(tf.linalg.global_norm(gradients), tf.float32)
-            return index + 1, totals + tf.concat([metrics, [norm]], 0), goes_on
-
-        visited, totals, _ = tf.while_loop(
-            lambda index, _totals, goes_on: (index < count) & goes_on,
-            gradient_step,
-            (tf.constant(0), tf.zeros(len(self._tags)), tf.constant(True)),
-            parallel_iterations=1,
-        )
-        return totals / tf.cast(visited, tf.float32)
-
     def _loss(
-        self, steps: _Steps, is_real: tf.Tensor | None, epsilon: tf.Tensor, beta: tf.Tensor
-    ) -> tuple[tf.Tensor, ...]:
-        """The loss of a minibatch, and all of `_tags` but the gradient's norm."""
+        self, steps: _Steps, seed: tf.Tensor, epsilon: tf.Tensor, beta: tf.Tensor
+    ) -> tuple[tf.Tensor, Metrics]:
+        is_real = steps.is_real if self.sequence_length > 1 else None
         hyper, mean = self.hyperparameters, functools.partial(_mean, is_real=is_real)
-        scores = self._score(steps, is_real)
+        scores = self._score(steps, is_real, seed)
         new, old = scores.log_probs, steps.log_probs
         if is_real is not None:  # A ratio that overflowed on padding would make the gradient NaN.
             new = tf.where(is_real[:, None], new, old)
@@ -212,9 +188,10 @@ class Ppo(Algorithm):
         clip_fraction = mean(tf.cast(is_clipped, tf.float32))
         # ML-Agents reports the size of the policy loss. A huge KL is no reason to stop the run.
         metrics = [tf.minimum(kl, 1e30), clip_fraction, entropy, abs(policy_loss), *value_losses]
-        return loss + self.policy.regularization_loss(), tf.stack(metrics)
+        tags = (*_TAGS, *self.critic_losses)
+        return loss + self.policy.regularization_loss(), dict(zip(tags, metrics, strict=True))
 
-    def _score(self, steps: _Steps, is_real: tf.Tensor | None) -> _Scores:
+    def _score(self, steps: _Steps, is_real: tf.Tensor | None, seed: tf.Tensor) -> _Scores:
         """Scores a minibatch, with the recurrent state carried along each of its sequences."""
         inputs = steps.inputs
         if is_real is not None:
@@ -223,10 +200,13 @@ class Ppo(Algorithm):
             )
         run = self.policy.contract.run(inputs, given_action=steps.actions)
         draw = run.distribution.score_raw(steps.raw_actions)
+        # An estimate of the entropy needs new noise for each row of each minibatch.
+        count, (update, minibatch) = steps.advantages.shape[0], tf.unstack(tf.cast(seed, tf.int64))
+        seeds = update * 2**31 + minibatch * count + tf.range(count, dtype=tf.int64)
         if self.hyperparameters.entropy == "total":
-            entropy = entropy_of(run.distribution, steps.seeds)
+            entropy = entropy_of(run.distribution, seeds)
         else:
-            entropy = _entropy_per_dimension(run.distribution, draw.sample, steps.seeds)
+            entropy = _entropy_per_dimension(run.distribution, draw.sample, seeds)
         # A separate critic reads the stored state, so that it doesn't train the policy's memory.
         values = self._value_function(steps.members or steps.inputs, run)
         return _Scores(tf.cast(draw.log_prob_terms, tf.float32), entropy, values)

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists import losses
-from tf_policy_dists.training.algorithms.algorithm import Algorithm, Setup, gradients_of
+from tf_policy_dists.training.algorithms.algorithm import Algorithm, Setup
 from tf_policy_dists.training.algorithms.recurrence import with_recomputed_states
 from tf_policy_dists.training.algorithms.sac_actions import ActionParts
 from tf_policy_dists.training.algorithms.sac_critics import (
@@ -24,6 +24,7 @@ from tf_policy_dists.training.compilation import shared_program
 from tf_policy_dists.training.data.replay_buffer import ReplayBuffer
 from tf_policy_dists.training.data.sequence_buffer import SequenceBuffer
 from tf_policy_dists.training.data.trajectory import Trajectory
+from tf_policy_dists.training.gradient_loop import gradients_of
 from tf_policy_dists.training.networks.policy_network import Tensors
 from tf_policy_dists.training.networks.variable_names import (
     Variables,

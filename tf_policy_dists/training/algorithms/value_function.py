@@ -12,6 +12,7 @@ import tensorflow as tf
 from tf_policy_dists import losses
 from tf_policy_dists.layers.normalization import RunningNormalizer
 from tf_policy_dists.training.algorithms.algorithm import Setup
+from tf_policy_dists.training.data.episodes import EpisodeSums
 from tf_policy_dists.training.data.trajectory import Trajectory, take_rows
 from tf_policy_dists.training.gradient_loop import RowScorer
 from tf_policy_dists.training.networks.policy_network import Tensors
@@ -167,8 +168,7 @@ class _RewardScaler:
     """Tracks the standard deviation of the discounted sum of each episode's rewards so far."""
 
     def __init__(self, gamma: float, sum_over_workers: Any) -> None:
-        self._gamma, self._sum_over_workers = gamma, sum_over_workers
-        self._sums_by_agent: dict[int, float] = {}
+        self._sums, self._sum_over_workers = EpisodeSums(gamma), sum_over_workers
         self.statistics = RunningNormalizer()
         self.statistics.build((None,))
 
@@ -176,10 +176,5 @@ class _RewardScaler:
         return float(np.sqrt(self.statistics.variance.numpy()))
 
     def update(self, rewards: np.ndarray, trajectory: Trajectory) -> None:
-        sums = []
-        columns = (trajectory.agent_ids, rewards, trajectory.ends_episode)
-        for agent, reward, ends_episode in zip(*(x.tolist() for x in columns), strict=True):
-            sums.append(self._sums_by_agent.pop(agent, 0.0) * self._gamma + reward)
-            if not ends_episode:
-                self._sums_by_agent[agent] = sums[-1]
-        self.statistics.update(np.array(sums), self._sum_over_workers)
+        sums = self._sums.add(rewards, trajectory.agent_ids, trajectory.ends_episode)
+        self.statistics.update(sums, self._sum_over_workers)

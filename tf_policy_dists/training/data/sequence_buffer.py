@@ -3,28 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import numpy as np
 
 from tf_policy_dists.training.data.replay_buffer import ReplayBuffer
-from tf_policy_dists.training.data.trajectory import Trajectory, take_rows
+from tf_policy_dists.training.data.trajectory import Trajectory, places_in_runs, take_rows
 
 _NO_ROW = -1
-
-
-class _LatestStep(NamedTuple):
-    """The newest stored step of an unfinished episode.
-
-    Attributes:
-        number: How many steps the buffer had been given before it.
-        position: Its place in its segment, from 0.
-        next_states: The recurrent state that it led to, as bytes.
-    """
-
-    number: int
-    position: int
-    next_states: list[bytes]
 
 
 class SequenceBuffer(ReplayBuffer):
@@ -44,13 +29,21 @@ class SequenceBuffer(ReplayBuffer):
         self._length, self._state_names = length, list(state_names)
         self._next_row = np.empty(capacity, np.int64)
         self._starts_segment = np.zeros(capacity, bool)
-        self._latest_by_agent: dict[int, _LatestStep] = {}
+        self._place_in_segment = np.empty(capacity, np.int32)
+        # The newest step of each unfinished episode, as its number among all steps ever added.
+        self._unfinished = np.empty(0, np.int64)
 
     def add(self, trajectory: Trajectory) -> None:
-        first_kept = max(trajectory.size - self._capacity, 0)
-        for number, index in enumerate(range(first_kept, trajectory.size), self._added):
-            self._link(trajectory, index, number)
+        first = self._added
         super().add(trajectory)
+        new = np.arange(first, self._added)
+        # Where the oldest steps are overwritten, the rest of their segments stays in use.
+        overwritten = new[new >= self._capacity] - self._capacity
+        following = self._next_row[overwritten[overwritten < first] % self._capacity]
+        self._starts_segment[following[following != _NO_ROW]] = True
+        self._next_row[new % self._capacity] = _NO_ROW
+        unfinished = self._unfinished[self._unfinished >= self._added - self._capacity]
+        self._link(np.concatenate([unfinished, new]), first)
 
     def sample_sequences(
         self, count: int, random: np.random.Generator
@@ -74,29 +67,28 @@ class SequenceBuffer(ReplayBuffer):
 
     def clear(self) -> None:
         super().clear()
-        self._latest_by_agent.clear()
+        self._unfinished = self._unfinished[:0]
 
-    def _link(self, trajectory: Trajectory, index: int, number: int) -> None:
-        """Links step `index` of `trajectory`, which is about to be stored as step `number`."""
-        row, agent = number % self._capacity, int(trajectory.agent_ids[index])
-        if number >= self._capacity and self._next_row[row] != _NO_ROW:
-            # The oldest step is overwritten, and the rest of its segment stays in use.
-            self._starts_segment[self._next_row[row]] = True
-        self._next_row[row] = _NO_ROW
+    def _link(self, numbers: np.ndarray, first_new: int) -> None:
+        """Links each of the stored steps `numbers` to the next of its episode among them."""
+        steps = self._steps
+        assert steps is not None
+        numbers = numbers[steps.agent_ids[numbers % self._capacity].argsort(kind="stable")]
+        rows, is_new = numbers % self._capacity, numbers >= first_new
+        agents, goes_on = steps.agent_ids[rows], ~steps.ends_episode[rows]
+        is_latest = np.append(agents[1:] != agents[:-1], True)
+        is_followed = goes_on & ~is_latest
+        # After a resume, an agent's id may come back in a new episode, with a new state.
+        for name in self._state_names:
+            is_same = steps.next_inputs[name][rows[:-1]] == steps.inputs[name][rows[1:]]
+            is_followed[:-1] &= is_same.all(axis=tuple(range(1, is_same.ndim)))
 
-        position, latest = 0, self._latest_by_agent.pop(agent, None)
-        # After a resume or a reset, an agent's id may come back in a new episode, with a new state.
-        if (
-            latest is not None
-            and number - latest.number < self._capacity
-            and latest.next_states == self._states(trajectory.inputs, index)
-            and (position := (latest.position + 1) % self._length)
-        ):
-            self._next_row[latest.number % self._capacity] = row
-        self._starts_segment[row] = position == 0
-        if not trajectory.ends_episode[index]:
-            next_states = self._states(trajectory.next_inputs, index)
-            self._latest_by_agent[agent] = _LatestStep(number, position, next_states)
-
-    def _states(self, inputs: dict[str, np.ndarray], index: int) -> list[bytes]:
-        return [inputs[name][index].tobytes() for name in self._state_names]
+        # Each run of linked steps starts with an earlier step, or else starts a segment.
+        places = places_in_runs(~is_followed)
+        first_places = np.where(is_new, 0, self._place_in_segment[rows])
+        places = (places + first_places[np.arange(len(rows)) - places]) % self._length
+        self._place_in_segment[rows] = places
+        self._starts_segment[rows[is_new]] = places[is_new] == 0
+        linked = np.flatnonzero(is_followed[:-1] & (places[1:] > 0))
+        self._next_row[rows[linked]] = rows[linked + 1]
+        self._unfinished = numbers[goes_on & is_latest]

@@ -84,6 +84,26 @@ def take_rows(arrays: Any, rows: np.ndarray) -> Any:
     return optree.tree_map(lambda array: array.take(rows, axis=0), arrays)
 
 
+def sequences(is_last: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
+    """Cuts runs of rows, such as episodes, into sequences that train recurrent state.
+
+    As in ML-Agents, a sequence never spans two runs, and a short one still takes `length` places
+    in a minibatch. Packing short episodes together would be cheaper, but the same settings would
+    then make many times fewer gradient steps.
+
+    Args:
+        is_last: Bool [T]: marks the row that ends each run.
+        length: L.
+
+    Returns:
+        The rows [S, L] of each sequence, and bools [S, L] that are False for the padding. That
+        repeats the sequence's last row, so that the networks never see an impossible input.
+    """
+    starts = np.flatnonzero(places_in_runs(is_last) % length == 0)
+    rows, last_rows = starts[:, None] + np.arange(length), np.append(starts[1:], len(is_last)) - 1
+    return np.minimum(rows, last_rows[:, None]), rows <= last_rows[:, None]
+
+
 def places_in_runs(is_last: np.ndarray) -> np.ndarray:
     """Each row's place, from 0, in its run of rows. `is_last` marks the row that ends each run."""
     rows, first_rows = np.arange(len(is_last)), np.zeros(len(is_last), np.intp)
