@@ -80,6 +80,7 @@ nav:
       - self_play.md
       - poca.md
       - unity.md
+      - extending.md
   - Moving here:
       - mlagents.md
       - migrating.md

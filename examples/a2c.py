@@ -8,10 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 import tf_policy_dists as tpd
-from tf_policy_dists.training.algorithms.algorithm import Algorithm
-from tf_policy_dists.training.algorithms.table import register_algorithm
-from tf_policy_dists.training.algorithms.value_function import ValueFunction
-from tf_policy_dists.training.settings.hyperparameters import Hyperparameters
+from tf_policy_dists.training import Algorithm, Hyperparameters, ValueFunction, register_algorithm
 
 
 class A2cHyperparameters(Hyperparameters):
@@ -32,7 +29,7 @@ class A2c(Algorithm):
         self.steps_per_update = self.hyperparameters.buffer_size
         self.critic = ValueFunction(setup, self.hyperparameters.lambd)
         self.optimizer = keras.optimizers.Adam(global_clipnorm=0.5)
-        self.trained = self.build_optimizer(self.optimizer, self.critic.critic_variables())
+        self.build_optimizer(self.optimizer, self.critic.critic_variables())
         self.compiled_step = self.compiled(self.gradient_step)
 
     def update(self, trajectory, step, random):
@@ -41,20 +38,18 @@ class A2c(Algorithm):
         seed = random.integers(2**62, size=trajectory.size)
         advantages, targets = estimates.advantages, estimates.targets
         metrics = self.compiled_step(trajectory, advantages, targets, rate, seed)
-        self.setup.builder.update_normalizers(trajectory.inputs, self.setup.cluster.sum)
         return estimates.metrics | {tag: float(value) for tag, value in metrics.items()}
 
     def gradient_step(self, steps, advantages, targets, learning_rate, seed):
         with tf.GradientTape() as tape:
-            run = self.policy.contract.run(steps.inputs, given_action=steps.actions)
+            run = self.run_policy(steps.inputs, steps.actions)
             log_prob = run.distribution.raw_log_prob(steps.raw_actions)
             policy_loss = -tf.reduce_mean(log_prob * advantages)
             values = self.critic(steps.inputs, run)
             value_loss = tf.reduce_mean(tpd.losses.value_loss(values, targets))
             entropy = tf.reduce_mean(run.distribution.estimate_entropy(seed=seed))
             loss = policy_loss + 0.5 * value_loss - self.hyperparameters.beta * entropy
-        self.optimizer.learning_rate.assign(learning_rate)
-        self.optimizer.apply(tape.gradient(loss, self.trained), self.trained)
+        self.minimize(self.optimizer, loss, tape, learning_rate)
         return {
             "Losses/Policy Loss": policy_loss,
             "Losses/Value Loss": value_loss,

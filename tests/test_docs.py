@@ -231,7 +231,7 @@ def test_the_readme_lists_every_page():
 
 def test_the_api_reference_has_every_public_name():
     pages = "".join(map(text, DOCS.glob("api/*.md")))
-    modules = (tpd, tpd.losses, tpd.mlagents)
+    modules = (tpd, tpd.losses, tpd.mlagents, tpd.training)
     public = {f"{module.__name__}.{name}" for module in modules for name in module.__all__}
     public -= {module.__name__ for module in modules}
     assert sorted(re.findall(r"^::: (.+)", pages, re.MULTILINE)) == sorted(public)

@@ -29,7 +29,14 @@ def run_example(tmp_path, monkeypatch, capsys):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "task", "enough"),
-    [("quickstart", "CartPole-v1", 450), ("pendulum", "Pendulum-v1", -250), ("taxi", "Taxi-v4", 0)],
+    [
+        ("quickstart", "CartPole-v1", 450),
+        ("pendulum", "Pendulum-v1", -250),
+        ("taxi", "Taxi-v4", 0),
+        ("a2c", "CartPole-v1", 450),
+        ("dqn", "Taxi-v4", 0),
+        ("td3", "Pendulum-v1", -250),
+    ],
 )
 def test_example_learns(script, task, enough, run_example, tmp_path):
     printed = run_example(script)

@@ -1,23 +1,37 @@
 """The public names, and what importing the package does."""
 
+import enum
 import inspect
+import re
 from pathlib import Path
 
 import keras
 import pytest
 
 import tf_policy_dists as tpd
-from tests.checks import run_python
+from tests.checks import ROOT, run_python
 
+MODULES = {"": tpd, "losses.": tpd.losses, "mlagents.": tpd.mlagents, "training.": tpd.training}
 PUBLIC = {
     prefix + name: getattr(module, name)
-    for prefix, module in {"": tpd, "losses.": tpd.losses, "mlagents.": tpd.mlagents}.items()
+    for prefix, module in MODULES.items()
     for name in module.__all__
 }
 
 
+def documented_members():
+    """The members that the API reference lists for a class of the trainer, if it picks any."""
+    page = (ROOT / "docs/api/training.md").read_text(encoding="utf-8")
+    listed = re.findall(r"::: tf_policy_dists\.(\S+)\n +options:\n +members: \[(.*)\]", page)
+    return {name: members.split(", ") for name, members in listed}
+
+
 def is_promised(line):
     """Leaves out what only `load_policy` and `train` call."""
+    if re.match(r"training\.(\w*Setup|Target|Batch|Trajectory|\w+Settings|\w*parameters)\(", line):
+        return False
+    if member := re.match(r"(training\.\w+)\.(\w+)", line):
+        return member[2] in documented_members().get(member[1], [member[2]])
     return line.endswith(".close()") or not line.startswith(("Policy(", "mlagents.UnityProcess."))
 
 
@@ -44,7 +58,11 @@ def outline(name, thing):
         return [f"{name}[{key}]" for key in thing.__annotations__]
     if not inspect.isclass(thing):
         return [name + (arguments(thing) if callable(thing) else "")]
+    if issubclass(thing, enum.Enum):
+        return [f"{name}.{member.name}" for member in thing]
     bases = [base for base in thing.__mro__[1:] if base in PUBLIC.values()]
+    if thing is tpd.mlagents.UnityProcess:  # Only `train` uses it as an Environment.
+        bases = []
     line = name + arguments(thing) + (f" extends {bases[0].__name__}" if bases else "")
     lines = [line]
     if "**kwargs" in line:  # They reach the constructors of private bases too.

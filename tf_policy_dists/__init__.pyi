@@ -1,5 +1,6 @@
 from . import losses as losses
 from . import mlagents as mlagents
+from . import training as training
 from .acting.policy import Policy as Policy
 from .distributions.base import Distribution as Distribution
 from .distributions.continuous.beta import Beta as Beta

@@ -116,13 +116,13 @@ def evaluate(
                 f"`opponent` and `seats` are for PettingZoo games, and {environment.name} has only "
                 "one agent. Leave them out."
             )
-        actor = as_policy(policy)
-        action_space = describe_space(environment.behaviors[environment.name].action_space)
+        actor, ((name, behavior),) = as_policy(policy), environment.behaviors.items()
+        action_space = describe_space(behavior.action_space)
         check_action_spaces_match(actor.description["action_space"], action_space)
         act, play_one, returns = functools.partial(_act, actor, deterministic), filming(), []
         for index in range(episodes):
             actor.reset()
-            returns.append(play_one(environment, act, environment.name, 1, seed + index))
+            returns.append(play_one(environment, act, name, 1, seed + index))
         return np.concatenate(returns)
 
 

@@ -20,5 +20,5 @@ def _adapt_base_env(env: Any) -> Any:
 
 # This waits for the trainer's own import, so that a program which only uses heads loads none of it.
 wrapt.register_post_import_hook(
-    lambda table: table.ADAPTERS.append(_adapt_base_env), "tf_policy_dists.training.envs.adapters"
+    lambda table: table.register_adapter(_adapt_base_env), "tf_policy_dists.training.envs.adapters"
 )

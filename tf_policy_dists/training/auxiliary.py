@@ -13,6 +13,7 @@ from tf_policy_dists.training.data.episodes import EpisodeSums
 from tf_policy_dists.training.data.trajectory import Trajectory, take_rows
 from tf_policy_dists.training.gradient_loop import shuffled_minibatches
 from tf_policy_dists.training.networks.variable_names import Variables
+from tf_policy_dists.training.rewards.extrinsic import ExtrinsicReward
 from tf_policy_dists.training.rewards.learned_signal import LearnedSignal
 
 # An off-policy algorithm hands over a few steps at a time. They are gathered into this many.
@@ -34,7 +35,8 @@ class AuxiliaryLearning:
     def __init__(self, algorithm: Algorithm) -> None:
         self._algorithm, setup = algorithm, algorithm.setup
         self._hyper = algorithm.hyperparameters
-        self._signals = [x for x in setup.reward_signals if isinstance(x, LearnedSignal)]
+        self._signals = [x for x in setup.reward_signals if not isinstance(x, ExtrinsicReward)]
+        self._learned = [x for x in self._signals if isinstance(x, LearnedSignal)]
         self._cloning = BehavioralCloning(setup) if setup.settings.behavioral_cloning else None
         self._unobserved: list[Trajectory] = []
         self._running_sums = [EpisodeSums() for _ in self._signals]
@@ -72,7 +74,7 @@ class AuxiliaryLearning:
         if self._algorithm.is_on_policy:
             results += self._learn_from_rollout(trajectory, random)
             cloning_rounds = 1
-        else:
+        elif self._learned or self._cloning is not None:
             period = self._hyper.steps_per_update
             signal_period = self._hyper.reward_signal_steps_per_update or period
             for _ in range(_multiples_between(last_step, step, signal_period)):
@@ -86,7 +88,7 @@ class AuxiliaryLearning:
     def _learn_from_rollout(
         self, trajectory: Trajectory, random: np.random.Generator
     ) -> list[dict[str, float]]:
-        if not self._signals:
+        if not self._learned:
             return []
         # The same number of steps in every update and worker keeps the compiled shapes fixed.
         # With memory, padding counts towards an update, so there may be fewer and some repeat.
@@ -95,14 +97,14 @@ class AuxiliaryLearning:
         size = max(self._hyper.batch_size // self._algorithm.setup.cluster.size, 1)
         epochs = getattr(self._hyper, "num_epoch", DEFAULT_EPOCHS)
         schedule = shuffled_minibatches(count, count // size, size, epochs, random)
-        return [signal.learn(steps, schedule, random) for signal in self._signals]
+        return [signal.learn(steps, schedule, random) for signal in self._learned]
 
     def _learn_from_replay(self, random: np.random.Generator) -> list[dict[str, float]]:
-        if not self._signals:
+        if not self._learned:
             return []
         steps = self._algorithm.replayed(self._hyper.batch_size, random)
         schedule = np.arange(steps.size, dtype=np.int32)[None]
-        return [signal.learn(steps, schedule, random) for signal in self._signals]
+        return [signal.learn(steps, schedule, random) for signal in self._learned]
 
     def _sum_rewards(self, trajectory: Trajectory) -> None:
         ends = trajectory.ends_episode

@@ -270,10 +270,11 @@ class BehaviorRun:
             FloatingPointError: If the update isn't finite. The last good weights are then restored.
         """
         trajectory = self._drain()
+        self.algorithm.observe(trajectory)
         self._auxiliary.observe(trajectory)
         if metrics := self.algorithm.update(trajectory, self.steps, self.random):
             metrics |= self._auxiliary.update(trajectory, self.steps, self.random)
-            self.actor.refresh()
+        self.actor.refresh()
         if faults := [f"{tag} is {x}" for tag, x in metrics.items() if not math.isfinite(x)]:
             raise self._rolled_back(", ".join(faults))
         if metrics and not self._updates:

@@ -162,13 +162,13 @@ def _action_space(action_spec: Any) -> spaces.Space:
     return spaces.Dict(parts) if _is_hybrid(action_spec) else next(iter(parts.values()))
 
 
-def _make_head(action_spec: Any, trainer_type: str, **options: Any) -> keras.Layer:
+def _make_head(action_spec: Any, is_on_policy: bool, **options: Any) -> keras.Layer:
     """The head that ML-Agents 1.x trains. For hybrid actions, most `options` are the Gaussian's."""
     size, branches = action_spec.continuous_size, action_spec.discrete_branches
     if not size:
         return MultiCategoricalHead(branches, **options)
     optional = options.pop("optional_branches", False)
-    if trainer_type == "sac":
+    if not is_on_policy:
         gaussian = GaussianHead(size, **{"tanh_squash": True, "reparameterize": True, **options})
     else:
         gaussian = ScaledGaussianHead(size, **{"condition_sigma": False, **options})

@@ -8,7 +8,6 @@ import keras
 
 from tf_policy_dists.layers.head import PolicyHead
 from tf_policy_dists.model.sublayers import with_sublayers
-from tf_policy_dists.spaces.actions import head_for_space
 from tf_policy_dists.training.algorithms.algorithm import Algorithm, Setup
 from tf_policy_dists.training.algorithms.table import ALGORITHMS
 from tf_policy_dists.training.cluster import Cluster
@@ -38,7 +37,7 @@ def build_algorithm(
     signal_settings = settings.reward_signals.in_use
     space = behavior.observation_space
     if custom is None or isinstance(custom, PolicyHead):
-        head = custom or _standard_head(behavior, settings, algorithm.is_on_policy)
+        head = custom or _default_head(algorithm, behavior, settings)
         shares_critic = getattr(settings.hyperparameters, "shared_critic", False)
         model = builder.policy(space, mask, head, len(signal_settings) if shares_critic else 0)
         policy = PolicyNetwork(model, space, mask)
@@ -62,13 +61,11 @@ def build_algorithm(
     return algorithm(Setup(settings, behavior.action_space, policy, builder, signals, cluster))
 
 
-def _standard_head(behavior: Behavior, settings: BehaviorSettings, on_policy: bool) -> PolicyHead:
+def _default_head(
+    algorithm: type[Algorithm], behavior: Behavior, settings: BehaviorSettings
+) -> PolicyHead:
     options = settings.network_settings.head
     try:
-        if behavior.make_head is not None:
-            return behavior.make_head(settings.trainer_type, **options)
-        # As in ML-Agents, PPO's sigma is a free vector, and SAC's depends on the observation.
-        usual: dict[str, Any] = {"condition_sigma": not on_policy}
-        return head_for_space(behavior.action_space, **(usual | options))
+        return algorithm.default_head(behavior, **options)
     except TypeError as error:
         raise ValueError(f"Can't make a head with the options {options}. {error}") from error

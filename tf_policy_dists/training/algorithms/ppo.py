@@ -111,9 +111,8 @@ class Ppo(Algorithm):
     def update(
         self, trajectory: Trajectory, step: int, random: np.random.Generator
     ) -> dict[str, float]:
-        hyper, cluster = self.hyperparameters, self.setup.cluster
+        hyper = self.hyperparameters
         estimates = self._value_function.estimate(trajectory)
-        self.setup.builder.update_normalizers(trajectory.inputs, cluster.sum)
         steps = _Steps(
             trajectory.inputs,
             trajectory.actions,

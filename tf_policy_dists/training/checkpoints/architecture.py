@@ -48,7 +48,7 @@ def shaping_signal_settings(signals: RewardSignals) -> dict[str, dict[str, Any]]
     """For each reward signal in use, the settings that decide what its networks compute."""
     return {
         key: block.model_dump(include={"use_actions", "use_vail"})
-        | (shaping_settings(block.network_settings) if block.network_settings else {})
+        | (shaping_settings(x) if (x := getattr(block, "network_settings", None)) else {})
         for key, block in signals.in_use.items()
     }
 

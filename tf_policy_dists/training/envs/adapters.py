@@ -1,4 +1,6 @@
-"""The adapters for environments other than Gymnasium's. Packages above the trainer add theirs."""
+"""The adapters for environments other than Gymnasium's and PettingZoo's."""
+
+from __future__ import annotations
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -6,10 +8,19 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tf_policy_dists.training.envs.environment import Environment
 
-# Returns the object as an Environment, or None if the object is of another kind.
-Adapter = Callable[[Any], "Environment | None"]
+ADAPTERS: list[Callable[[Any], Environment | None]] = []
 
-ADAPTERS: list[Adapter] = []
+
+def register_adapter(adapt: Callable[[Any], Environment | None]) -> None:
+    """Lets `train` and `evaluate` take another library's objects as `env`, in this process.
+
+    Args:
+        adapt: Returns the object as an `Environment`, or None if it is of another kind. It is asked
+            about any `env` that isn't a Gymnasium or PettingZoo object, before earlier adapters.
+    """
+    if not callable(adapt):
+        raise TypeError(f"`adapt` must be a function of one object. Received: {adapt!r}.")
+    ADAPTERS.insert(0, adapt)
 
 
 def is_base_env(env: Any) -> bool:

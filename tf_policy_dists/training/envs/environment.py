@@ -56,8 +56,8 @@ class Behavior:
     Attributes:
         observation_space: One agent's observation, without its action mask.
         action_space: One agent's action.
-        make_head: Builds the policy's head, given the trainer type and, as keywords, the `head`
-            options of the settings. By default the head is chosen from `action_space`.
+        make_head: Builds the policy's head, given whether the algorithm is on-policy and, as
+            keywords, the `head` options of the settings. By default it follows from `action_space`.
         write_extras: Writes further files after each export, given the policy and the version
             folder of that export.
         team: Which side the agents play for. Agents of one kind on two teams are two behaviours,

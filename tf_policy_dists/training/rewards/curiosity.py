@@ -8,7 +8,6 @@ import tensorflow as tf
 
 from tf_policy_dists.training.data.trajectory import Trajectory
 from tf_policy_dists.training.gradient_loop import Metrics
-from tf_policy_dists.training.rewards.action_features import ActionFeatures
 from tf_policy_dists.training.rewards.learned_signal import LearnedSignal, Steps, dense
 from tf_policy_dists.training.rewards.reward_signal import SignalSetup
 
@@ -27,15 +26,12 @@ class CuriosityReward(LearnedSignal):
     models have taken their first gradient step.
     """
 
-    name = "Curiosity"
     ignores_termination = True
 
     def __init__(self, settings: Any, setup: SignalSetup) -> None:
         super().__init__(settings, setup)
         self._encoder = self.encoder()
-        self._actions = ActionFeatures(
-            setup.policy, setup.action_space, setup.builder.design.pads_one_hots
-        )
+        self._actions = self.action_features
         features, actions = self._encoder.size, self._actions.size
         self._forward = _Perceptron(features + actions, features)
         self._inverse = _Perceptron(2 * features, actions)

@@ -9,7 +9,5 @@ from tf_policy_dists.training.rewards.reward_signal import RewardSignal
 class ExtrinsicReward(RewardSignal):
     """Passes on the reward that the environment gave."""
 
-    name = "Extrinsic"
-
     def rewards(self, trajectory: Trajectory) -> np.ndarray:
         return trajectory.rewards

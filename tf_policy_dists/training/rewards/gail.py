@@ -21,7 +21,6 @@ from tf_policy_dists.training.demonstrations.matching import (
     steps_for,
 )
 from tf_policy_dists.training.gradient_loop import Metrics
-from tf_policy_dists.training.rewards.action_features import ActionFeatures
 from tf_policy_dists.training.rewards.learned_signal import LearnedSignal, Steps, dense
 from tf_policy_dists.training.rewards.reward_signal import SignalSetup
 
@@ -57,17 +56,13 @@ class GailReward(LearnedSignal):
     2018), which keeps it from winning too easily.
     """
 
-    name = "Gail"
-
     def __init__(self, settings: Any, setup: SignalSetup) -> None:
         super().__init__(settings, setup)
         policy = setup.policy
         self._actions = None
         if settings.use_actions:
             require_unchanged_actions(policy, "GAIL's `use_actions`")
-            self._actions = ActionFeatures(
-                policy, setup.action_space, setup.builder.design.pads_one_hots
-            )
+            self._actions = self.action_features
         recording = read_recording(settings.demo_path)
         expert = steps_for(recording, policy, describe_space(setup.action_space))
         self._expert = tf.nest.map_structure(tf.constant, self.steps_of(expert))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from tf_policy_dists.layers.activations import activation_named
 from tf_policy_dists.training.data.trajectory import Trajectory
 from tf_policy_dists.training.gradient_loop import GradientLoop, Metrics, RowScorer
 from tf_policy_dists.training.networks.variable_names import Variables, name_variables, trainable
+from tf_policy_dists.training.rewards.action_features import ActionFeatures
 from tf_policy_dists.training.rewards.reward_signal import RewardSignal, SignalSetup
 
 # The arrays or tensors [T, ...] that a signal reads, nested under names of its choice.
@@ -29,7 +31,6 @@ class LearnedSignal(RewardSignal):
 
     def __init__(self, settings: Any, setup: SignalSetup) -> None:
         super().__init__(settings, setup)
-        self.setup, self._learning_rate = setup, settings.learning_rate
         self.builder = setup.builder.with_settings(settings.network_settings)
         self._scorer = RowScorer(self.score)
 
@@ -49,7 +50,10 @@ class LearnedSignal(RewardSignal):
         """Called after each gradient step, with the metrics' means over all workers."""
 
     def prepare(self, weights: Mapping[str, Sequence[keras.Variable]], tags: Sequence[str]) -> None:
-        """Declares the variables of each network by its name, and the tags that `loss` gives."""
+        """Declares the variables of each network by its name, and the tags that `loss` gives.
+
+        Checkpoints hold them all, and Adam trains those that are trainable.
+        """
         self._weights: Variables = {}
         for network, variables in weights.items():
             self._weights |= name_variables(f"rewards/{self.name.lower()}/{network}", variables)
@@ -69,18 +73,25 @@ class LearnedSignal(RewardSignal):
         self, trajectory: Trajectory, schedule: np.ndarray, random: np.random.Generator
     ) -> dict[str, float]:
         """Takes a gradient step for each row of `schedule` [M, B], and returns metrics by tag."""
-        return self.loop(self.steps_of(trajectory), schedule, self._learning_rate, random)
+        return self.loop(self.steps_of(trajectory), schedule, self.settings.learning_rate, random)
 
     def variables(self) -> Variables:
-        """The variables that a checkpoint must hold, by name."""
-        return self._weights | self.loop.optimizer_variables(self.name.lower())
+        optimizer = self.loop.optimizer_variables(self.name.lower())
+        return super().variables() | self._weights | optimizer
 
-    def observations(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """The observations among the policy's `inputs`."""
-        return {name: inputs[name] for name in self.setup.policy.spaces}
+    @functools.cached_property
+    def action_features(self) -> ActionFeatures:
+        """A function from actions to floats [B, `action_features.size`], as for an `Algorithm`."""
+        setup = self.setup
+        return ActionFeatures(setup.policy, setup.action_space, setup.builder.design.pads_one_hots)
 
     def encoder(self, names: Sequence[str] | None = None, extra_size: int = 0) -> Encoder:
-        """A new network that reads the observations `names`, by default all of them."""
+        """A new network that reads the observations `names`, by default all of them.
+
+        Returns:
+            A function from `observations`, and with `extra_size` also from floats [B, extra_size],
+            to features [B, size]. It has the attributes `size` and `model`, a Keras model.
+        """
         policy = self.setup.policy
         names = list(policy.spaces) if names is None else names
         inputs = {

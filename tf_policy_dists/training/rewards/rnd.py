@@ -21,7 +21,6 @@ class RndReward(LearnedSignal):
     the agent sees, so the reward fades as an observation becomes familiar.
     """
 
-    name = "Rnd"
     ignores_termination = True
 
     def __init__(self, settings: Any, setup: SignalSetup) -> None:

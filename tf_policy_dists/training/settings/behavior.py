@@ -175,7 +175,10 @@ def settings_class(given: Any) -> type[BehaviorSettings]:
     if isinstance(trainer_type, str) and trainer_type in TRAINER_TYPES:
         return TRAINER_TYPES[trainer_type]
     known = " or ".join(map(repr, TRAINER_TYPES))
-    raise ValueError(f"trainer_type must be {known}, not {reprlib.repr(trainer_type)}")
+    raise ValueError(
+        f"trainer_type must be {known}, not {reprlib.repr(trainer_type)}. For an algorithm of "
+        "your own, first run the code that calls `register_algorithm`"
+    )
 
 
 def _validate_by_trainer_type(given: Any) -> Any:

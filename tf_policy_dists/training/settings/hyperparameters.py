@@ -23,7 +23,11 @@ BufferSize = Annotated[Count, at_most(10**8)]
 
 
 class Hyperparameters(Section):
-    """What every algorithm has. An algorithm's own subclass adds keys, and may change defaults."""
+    """The keys under `hyperparameters` that every algorithm has.
+
+    It is a frozen Pydantic model. A subclass adds a key, or changes a default, with a line such as
+    `beta: float = 0.01`. A key that no class declares is refused.
+    """
 
     batch_size: BatchSize = 1024
     buffer_size: BufferSize = 10240
@@ -69,8 +73,8 @@ class PocaHyperparameters(PpoHyperparameters):
         return is_shared
 
 
-class SacHyperparameters(Hyperparameters):
-    place = "'hyperparameters' with trainer_type sac"
+class OffPolicyHyperparameters(Hyperparameters):
+    """The keys that an `OffPolicyAlgorithm` reads. They are SAC's, without `init_entcoef`."""
 
     batch_size: BatchSize = 128
     buffer_size: BufferSize = 50000
@@ -80,10 +84,15 @@ class SacHyperparameters(Hyperparameters):
     steps_per_update: Annotated[Number, Field(ge=1e-4)] = 1.0
     # None stands for `steps_per_update`.
     reward_signal_steps_per_update: Annotated[Number, Field(ge=1e-4)] | None = None
-    init_entcoef: Positive = 1.0
     # Which checkpoints hold the buffer: only the newest, each, or none.
     save_replay_buffer: bool | Literal["newest"] = "newest"
 
     def implied_values(self) -> dict[str, Any]:
         steps = self.reward_signal_steps_per_update or self.steps_per_update
         return {"reward_signal_steps_per_update": steps}
+
+
+class SacHyperparameters(OffPolicyHyperparameters):
+    place = "'hyperparameters' with trainer_type sac"
+
+    init_entcoef: Positive = 1.0

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import difflib
+import functools
 import logging
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import pydantic
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, SerializeAsAny
 
 from tf_policy_dists.training.settings.networks import NetworkSettings
 from tf_policy_dists.training.settings.section import (
@@ -33,11 +35,19 @@ DemoPath = Annotated[
 StepCountOrZero = Annotated[Integer, Field(ge=0), at_most(10**18)]
 
 
-class ExtrinsicReward(Section):
-    place = "'reward_signals: extrinsic'"
+class SignalSettings(Section):
+    """The keys of every reward signal's block. A subclass adds keys, as for `Hyperparameters`."""
+
+    # The block's key under `reward_signals`.
+    signal_name: ClassVar[str]
 
     gamma: Fraction = 0.99
     strength: Number = 1.0
+
+
+class ExtrinsicReward(SignalSettings):
+    signal_name, place = "extrinsic", "'reward_signals: extrinsic'"
+
     # ML-Agents writes this block into its record of a run, but never uses it.
     network_settings: None = Field(default=None, exclude=True)
 
@@ -52,11 +62,9 @@ class ExtrinsicReward(Section):
             )
 
 
-class LearnedReward(Section):
+class LearnedSignalSettings(SignalSettings):
     """The keys of every reward signal that has networks."""
 
-    gamma: Fraction = 0.99
-    strength: Number = 1.0
     learning_rate: NonNegative = 3e-4
     network_settings: NetworkSettings = NetworkSettings()
     # The older way to set the networks' hidden_units.
@@ -81,20 +89,20 @@ class LearnedReward(Section):
         return self
 
 
-class CuriosityReward(LearnedReward):
-    place = "'reward_signals: curiosity'"
+class CuriosityReward(LearnedSignalSettings):
+    signal_name, place = "curiosity", "'reward_signals: curiosity'"
 
 
-class GailReward(LearnedReward):
-    place = "'reward_signals: gail'"
+class GailReward(LearnedSignalSettings):
+    signal_name, place = "gail", "'reward_signals: gail'"
 
     demo_path: DemoPath
     use_actions: bool = False
     use_vail: bool = False
 
 
-class RndReward(LearnedReward):
-    place = "'reward_signals: rnd'"
+class RndReward(LearnedSignalSettings):
+    signal_name, place = "rnd", "'reward_signals: rnd'"
 
     learning_rate: NonNegative = 1e-4
 
@@ -122,7 +130,16 @@ class RewardSignals(Section):
     def _turn_on_named_signals(cls, given: Any) -> Any:
         if not isinstance(given, Mapping | None):
             return given
-        named = given or {"extrinsic": {}}
+        named, known = given or {"extrinsic": {}}, list(cls.model_fields)
+        for key, block in named.items():
+            # A misspelt or misplaced key gets the usual suggestion instead.
+            is_block = isinstance(block, Mapping | None) and key != "network_settings"
+            if is_block and not difflib.get_close_matches(str(key).lower(), map(str.lower, known)):
+                names = ", ".join(cls.model_fields | ADDED_SIGNALS)
+                raise ValueError(
+                    f"unknown key {key!r:.100}. The signals are {names}. For one of your own, "
+                    "first run the code that calls `register_reward_signal`"
+                )
         blocks: dict[str, Any] = {
             key: {} if block is None else block for key, block in named.items()
         }
@@ -137,6 +154,30 @@ class RewardSignals(Section):
     @pydantic.model_serializer(mode="wrap")
     def _without_unused_signals(self, serialize: Any) -> dict[str, Any]:
         return {key: block for key, block in serialize(self).items() if block is not None}
+
+
+# The blocks of signals from outside the package.
+ADDED_SIGNALS: dict[str, type[SignalSettings]] = {}
+
+
+def register_signal_block(name: str, settings: type[SignalSettings]) -> None:
+    """Lets `reward_signals` hold a block `name`, with the keys of `settings`."""
+    if name in RewardSignals.model_fields:
+        return
+    if hasattr(RewardSignals, name):
+        raise ValueError(f"The settings reserve the name {name!r}. Choose another.")
+    ADDED_SIGNALS[name] = type(settings.__name__, (settings,), {"signal_name": name})
+
+
+def _with_added_signals(given: Any) -> Any:
+    names = sorted(ADDED_SIGNALS.keys() & given.keys()) if isinstance(given, Mapping) else []
+    return _section_with(*map(ADDED_SIGNALS.get, names)).model_validate(given) if names else given
+
+
+@functools.cache
+def _section_with(*blocks: type[SignalSettings]) -> type[RewardSignals]:
+    fields: Any = {block.signal_name: (block | None, None) for block in blocks}
+    return pydantic.create_model("RewardSignals", __base__=RewardSignals, **fields)
 
 
 class BehavioralCloning(Section):
@@ -154,5 +195,7 @@ class BehavioralCloning(Section):
 class RewardKeys(Section):
     """The keys that this module adds to a behaviour's settings."""
 
-    reward_signals: RewardSignals = RewardSignals()
+    reward_signals: Annotated[
+        SerializeAsAny[RewardSignals], BeforeValidator(_with_added_signals)
+    ] = RewardSignals()
     behavioral_cloning: Annotated[BehavioralCloning | None, BeforeValidator(none_if_off)] = None

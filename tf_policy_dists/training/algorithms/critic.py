@@ -1,0 +1,36 @@
+"""A network that values observations, and perhaps actions."""
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+from tf_policy_dists.training.algorithms.algorithm import Setup
+from tf_policy_dists.training.networks.policy_network import Tensors
+from tf_policy_dists.training.networks.variable_names import name_variables
+
+
+class Critic:
+    """A new network by the behaviour's `network_settings`, which shares the policy's normalisers.
+
+    It reads the observations and any recurrent state among the policy's inputs.
+
+    Args:
+        setup: The algorithm's.
+        name: Tells the critics of one algorithm apart, such as "q1".
+        outputs: How many values it gives for each row.
+        action_size: The width of the action that it reads; 0 for none.
+
+    Attributes:
+        weights: Its variables by name, for `build_optimizer` and `make_target`.
+    """
+
+    def __init__(self, setup: Setup, name: str, outputs: int = 1, action_size: int = 0) -> None:
+        self._input_names = list(setup.policy.input_specs)
+        self._model = setup.builder.critic(setup.policy, outputs, action_size)
+        self.weights = name_variables("critic", self._model.non_trainable_weights)
+        self.weights |= name_variables(f"critic/{name}", self._model.trainable_weights)
+
+    def __call__(self, inputs: Tensors, action: tf.Tensor | None = None) -> tf.Tensor:
+        """Float32 [B, outputs], for a trajectory's `inputs` and any `action` [B, action_size]."""
+        arguments = [inputs[name] for name in self._input_names]
+        return tf.cast(self._model(arguments + ([] if action is None else [action])), tf.float32)

@@ -1,0 +1,157 @@
+"""What the algorithms that learn from a replay buffer share: the buffer, and the pace."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import optree
+import tensorflow as tf
+
+from tf_policy_dists import losses
+from tf_policy_dists.training.algorithms.algorithm import Algorithm, Setup
+from tf_policy_dists.training.compilation import shared_program
+from tf_policy_dists.training.data.replay_buffer import ReplayBuffer
+from tf_policy_dists.training.data.sequence_buffer import SequenceBuffer
+from tf_policy_dists.training.data.trajectory import Trajectory
+
+# The last step of several agents can take a run past `max_steps`, so the buffer has this room.
+OVERSHOOT_STEPS = 1024
+
+
+class Batch(NamedTuple):
+    """B replayed steps as tensors, for S reward signals.
+
+    The rates are tensors too, so that runs which differ in them share one compiled program.
+
+    Attributes:
+        inputs, actions, raw_actions, next_inputs: As in a `Trajectory`.
+        rewards: Float32 [B, S], from the signals as they are now, times their `strength`.
+        terminated: Bool [B, S]: where a signal's next value is 0.
+        continues: Bool [B]: whether a step follows the row before it in its episode. A recurrent
+            policy gets sequences of `sequence_length` rows, end to end. For others it is all False.
+        seeds: Int64 [B], for draws. They are new in each batch.
+        gammas: [S], each signal's discount.
+        learning_rate, tau: Scalars, from the hyperparameters.
+    """
+
+    inputs: Any
+    actions: Any
+    raw_actions: Any
+    next_inputs: Any
+    rewards: Any
+    terminated: Any
+    continues: Any
+    seeds: Any
+    gammas: Any
+    learning_rate: Any
+    tau: Any
+
+    def q_targets(self, next_values: tf.Tensor) -> tf.Tensor:
+        """reward + gamma * `next_values`, or only the reward at a termination. It has no gradient.
+
+        Args:
+            next_values: [B, S], for each signal's own return. Or [B], for the return of the sum of
+                all signals' rewards, with the first signal's discount and endings.
+        """
+        if next_values.shape.rank == 1:
+            rewards = tf.reduce_sum(self.rewards, 1)
+            return losses.q_targets(rewards, next_values, self.terminated[:, 0], self.gammas[0])
+        columns = (tf.unstack(x, axis=-1) for x in (self.rewards, next_values, self.terminated))
+        by_signal = zip(*columns, tf.unstack(self.gammas), strict=True)
+        return tf.stack([losses.q_targets(*arguments) for arguments in by_signal], 1)
+
+
+class OffPolicyAlgorithm(Algorithm):
+    """An algorithm that learns from a replay buffer. A subclass writes `gradient_step`.
+
+    It takes one step for every `steps_per_update` agent steps, once the buffer holds
+    `buffer_init_steps` and a whole batch. Register it with `OffPolicyHyperparameters`, or a
+    subclass. Checkpoints hold the buffer, as `save_replay_buffer` says.
+    """
+
+    is_on_policy = False
+    steps_per_update = 1
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        hyper, max_steps = self.hyperparameters, setup.settings.max_steps
+        capacity = min(hyper.buffer_size, max_steps + min(max_steps, OVERSHOOT_STEPS))
+        self._buffer = ReplayBuffer(capacity)
+        if states := self.policy.contract.roles.states:
+            self.sequence_length = self.sequence_length_within(hyper.batch_size)
+            self._buffer = SequenceBuffer(capacity, self.sequence_length, states)
+        self.replay_buffer = self._buffer if hyper.save_replay_buffer else None
+        self._steps_owed = 0.0
+        self._compiled_step: Any = None
+
+    @abc.abstractmethod
+    def gradient_step(self, batch: Batch) -> Mapping[str, tf.Tensor]:
+        """Learns from one batch, and returns scalar metrics by TensorBoard tag.
+
+        It is traced once, without AutoGraph: branch with `tf.cond`, and count in a variable.
+        """
+
+    def update(
+        self, trajectory: Trajectory, step: int, random: np.random.Generator
+    ) -> dict[str, float]:
+        """Stores the new steps, and takes any gradient steps. The metrics are the last one's."""
+        hyper = self.hyperparameters
+        self._buffer.add(trajectory)
+        wanted = min(max(hyper.buffer_init_steps, hyper.batch_size), hyper.buffer_size)
+        if len(self._buffer) < wanted:
+            return {}
+        self._steps_owed += trajectory.size
+        metrics: dict[str, float] = {}
+        while self._steps_owed >= hyper.steps_per_update:
+            self._steps_owed -= hyper.steps_per_update
+            metrics = self._learn(self._sample(step, random))
+        return metrics
+
+    def buffer_bytes(self, step_bytes: int) -> int:
+        hyper = self.hyperparameters
+        copies = 2 if hyper.save_replay_buffer else 1
+        steps = min(hyper.buffer_size, self.setup.settings.max_steps)
+        return (copies * steps + hyper.batch_size) * step_bytes
+
+    def replayed(self, count: int, random: np.random.Generator) -> Trajectory:
+        return self._buffer.sample(count, random)
+
+    def _sample(self, step: int, random: np.random.Generator) -> Batch:
+        """A batch of NumPy arrays."""
+        size, signals = self.hyperparameters.batch_size, self.setup.reward_signals
+        if isinstance(self._buffer, SequenceBuffer):
+            steps, continues = self._buffer.sample_sequences(size // self.sequence_length, random)
+        else:
+            steps, continues = self._buffer.sample(size, random), np.zeros(size, bool)
+        return Batch(
+            steps.inputs,
+            steps.actions,
+            steps.raw_actions,
+            steps.next_inputs,
+            self.rewards_of(steps).astype(np.float32),
+            np.stack([signal.terminated(steps) for signal in signals], axis=1),
+            continues,
+            random.integers(2**52) + np.arange(steps.size),
+            np.array([signal.gamma for signal in signals], np.float32),
+            np.float32(self.learning_rate(step)),
+            np.float32(self.hyperparameters.tau),
+        )
+
+    def _learn(self, batch: Batch) -> dict[str, float]:
+        arrays, layout = optree.tree_flatten(batch)  # type: ignore[arg-type,var-annotated]
+        tensors = list(map(tf.constant, arrays))
+
+        def flat_step(*flat: tf.Tensor) -> tf.Tensor:
+            batch: Any = layout.unflatten(flat)
+            metrics = {**self.gradient_step(batch), "Policy/Learning Rate": batch.learning_rate}
+            self._tags = list(metrics)
+            return tf.stack([tf.cast(x, tf.float32) for x in metrics.values()])
+
+        if self._compiled_step is None:
+            # A concrete function of flat tensors is much quicker to call.
+            program = shared_program(flat_step, self.uses_xla)
+            self._compiled_step = program.get_concrete_function(*tensors)
+        return dict(zip(self._tags, self._compiled_step(*tensors).numpy().tolist(), strict=True))
