@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import optree
-from gymnasium.envs.registration import EnvSpec
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from tf_policy_dists.spaces.observation_checks import IndexCheck, check_observation_space
 from tf_policy_dists.training.envs import gymnasium_api as api
@@ -31,7 +29,13 @@ from tf_policy_dists.training.envs.gymnasium_masks import (
 )
 from tf_policy_dists.training.envs.infos import CopyInfos
 from tf_policy_dists.training.envs.parameters import Samplers, VectorParameters
-from tf_policy_dists.training.envs.wrappers import made_with, wrapper_layers
+from tf_policy_dists.training.envs.vector_libraries import (
+    explaining_pipes,
+    name_and_problem,
+    spaces_of_copy,
+    unpacked_reset,
+)
+from tf_policy_dists.training.envs.wrappers import wrapper_layers
 
 # Where SuperSuit, like Stable-Baselines3, gives the last observation of a copy that has reset.
 _TERMINAL_KEY = "terminal_observation"
@@ -46,12 +50,11 @@ class GymnasiumVectorEnvironment(Environment):
         self._envs, self._count = envs, envs.num_envs
         if isinstance(envs.unwrapped, SyncVectorEnv):
             refuse_shared_objects(envs.unwrapped.envs)
-        spec = _spec_of_copy(envs.unwrapped)
-        self.name = _name_of(envs.unwrapped) if spec is None else spec.id
-        self.num_agents, self.made_with = envs.num_envs, made_with(spec)
+        self.name, self.made_with = name_and_problem(envs)
+        self.num_agents = envs.num_envs
         self.render_fps = envs.metadata.get("render_fps", self.render_fps)
         self._mode = autoreset_mode(envs)
-        self._observation_space, action_space = _spaces_of_copy(envs)
+        self._observation_space, action_space = spaces_of_copy(envs)
         check_observation_space(self._observation_space)  # With the mask, which a remedy must keep.
         space = without_mask(self._observation_space)
         self.behaviors = {self.name: Behavior(space, action_space)}
@@ -70,8 +73,10 @@ class GymnasiumVectorEnvironment(Environment):
     def reset(self, seed: int) -> Mapping[str, Steps]:
         self._parameters.restart(seed)
         self._last_observations.restart(seed)
-        with _explaining_pipes(self._envs):
-            observations, info = api.read_reset(self._unpacked(self._envs.reset(seed=seed)))
+        with explaining_pipes(self._envs):
+            observations, info = api.read_reset(
+                unpacked_reset(self._envs, self._envs.reset(seed=seed))
+            )
         first_info, has_method = self._infos(info, self._everyone)[0], self._has_mask_method()
         self._mask_source = find_mask_source(self._observation_space, first_info, has_method)
         self._deciding, self._is_resetting[:] = self._everyone, False
@@ -81,7 +86,7 @@ class GymnasiumVectorEnvironment(Environment):
 
     def step(self, actions: Mapping[str, Any]) -> Mapping[str, Steps]:
         action_batch, count = self._action_batch(actions.get(self.name)), self._count
-        with _explaining_pipes(self._envs):
+        with explaining_pipes(self._envs):
             given, *numbers, info = api.read_step(self._last_observations.step(action_batch))
         names = ("reward", "terminated", "truncated")
         rewards, terminated, truncated = map(api.read_numbers, numbers, names, [count] * 3)
@@ -138,17 +143,6 @@ class GymnasiumVectorEnvironment(Environment):
             "metadata['autoreset_mode'] to gymnasium.vector.AutoresetMode.SAME_STEP if the step "
             "that ends an episode returns the next one's first observation, or else to NEXT_STEP."
         )
-
-    def _unpacked(self, result: Any) -> Any:
-        """SuperSuit's ProcConcatVec resets with a list of (index, info) for each process."""
-        if (starts := getattr(self._envs, "idx_starts", None)) is None:
-            return result
-        observations, packed = result
-        if all(isinstance(each, Mapping) for each in packed):
-            return result
-        pairs = zip(starts, packed, strict=False)
-        infos = {start + index: info for start, part in pairs for index, info in part}
-        return observations, [infos.get(agent, {}) for agent in range(self._count)]
 
     def _action_batch(self, samples: Any) -> Any:
         """Every copy needs an action, so a copy that is resetting repeats its last one."""
@@ -265,51 +259,3 @@ class GymnasiumVectorEnvironment(Environment):
         if self._own_mask_method() is not None:
             return True
         return hasattr(base, "env_fns") and all(base.call("has_wrapper_attr", MASK_METHOD))
-
-
-@contextlib.contextmanager
-def _explaining_pipes(envs: VectorEnv) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if not (isinstance(envs.unwrapped, AsyncVectorEnv) and "pickle" in str(error)):
-            raise
-        raise ValueError(
-            "A copy in the AsyncVectorEnv has something in its `info` or `spec` that can't be "
-            f"sent between processes: {error}. Remove that, or pass the function that makes one "
-            "copy, with subprocesses=True."
-        ) from error
-
-
-def _spaces_of_copy(envs: VectorEnv) -> tuple[Any, Any]:
-    """One copy's observation and action space. SuperSuit has those in place of the batch's."""
-    if hasattr(envs, "single_observation_space"):
-        return envs.single_observation_space, envs.single_action_space
-    if any(cls.__module__.startswith("supersuit.") for cls in type(envs.unwrapped).__mro__):
-        if not all(isinstance(each, VectorEnv) for each in getattr(envs.unwrapped, "vec_envs", ())):
-            raise TypeError(
-                "SuperSuit's concat_vec_envs_v1 can't reset single Gymnasium environments. Use its "
-                "gym_vec_env_v0, or pass the function that makes one copy."
-            )
-        return envs.observation_space, envs.action_space
-    raise TypeError(
-        f"The vector environment {type(envs.unwrapped).__name__} doesn't declare the spaces of one "
-        "copy. Set its `single_observation_space` and `single_action_space`."
-    )
-
-
-def _spec_of_copy(base: Any) -> EnvSpec | None:
-    if isinstance(base, SyncVectorEnv):
-        return base.envs[0].spec
-    if not isinstance(base, AsyncVectorEnv) or (base.spec and "wrappers" not in base.spec.kwargs):
-        return base.spec
-    if any(base.call("has_wrapper_attr", "func")):
-        # The spec of a Transform wrapper holds its function. Sending that would end the process.
-        with contextlib.closing(base.env_fns[0]()) as env:
-            return env.spec
-    with _explaining_pipes(base):
-        return base.call("spec")[0]
-
-
-def _name_of(base: Any) -> str:
-    return type(base.envs[0].unwrapped if hasattr(base, "envs") else base).__name__
