@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from scipy import special
+from tf_policy_dists.training.networks.hypernetwork import goal_conditioned_dense
 
 import tf_policy_dists as tpd
 from tests.checks import assert_close
 from tests.training.toy_tasks import SIGN, Guess, config
 from tf_policy_dists.training.networks.attention import attend
 from tf_policy_dists.training.networks.builder import NetworkBuilder
-from tf_policy_dists.training.networks.hypernetwork import goal_conditioned_dense
 from tf_policy_dists.training.settings.networks import NetworkSettings
 
 BOTH = {"goal_observations": ["goal"], "variable_length_observations": ["cards"]}

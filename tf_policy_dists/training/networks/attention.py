@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
@@ -23,27 +23,58 @@ _PADDING_LOGIT = -1e4
 _VARIANCE_FLOOR = 1e-5
 
 
-def attend(sensors: Sequence[Any], context: Any = None) -> Any:
-    """Summarises symbolic batches of entities as features [B, WIDTH].
+class Entities(NamedTuple):
+    """A batch of lists, each padded to N entities. The tensors are symbolic or real.
 
-    The result doesn't depend on the order of a sensor's rows, or on where its padding is. With no
-    entity at all, it is zero.
+    Attributes:
+        features: Floats [B, N, F].
+        is_present: [B, N, 1]: 1 for an entity and 0 for padding.
+    """
+
+    features: Any
+    is_present: Any
+
+    @classmethod
+    def of_padded(cls, rows: Any) -> Entities:
+        """The entities of `rows` [B, N, F], in which a row of zeros is padding."""
+        squares = ops.sum(rows * rows, axis=-1, keepdims=True)
+        return cls(rows, ops.cast(ops.less(0.0, squares), "float32"))
+
+    @property
+    def size(self) -> int:
+        """N."""
+        return self.features.shape[1]
+
+    def first(self, size: int) -> Entities:
+        """The first `size` places of each list."""
+        return self if size == self.size else Entities(*(x[:, :size] for x in self))
+
+    def mean(self) -> Any:
+        """[B, F]: the mean of the entities that are present, or zeros if there are none."""
+        count = ops.maximum(ops.sum(self.is_present, axis=1), 1.0)
+        return ops.sum(self.features * self.is_present, axis=1) / count
+
+
+def attend(sensors: Sequence[Entities], context: Any = None, biased: bool = False) -> Entities:
+    """Joins the symbolic entities of `sensors`, and encodes each in the light of the others.
+
+    An entity's WIDTH features don't depend on the order of the rows, or on the padding.
 
     Args:
-        sensors: Float tensors [B, N, F], each with its own N and F. A row of zeros is padding.
+        sensors: Each has its own number of places and of features.
         context: The agent's other features [B, C], which join each entity's embedding; or None.
+        biased: Whether the embeddings start with random biases. With zeros, the layer norm that
+            follows hides the magnitude of an entity's features, such as a price, at first.
     """
     if context is not None:
-        context = _dense("swish")(context)
-    entities = _joined([_embedded(sensor, context) for sensor in sensors])
-    is_present = _joined([_is_present(sensor) for sensor in sensors])
-    return AttentionPool(WIDTH)(entities, is_present)
+        context = small_dense(activation="swish")(context)
+    embedded = _joined([_embedded(sensor.features, context, biased) for sensor in sensors])
+    is_present = _joined([sensor.is_present for sensor in sensors])
+    return SelfAttention(WIDTH)(Entities(embedded, is_present))
 
 
-class AttentionPool:
-    """Residual self-attention among entities, and then their mean.
-
-    It takes symbolic or real tensors, and each call may have another number of entities.
+class SelfAttention:
+    """Residual self-attention among entities. Each call may have another number of them.
 
     Args:
         width: The size of an entity's embedding, a multiple of `HEADS`.
@@ -54,16 +85,14 @@ class AttentionPool:
 
     def __init__(self, width: int) -> None:
         self._width = width
-        self.layers = [_dense(width=width) for _ in range(4)]
+        self.layers = [small_dense(width) for _ in range(4)]
 
-    def __call__(self, entities: Any, is_present: Any) -> Any:
-        """[B, width], from `entities` [B, N, width] and `is_present` [B, N, 1], which is 1 or 0."""
+    def __call__(self, entities: Entities) -> Entities:
+        """Takes and returns entities with `width` features."""
         # With a row for each entity, a dense layer is one matrix product with no dynamic shape.
-        rows = layer_norm(ops.reshape(entities, (-1, self._width)))
-        rows = layer_norm(rows + self._self_attention(rows, is_present))
-        entities = ops.reshape(rows, (-1, *entities.shape[1:]))
-        count = ops.maximum(ops.sum(is_present, axis=1), 1.0)
-        return ops.sum(entities * is_present, axis=1) / count
+        rows = layer_norm(ops.reshape(entities.features, (-1, self._width)))
+        rows = layer_norm(rows + self._self_attention(rows, entities.is_present))
+        return entities._replace(features=ops.reshape(rows, (-1, entities.size, self._width)))
 
     def _self_attention(self, rows: Any, is_present: Any) -> Any:
         """Multi-head attention among each row's entities. It takes and returns [B * N, width]."""
@@ -78,7 +107,7 @@ class AttentionPool:
         # ML-Agents scales by the whole width, not by the width of one head.
         logits = ops.matmul(queries, keys) / math.sqrt(width)
         logits += ops.reshape((1.0 - is_present) * _PADDING_LOGIT, (-1, 1, 1, count))
-        # Keras's softmax warns of an axis of size 1, which is right for a lone agent.
+        # Keras's softmax warns of an axis of size 1, but a group may have a single member.
         softmax = tf.nn.softmax if tf.is_tensor(logits) else ops.softmax
         mixed = ops.matmul(softmax(logits), values)
         return to_output(ops.reshape(ops.transpose(mixed, (0, 2, 1, 3)), (-1, width)))
@@ -91,27 +120,26 @@ def layer_norm(x: Any) -> Any:
     return centered / ops.sqrt(variance + _VARIANCE_FLOOR)
 
 
-def _is_present(sensor: Any) -> Any:
-    """[B, N, 1]: 1 for an entity and 0 for padding."""
-    return ops.cast(ops.less(0.0, ops.sum(sensor * sensor, axis=-1, keepdims=True)), "float32")
+def small_dense(units: int = WIDTH, activation: str | None = None, **options: Any) -> keras.Layer:
+    """A layer with ML-Agents' small initial weights, with which attention needs no warm-up."""
+    return keras.layers.Dense(
+        units, activation_named(activation), kernel_initializer=_small_weights(units), **options
+    )
 
 
-def _embedded(sensor: Any, context: Any) -> Any:
-    _, count, size = sensor.shape
-    embedding = ops.reshape(_dense()(ops.reshape(sensor, (-1, size))), (-1, count, WIDTH))
+def _small_weights(units: int) -> keras.Initializer:
+    return keras.initializers.RandomNormal(stddev=math.sqrt(0.125 / units))
+
+
+def _embedded(rows: Any, context: Any, biased: bool) -> Any:
+    _, count, size = rows.shape
+    embed = small_dense(bias_initializer=_small_weights(WIDTH) if biased else "zeros")
+    embedding = ops.reshape(embed(ops.reshape(rows, (-1, size))), (-1, count, WIDTH))
     if context is not None:
         # Equal to one dense layer on [context, entity], without a copy of the context per entity.
-        embedding += ops.reshape(_dense(use_bias=False)(context), (-1, 1, WIDTH))
+        embedding += ops.reshape(small_dense(use_bias=False)(context), (-1, 1, WIDTH))
     return keras.layers.Activation(silu)(embedding)
 
 
 def _joined(parts: list[Any]) -> Any:
     return parts[0] if len(parts) == 1 else ops.concatenate(parts, axis=1)
-
-
-def _dense(activation: str | None = None, use_bias: bool = True, width: int = WIDTH) -> keras.Layer:
-    # ML-Agents' small initial weights, with which attention trains without a warm-up.
-    initializer = keras.initializers.RandomNormal(stddev=math.sqrt(0.125 / width))
-    return keras.layers.Dense(
-        width, activation_named(activation), use_bias, kernel_initializer=initializer
-    )

@@ -7,7 +7,7 @@ import math
 import keras
 import tensorflow as tf
 
-from tf_policy_dists.training.networks.attention import HEADS, AttentionPool
+from tf_policy_dists.training.networks.attention import HEADS, Entities, SelfAttention
 from tf_policy_dists.training.networks.builder import NetworkBuilder, dense
 from tf_policy_dists.training.networks.policy_network import PolicyNetwork, Tensors
 
@@ -40,12 +40,13 @@ class GroupCritic:
         self._embed, self._embed_with_action = (dense(width, settings.activation) for _ in range(2))
         self._embed.build((None, size))
         self._embed_with_action.build((None, size + action_size))
-        self._pool = AttentionPool(width)
-        for layer in self._pool.layers:
+        self._attention = SelfAttention(width)
+        for layer in self._attention.layers:
             layer.build((None, width))
         summary = keras.Input((width + 1,))
         self._top = keras.Model(summary, dense(outputs)(builder.hidden_layers(summary)))
-        parts = [self._encoder, self._embed, self._embed_with_action, *self._pool.layers, self._top]
+        embeddings = [self._embed, self._embed_with_action]
+        parts = [self._encoder, *embeddings, *self._attention.layers, self._top]
         self.weights = [variable for part in parts for variable in part.weights]
 
     def values(self, inputs: Tensors, is_present: tf.Tensor) -> tf.Tensor:
@@ -62,7 +63,7 @@ class GroupCritic:
         with_actions = tf.concat([encoded, tf.cast(actions, encoded.dtype)], 1)
         acted = self._by_member(self._embed_with_action(with_actions), is_present)
         counterfactual = tf.concat([observed[:, :1], acted[:, 1:]], 1)
-        # As one batch, both take half as many operations to compile and to run.
+        # Values and baselines go through as one batch, which halves the operations.
         both = self._summarised(
             tf.concat([observed, counterfactual], 0), tf.tile(is_present, [2, 1])
         )
@@ -78,7 +79,7 @@ class GroupCritic:
         flags = tf.cast(is_present, members.dtype)[..., None]
         # A mean over the members doesn't say how many they are.
         log_size = tf.math.log(tf.reduce_sum(flags, 1))
-        summary = tf.concat([self._pool(members, flags), log_size], 1)
+        summary = tf.concat([self._attention(Entities(members, flags)).mean(), log_size], 1)
         return tf.cast(self._top(summary), tf.float32)
 
 

@@ -61,6 +61,11 @@ def adopt_model(
         builder: Owns any new normalisers.
         choice: From `choose_normalizers`, or from the checkpoint that the run starts from.
     """
+    if builder.settings.points_at is not None:
+        raise ValueError(
+            "network_settings.points_at shapes the standard network, which `model` replaces. "
+            "Remove points_at and end `model` in a PointerHead, or leave out `model`."
+        )
     policy = PolicyNetwork(_with_declared_inputs(model, space, mask), space, mask)
     try:
         keras.saving.serialize_keras_object(policy.model)

@@ -50,6 +50,13 @@ def _as_keys(given: Any) -> Any:
     return [given] if isinstance(given, str | int) else given or ()
 
 
+def _as_one_key(given: Any) -> Any:
+    """A key may also be given in a list of one, as for the settings that take several."""
+    if isinstance(given, list | tuple) and len(given) > 1:
+        raise ValueError(f"must name one observation, not {given!r:.100}")
+    return next(iter(given), None) if isinstance(given, list | tuple) else given
+
+
 # Sorted, so that a resumed run may list them in another order.
 ObservationKeys = Annotated[
     tuple[str, ...], BeforeValidator(_as_keys), AfterValidator(lambda keys: tuple(sorted({*keys})))
@@ -82,6 +89,8 @@ class NetworkSettings(Section):
     # Unity says which sensors are goals or vary in length. For other environments, these do.
     goal_observations: ObservationKeys = ()
     variable_length_observations: ObservationKeys = ()
+    # The variable-length observation whose entities are the actions.
+    points_at: Annotated[str | None, BeforeValidator(_as_one_key)] = None
 
     @pydantic.model_validator(mode="after")
     def _check_observations(self) -> Self:

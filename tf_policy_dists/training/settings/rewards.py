@@ -27,7 +27,7 @@ from tf_policy_dists.training.settings.section import (
 logger = logging.getLogger(__name__)
 
 # Keys of `network_settings` that mean something only for a policy.
-_POLICY_KEYS = ("memory", "deterministic", "head", "seed_hold_steps")
+_POLICY_KEYS = ("memory", "deterministic", "head", "seed_hold_steps", "points_at")
 
 DemoPath = Annotated[
     str, Field(min_length=1), BeforeValidator(lambda x: str(x) if hasattr(x, "__fspath__") else x)

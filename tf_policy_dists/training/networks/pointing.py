@@ -1,0 +1,92 @@
+"""`points_at`: the action is one of the entities that the standard network attends to."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+import keras
+from keras import ops
+
+from tf_policy_dists.layers.discrete.pointer import PointerHead
+from tf_policy_dists.layers.head import PolicyHead
+from tf_policy_dists.spaces.actions import head_for_space
+from tf_policy_dists.specs.action_spaces import ArraySpace
+from tf_policy_dists.specs.names import leaves
+from tf_policy_dists.training.networks.attention import WIDTH, Entities, small_dense
+
+_POINTER_OPTIONS = {*inspect.signature(PolicyHead.__init__).parameters, "name", "dtype"}
+
+
+def head_for_entities(
+    space: gymnasium.Space, options: Mapping[str, Any], given: PolicyHead | None = None
+) -> PolicyHead:
+    """The head of a network with `points_at`, whose samples are members of `space`.
+
+    Args:
+        space: The action space.
+        options: The setting `head`. With one that a `PointerHead` lacks, such as `family`, the
+            head is that of `head_for_space`, on a score for each entity.
+        given: The user's own head, which takes the place of `options`.
+    """
+    # Unity gives one discrete branch as a MultiDiscrete.
+    is_discrete = isinstance(space, gymnasium.spaces.Discrete | gymnasium.spaces.MultiDiscrete)
+    if not is_discrete or math.prod(space.shape) != 1:
+        raise ValueError(
+            "With network_settings.points_at, the action must be one Discrete with a value for "
+            f"each entity. Its space is {space}. For any other action, remove points_at, and give "
+            "a `model` with a PointerHead."
+        )
+    if given is None:
+        try:
+            if options.keys() <= _POINTER_OPTIONS:
+                return head_for_space(space, PointerHead(**options))
+            return head_for_space(space, **{**options, "project": False})
+        except TypeError as error:
+            raise ValueError(f"Can't make a head with the options {options}. {error}") from error
+    return head_for_space(space, given)
+
+
+def choose_among(candidates: Entities, query: Any, head: PolicyHead, mask: Any) -> Any:
+    """The outputs of `head`, for a choice among the `candidates` that are present.
+
+    Args:
+        candidates: N entities, after attention.
+        query: [B, F], what the rest of the network makes of the observation.
+        head: From `head_for_entities`.
+        mask: The environment's action mask, [B, N], or None.
+    """
+    count, (inner, *_) = candidates.size, head.leaves()
+    if (actions := ArraySpace(head.describe_actions()).branches) != [count]:
+        raise ValueError(
+            f"network_settings.points_at names an observation of {count} rows, so the action must "
+            f"be Discrete({count}), but it has {actions[0]} values. Give each action a row: one "
+            "such as waiting can be an entity with a feature of its own."
+        )
+    allowed = ops.reshape(candidates.is_present, (-1, count))
+    for _, part in leaves(mask):
+        allowed = allowed * ops.reshape(part, (-1, count))
+    if isinstance(inner, PointerHead) and inner.project:
+        return head([query, candidates.features], action_mask=allowed)
+    if inner.project or not inner.mask_size:
+        raise ValueError(
+            "With network_settings.points_at, the head must be a PointerHead, or a masked head "
+            f"with project=False, which gets a score for each entity. Received a "
+            f"{type(inner).__name__} that is neither. Leave out `head`, or give tpd.PointerHead()."
+        )
+    return head(entity_scores(candidates, query), action_mask=allowed)
+
+
+def entity_scores(candidates: Entities, query: Any, outputs: int = 1) -> Any:
+    """[B, outputs * N]: a pointer's scores, plus a level that all the entities share.
+
+    With that level, the scores can be the values of actions as well as logits.
+    """
+    queries = ops.reshape(small_dense(outputs * WIDTH)(query), (-1, outputs, WIDTH))
+    scores = ops.matmul(queries, ops.transpose(candidates.features, (0, 2, 1))) / math.sqrt(WIDTH)
+    level = keras.layers.Dense(outputs, kernel_initializer="zeros")(query)
+    scores += ops.reshape(level, (-1, outputs, 1))
+    return ops.reshape(scores, (-1, outputs * candidates.size))
