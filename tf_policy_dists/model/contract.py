@@ -56,6 +56,7 @@ class Contract:
         padded_inputs: For each input whose padding may hold NaN, the index of its head.
         limit_inputs: The names of the inputs from which a head's mask, or the units that are
             present, are computed.
+        mask_sources: `limit_inputs`, without those that act only through an earlier head's action.
         control_inputs: The names of the inputs that only feed a head's `given_action`, `seed` or
             `deterministic`. `run` overrides those arguments, so `input_specs` leaves these out.
         output_specs: The outputs by flat name, with those of the heads that the model drops.
@@ -260,6 +261,7 @@ class Contract:
                 name for name, i in self.padded_inputs.items() if steered.head_calls[i].head.project
             }
             self.limit_inputs = _limit_inputs(steered.head_calls, inputs)
+            self.mask_sources = _limit_inputs(steered.head_calls, inputs, steered.head_outputs)
             self.control_inputs = _control_inputs(steered.head_calls, inputs, named.tensors)
             self.input_specs = {
                 name: spec
@@ -394,9 +396,14 @@ def _control_inputs(calls: list[HeadCall], inputs: Tensors, outputs: Tensors) ->
     return (reserved | passed_to_heads) - graphs.inputs_reached(computed, inputs)
 
 
-def _limit_inputs(calls: list[HeadCall], inputs: Tensors) -> set[str]:
+def _limit_inputs(calls: list[HeadCall], inputs: Tensors, head_outputs: Any = ()) -> set[str]:
+    """The inputs behind masks and `present`, other than through the actions in `head_outputs`."""
     limits = [(call.action_mask, getattr(call.distribution, "present", None)) for call in calls]
-    return graphs.inputs_reached(filter(tf.is_symbolic_tensor, keras.tree.flatten(limits)), inputs)
+    actions = [
+        x.get(key) for x in head_outputs for key in ("sample", "raw_sample", "sample_onehot")
+    ]
+    starts, ends = (filter(tf.is_symbolic_tensor, keras.tree.flatten(x)) for x in (limits, actions))
+    return graphs.inputs_reached(starts, inputs, ends)
 
 
 def _dtype_at_head(name: str, inputs: Tensors, calls: list[HeadCall]) -> str:

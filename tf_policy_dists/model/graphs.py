@@ -126,10 +126,11 @@ def input_behind(value: object, inputs: Tensors) -> str | None:
     return next((name for name, candidate in inputs.items() if candidate is source), None)
 
 
-def ancestors(tensors: Iterable[tf.Tensor]) -> set[tf.Operation]:
-    """Every op that `tensors` are computed from."""
-    pending = [tensor.op for tensor in tensors]
-    seen = set(pending)
+def ancestors(tensors: Iterable[tf.Tensor], ends: Iterable[tf.Tensor] = ()) -> set[tf.Operation]:
+    """Every op that `tensors` are computed from, with the ops of `ends` but none behind those."""
+    seen = {tensor.op for tensor in ends}
+    pending = list({tensor.op for tensor in tensors} - seen)
+    seen.update(pending)
     while pending:
         unseen = {tensor.op for tensor in pending.pop().inputs} - seen
         seen |= unseen
@@ -137,9 +138,11 @@ def ancestors(tensors: Iterable[tf.Tensor]) -> set[tf.Operation]:
     return seen
 
 
-def inputs_reached(outputs: Iterable[tf.Tensor], inputs: Tensors) -> set[str]:
-    """The names of the inputs that any of `outputs` is computed from."""
-    ops = ancestors(outputs)
+def inputs_reached(
+    outputs: Iterable[tf.Tensor], inputs: Tensors, ends: Iterable[tf.Tensor] = ()
+) -> set[str]:
+    """The names of the inputs that any of `outputs` is computed from, other than through `ends`."""
+    ops = ancestors(outputs, ends)
     return {name for name, tensor in inputs.items() if tensor.op in ops}
 
 

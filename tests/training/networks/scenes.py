@@ -1,8 +1,11 @@
 """The environments of the stored runs in `designs_v2` and `designs_v3`."""
 
 import gymnasium
+import keras
 import numpy as np
 from gymnasium import spaces
+
+import tf_policy_dists as tpd
 
 CAMERA = (2, 4, 4)
 
@@ -41,3 +44,29 @@ def camera_scene(shape=CAMERA):
             yield {"A": (decisions([0], first), endings([0], last, 1.0))}
 
     return ScriptedEnv({"A": behavior_spec([shape], branches=(2,))}, script)
+
+
+class Stock(gymnasium.Env):
+    """Sell one of three goods, of which one has run out. The observation is what is in stock."""
+
+    observation_space = spaces.Dict(day=spaces.Box(0, 9, (1,)), stock=spaces.Box(0, 9, (3,)))
+    action_space = spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation = {
+            "day": self.np_random.uniform(0, 9, 1).astype(np.float32),
+            "stock": self.np_random.permutation(np.float32([0, 1, 9])),
+        }
+        return self.observation, {}
+
+    def step(self, action):
+        return self.observation, float(action), True, False, {}
+
+
+def stock_model():
+    """Computes its own mask: a good may be sold while any is in stock."""
+    inputs = tpd.inputs_for_space(Stock.observation_space)
+    features = keras.layers.Concatenate()(list(inputs.values()))
+    in_stock = keras.ops.greater(inputs["stock"], 0)
+    return keras.Model(inputs, tpd.head_for_space(Stock.action_space)(features, in_stock))

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from scipy import special
 
 import tf_policy_dists as tpd
-from tests.training.networks.scenes import CAMERA, Board, camera_scene
+from tests.training.networks.scenes import CAMERA, Board, Stock, camera_scene, stock_model
 from tests.training.toy_tasks import STORED_RUNS, saved
 from tf_policy_dists.training.checkpoints.architecture import layer_differences
 
@@ -57,6 +57,27 @@ def test_a_stored_run_keeps_its_networks(train, stored, run_id, make_env, make_r
         else:
             np.testing.assert_array_equal(after[name], array)
             assert fresh[name].shape == array.shape
+
+
+STOCK = {"day": np.float32([[1]]), "stock": np.float32([[0, 1, 9]])}
+
+
+def test_a_mask_that_a_model_computes_sees_raw_observations(train, notices):
+    hyper = {"batch_size": 16, "buffer_size": 16, "num_epoch": 1}
+    behavior = {"max_steps": 16, "jit_compile": False, "hyperparameters": hyper}
+    model = train(Stock, {"default_settings": behavior}, model=stock_model()).model
+    assert (np.exp(model(STOCK)["log_probs"]) > 0).tolist() == [[False, True, True]]
+    assert "behind a normaliser of ['day']." in notices.text
+
+
+def test_a_stored_run_keeps_the_normaliser_before_its_mask_and_is_told(train, notices):
+    shutil.copytree(STORED_RUNS / "designs_v3", "results")
+    (file,) = (STORED_RUNS / "designs_v3/stock").glob("*/checkpoints/*/policy.keras")
+    expected = keras.saving.load_model(file)(STOCK)
+    model = train(Stock, model=stock_model(), run_id="stock", resume=True, max_steps=17).model
+    for key in ("params", "log_probs"):
+        np.testing.assert_array_equal(model(STOCK)[key], expected[key])
+    assert "computes a mask from ['stock']" in notices.text
 
 
 def test_a_stored_network_with_keras_swish_fits_the_one_with_ours():

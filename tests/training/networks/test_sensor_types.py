@@ -5,13 +5,12 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from scipy import special
-from tf_policy_dists.training.networks.hypernetwork import goal_conditioned_dense
 
 import tf_policy_dists as tpd
 from tests.checks import assert_close
 from tests.training.toy_tasks import SIGN, Guess, config
-from tf_policy_dists.training.networks.attention import attend
-from tf_policy_dists.training.networks.builder import NetworkBuilder
+from tf_policy_dists.training.networks.attention import Entities, attend
+from tf_policy_dists.training.networks.builder import NetworkBuilder, goal_conditioned_dense
 from tf_policy_dists.training.settings.networks import NetworkSettings
 
 BOTH = {"goal_observations": ["goal"], "variable_length_observations": ["cards"]}
@@ -61,7 +60,8 @@ def standardized(x):
 def test_attention_sees_only_the_entities_that_are_present(monkeypatch):
     dense = dense_layers_as_made(monkeypatch)
     inputs = [keras.Input((3, 2)), keras.Input((2, 5)), keras.Input((4,))]
-    model = randomized(keras.Model(inputs, attend(inputs[:2], inputs[2])))
+    sensors = [Entities.of_padded(x) for x in inputs[:2]]
+    model = randomized(keras.Model(inputs, attend(sensors, inputs[2]).mean()))
     context, embed_a, context_a, embed_b, context_b, query, key, value, out = dense
 
     rng = np.random.default_rng(1)

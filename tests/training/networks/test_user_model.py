@@ -181,3 +181,35 @@ def test_a_new_model_is_wrapped_with_a_notice_and_keeps_the_range_of_a_discrete_
     assert list(builder.normalizers) == ["sign"]
     assert "set network_settings.normalize to false" in notices.text
     assert policy.contract.bounds == {"room": {"low": 2, "high": 4}}
+
+
+def masked_by_an_earlier_action(inputs):
+    first = tpd.MultiCategoricalHead([2])(inputs["sign"])
+    mask = keras.ops.one_hot(first["sample"][:, 0], 2)
+    rows = keras.layers.Flatten()(inputs["rows"])
+    return {"first": first, "second": tpd.MultiCategoricalHead([2])(rows, action_mask=mask)}
+
+
+def masked_by_keras(inputs):
+    rows = keras.layers.GlobalAveragePooling1D()(keras.layers.Masking()(inputs["rows"]))
+    return tpd.MultiCategoricalHead([2])(keras.layers.Concatenate()([rows, inputs["sign"]]))
+
+
+def with_a_masked_part(inputs):
+    head = tpd.CompositeHead({"a": tpd.GaussianHead(1), "b": tpd.MultiCategoricalHead([3])})
+    return head(inputs["sign"], action_mask={"a": None, "b": inputs["rows"][..., 0]})
+
+
+@pytest.mark.parametrize(
+    ("outputs", "normalized"),
+    [
+        (masked_by_an_earlier_action, ["rows", "sign"]),
+        (masked_by_keras, ["sign"]),
+        (with_a_masked_part, ["sign"]),
+    ],
+)
+def test_only_the_inputs_that_a_mask_reads_stay_raw(outputs, normalized):
+    space = spaces.Dict(rows=spaces.Box(-1, 1, (3, 2)), sign=SIGN)
+    inputs, builder = tpd.inputs_for_space(space), NetworkBuilder(NetworkSettings(normalize=True))
+    user_model.adopt_model(keras.Model(inputs, outputs(inputs)), space, None, builder)
+    assert list(builder.normalizers) == normalized

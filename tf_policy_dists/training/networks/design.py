@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 
-LATEST_VERSION = 3
+LATEST_VERSION = 4
 
 
 class ModelNormalizers(enum.IntEnum):
@@ -14,16 +14,16 @@ class ModelNormalizers(enum.IntEnum):
     NONE = 0
     # If `normalize` is set, new normalisers, which learn during the run.
     NEW = 1
-    # Those that the model was trained behind before the run, frozen.
+    # The normalisers that the model was trained behind in an earlier run, frozen.
     KEPT = 2
 
 
 @dataclasses.dataclass(frozen=True)
 class NetworkDesign:
-    """Which rules build a run's networks. A run keeps them, and so does one that starts from it.
+    """Which rules build a run's networks. A resumed or initialised run keeps its source's rules.
 
     Attributes:
-        version: The checkpoint format with which the rules came.
+        version: Rises whenever the same settings come to give other networks.
         for_unity: Whether the networks were first built for a Unity environment.
     """
 
@@ -59,3 +59,8 @@ class NetworkDesign:
     def follows_ml_agents(self) -> bool:
         """Whether the image encoders are ML-Agents', and there is at least one hidden layer."""
         return self.version >= 3 and self.for_unity
+
+    @property
+    def keeps_mask_sources_raw(self) -> bool:
+        """If False, `normalize` may rescale an input from which a user's model computes a mask."""
+        return self.version >= 4

@@ -1,4 +1,4 @@
-"""Turns each part of an observation into numbers for a network: normalised, one-hot or convolved."""
+"""Turns each part of an observation into a network's input: normalised, one-hot or convolved."""
 
 from __future__ import annotations
 

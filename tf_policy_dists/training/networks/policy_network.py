@@ -41,7 +41,7 @@ class PolicyNetwork:
         model: A Keras model that ends in heads, or a `PolicyModel`.
         observation_space: One agent's observation.
         mask: One batch of the environment's action masks, or None if it gives none.
-        added_normalizers: Those that the trainer has put in front of a user's model, by input name.
+        added_normalizers: The normalisers that the trainer put before a user's model, by input.
 
     Attributes:
         contract: Runs the model, and knows the role of each tensor.
@@ -93,6 +93,7 @@ class PolicyNetwork:
             shape = description["inputs"][name]["shape"] = [None, *array.shape[1:]]
             self.input_specs[name] = tf.TensorSpec(shape, self.input_specs[name].dtype)
         self._mask_reader = MaskReader(description)
+        # Some heads accept a mask that allows nothing, so `breaks_own_masks` can't judge theirs.
         heads = layers_within(model, PolicyHead)
         may_be_empty = has_open_sizes(self.contract.action_space) or any(
             isinstance(head, ParameterizedHead) or getattr(head, "optional_branches", ())
@@ -151,7 +152,7 @@ class PolicyNetwork:
                 f"The input {name!r} has rows of shape {row}, but the environment gives "
                 f"{space.shape}. Give its keras.Input that shape."
             )
-        # Images stay a quarter of the size in the buffers.
+        # As bytes, images take a quarter of the memory in the buffers.
         return tf.TensorSpec([None, *row], tf.uint8 if space.dtype == np.uint8 else spec.dtype)
 
 

@@ -71,23 +71,7 @@ def adopt_model(
         keras.saving.serialize_keras_object(policy.model)
     except NotImplementedError as error:
         raise ValueError(f"Keras can't save `model` in a checkpoint. {error}") from None
-    specs = policy.contract.input_specs
-    vectors = [
-        name
-        for name, part in policy.spaces.items()
-        if builder.is_vector(part, policy.observation_paths[name]) and specs[name].dtype.is_floating
-    ]
-    # A pointer from `head_for_space` describes a space of fixed size.
-    if has_open_sizes(policy.contract.action_space) or layers_within(model, PointerHead):
-        # Statistics for each position would tell candidates or units apart, fix their number, and
-        # change which of them a mask or `present` leaves out.
-        vectors = [
-            name
-            for name in vectors
-            if specs[name].shape[1:].is_fully_defined()
-            and specs[name].shape.rank <= 2
-            and name not in policy.contract.limit_inputs
-        ]
+    vectors = _inputs_to_normalize(policy, builder)
     if layers_within(model, RunningNormalizer):
         return policy
     if choice is ModelNormalizers.KEPT:
@@ -106,6 +90,8 @@ def adopt_model(
     if layers_within(model, RowBoundsHead):
         logger.warning("`normalize` is not applied: it would rescale the RowBoundsHead's bounds.")
         return policy
+    if raw := sorted(policy.contract.mask_sources & policy.spaces.keys() - {*vectors}):
+        logger.info("`normalize` leaves %s alone, since `model` computes a mask from them.", raw)
     if vectors:
         logger.warning(
             "`model` is trained behind a normaliser of %s. To call the policy on raw observations, "
@@ -115,9 +101,37 @@ def adopt_model(
     return _wrapped(policy, {name: builder.normalizer(name) for name in vectors}, space, mask)
 
 
+def _inputs_to_normalize(policy: PolicyNetwork, builder: NetworkBuilder) -> list[str]:
+    """The model's float vector observations, without those whose meaning rescaling would change."""
+    contract, specs = policy.contract, policy.contract.input_specs
+    # A pointer from `head_for_space` describes a space of fixed size, so look for the layer too.
+    has_lists = has_open_sizes(contract.action_space) or layers_within(policy.model, PointerHead)
+    raw = set(contract.limit_inputs if has_lists else ())
+    if builder.design.keeps_mask_sources_raw:
+        raw = set(contract.mask_sources)
+        has_lists = has_lists or layers_within(policy.model, keras.layers.Masking)
+    if has_lists:
+        # Statistics for each position would tell a list's items apart, fix their number, and turn
+        # its padding into items.
+        raw |= {x for x, spec in specs.items() if spec.shape.rank > 2 or None in spec.shape[1:]}
+    return [
+        name
+        for name, space in policy.spaces.items()
+        if builder.is_vector(space, policy.observation_paths[name])
+        and specs[name].dtype.is_floating
+        and name not in raw
+    ]
+
+
 def _wrapped(
     policy: PolicyNetwork, normalizers: Normalizers, space: gymnasium.Space, mask: Any
 ) -> PolicyNetwork:
+    if rescaled := sorted(normalizers.keys() & policy.contract.mask_sources):
+        logger.warning(
+            "`model` computes a mask from %s, but was first trained behind a normaliser of them, "
+            "so the mask sees rescaled values. For a right mask, train a new model in a new run.",
+            rescaled,
+        )
     model = behind_normalizers(policy.contract, normalizers)
     if isinstance(policy.model, PolicyModel):
         model = PolicyModel(model, state=policy.contract.roles.states)
@@ -127,14 +141,18 @@ def _wrapped(
 def _was_trained_elsewhere(model: keras.Model) -> bool:
     """Whether a layer has left its initial weights, though `model` has no record of training.
 
-    A loop of the user's own leaves no record, and nor does a trained encoder under a new head.
+    Only `train` and `fit` leave a record, and only in a head. So a model that a user's own loop
+    has trained has none, and nor does a trained encoder under a new head.
     """
     layers = layers_within(model, keras.Layer)
     return any(_kernel_has_changed(layer) and _bias_has_changed(layer) for layer in layers)
 
 
 def _kernel_has_changed(layer: keras.Layer) -> bool:
-    """An initializer repeats its draw, until its layer is saved and loaded."""
+    """Whether the kernel differs from its initializer's draw, which repeats at each call.
+
+    A layer that was saved and loaded has a new initializer, so there the kernel always differs.
+    """
     kernel, draw = getattr(layer, "kernel", None), getattr(layer, "kernel_initializer", None)
     if not isinstance(kernel, keras.Variable) or draw is None:
         return False
@@ -142,7 +160,7 @@ def _kernel_has_changed(layer: keras.Layer) -> bool:
 
 
 def _bias_has_changed(layer: keras.Layer) -> bool:
-    """Tells a trained layer from a new one that was loaded. Without a bias, the kernel decides."""
+    """Whether a bias that starts at zero has moved. True for a dense layer without a bias."""
     if getattr(layer, "bias", None) is None:
         return isinstance(layer, keras.layers.Dense | PolicyHead)
     # An LSTM starts its forget gate at 1, and a Gaussian head may keep log sigma in its bias.
@@ -154,7 +172,7 @@ def _bias_has_changed(layer: keras.Layer) -> bool:
 
 
 def _with_declared_inputs(model: Any, space: gymnasium.Space, mask: Any) -> keras.Model:
-    """A subclassed model declares no inputs, so it gets those of the standard network."""
+    """`model`, with the standard network's inputs if it is subclassed and declares none."""
     if not isinstance(model, keras.Model):
         raise TypeError(
             f"`model` must be a Keras model or a tpd.PolicyModel. Received: {model!r}. To continue "
