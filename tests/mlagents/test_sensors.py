@@ -73,6 +73,39 @@ def test_attention_and_the_hypernetwork_reach_unity(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+def test_a_pointer_at_a_buffer_sensor_reaches_unity(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shapes = [(2, 4), (1,), (3, 2)]
+
+    def script():
+        sensors = [np.ones((1, 2, 4)), [[1]], [[[0, 0], [1, 2], [0, 0]]]]
+        while True:
+            actions = yield {"A": (decisions([0], sensors), endings([0], sensors, 1.0))}
+            assert actions["A"].discrete == [[1]]
+
+    env = ScriptedEnv({"A": behavior_spec(shapes, branches=(3,), buffers=[0, 2])}, script)
+    network = {"hidden_units": 8, "normalize": True, "points_at": 2}
+    settings = {"max_steps": 8, "jit_compile": False, "network_settings": network}
+    model = tpd.train(env, {"default_settings": settings}, export_dir=None)["A"].model
+    rng = np.random.default_rng(1)
+    for weight in model.trainable_weights:
+        weight.assign(rng.normal(scale=0.2, size=weight.shape))
+
+    path = tpd.mlagents.export_onnx(model, "a.onnx")
+    run = open_unity_file(path, shapes, branches=[3], further_operators=FURTHER_OPERATORS)
+    sensors = [rng.normal(size=(200, *shape)).astype("float32") for shape in shapes]
+    is_present, mask = rng.random((2, 200, 3)) < 0.7
+    sensors[2][~is_present] = 0
+    scores = model({"observation": tuple(sensors), "action_mask": mask})["params"]
+    allowed, out = is_present & mask, run(*sensors, mask)
+    # With nothing allowed, Unity's file gives the first action.
+    best = np.where(allowed, scores, -np.inf).argmax(1)
+    assert out["deterministic_discrete_actions"][:, 0].tolist() == best.tolist()
+    is_drawn_allowed = np.take_along_axis(allowed, out["discrete_actions"], 1)[:, 0]
+    assert (is_drawn_allowed == allowed.any(1)).all()
+
+
+@pytest.mark.slow
 def test_a_run_from_before_these_layers_resumes_with_the_network_that_it_had(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(Path(__file__).with_name("stored_run"), "results/old")

@@ -46,7 +46,8 @@ class RunningNormalizer(keras.layers.Layer):
         added, first, second = pool(
             np.stack([np.full_like(mean, len(rows)), deviations.sum(0), (deviations**2).sum(0)])
         )
-        total = count + int(added.flat[0])
+        if not (total := count + int(added.flat[0])):
+            return
         squares = variance * (count + 1) + np.maximum(second - first**2 / total, 0)
         self.mean.assign(mean + first / total)
         self.variance.assign(squares / (total + 1))

@@ -28,7 +28,8 @@ def export_onnx(model: keras.Model, path: PathLike) -> Path:
 
     Args:
         model: A model from `train` or `load_checkpoint`, or a functional or Sequential one with a
-            `GaussianHead`, a `MultiCategoricalHead` or one of each. Its observation inputs become
+            `GaussianHead`, a `MultiCategoricalHead` or one of each. A `PointerHead` that picks one
+            of a fixed number of candidates may replace the second. Its observation inputs become
             `obs_0`, `obs_1`, ... in order, with images turned channels-first. Its recurrent
             inputs, paired with outputs as in `export_saved_model`, are joined into `recurrent_in`.
         path: The file to write, which must end in .onnx.
@@ -66,14 +67,12 @@ def export_onnx(model: keras.Model, path: PathLike) -> Path:
 def _add_outputs(graph: OnnxGraph, network: UnityNetwork) -> None:
     graph.add_constant_output("version_number", [_MODEL_VERSION])
     graph.add_constant_output("memory_size", [network.memory_size])
-    if "continuous" in network.heads:
-        size = network.heads["continuous"].size
+    if size := network.continuous_size:
         graph.compute_input(NOISE, "RandomNormalLike", "deterministic_continuous_actions")
         graph.declare_output("continuous_actions", [None, size])
         graph.add_constant_output("continuous_action_output_shape", [size])
         graph.declare_output("deterministic_continuous_actions", [None, size])
-    if "discrete" in network.heads:
-        branches = network.heads["discrete"].branches
+    if branches := network.branches:
         _add_discrete_actions(graph, branches)
         graph.declare_output("discrete_actions", [None, len(branches)], np.int64)
         graph.add_constant_output("discrete_action_output_shape", [branches])

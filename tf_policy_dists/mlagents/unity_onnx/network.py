@@ -1,7 +1,8 @@
 """Rewrites a Keras policy as a function of Unity's inputs, using only ops that Unity can run."""
 
 import re
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -10,6 +11,7 @@ import tensorflow as tf
 from tf_policy_dists.distributions.discrete.branches import branch_layout
 from tf_policy_dists.layers.continuous.gaussian import GaussianHead
 from tf_policy_dists.layers.discrete.categorical import MultiCategoricalHead
+from tf_policy_dists.layers.discrete.pointer import PointerHead
 from tf_policy_dists.layers.interception import HeadCall
 from tf_policy_dists.layers.structured.composite import CompositeHead
 from tf_policy_dists.mlagents.scaled_gaussian import ScaledGaussianHead
@@ -35,7 +37,8 @@ class UnityNetwork:
     """Computes Unity's continuous actions and recurrent state, and the masked logits.
 
     Attributes:
-        heads: The model's heads, under the keys "continuous" and "discrete". Either may be absent.
+        continuous_size: The number of continuous actions, which may be 0.
+        branches: The size of each discrete branch. There may be none.
         memory_size: The width M of all recurrent inputs together.
     """
 
@@ -67,20 +70,21 @@ class UnityNetwork:
                     f"{spec.dtype.name}. Export a model that takes float32 and multiplies by 255."
                 )
         self.memory_size = sum(self._inputs[name].shape[1] for name in self._states)
-        self.heads: dict[str, Any] = {}
+        self.continuous_size = 0
+        self.branches: Sequence[int] = ()
         mask_width = sum(self._inputs[name].shape[1] for name in self._masks)
-        graphs.trace(self._find_heads, self._specs(mask_width))
+        graphs.trace(self._find_sizes, self._specs(mask_width))
 
     @property
     def input_specs(self) -> Specs:
         """Unity's inputs, in order."""
-        return self._specs(self.heads["discrete"].mask_size if "discrete" in self.heads else 0)
+        return self._specs(sum(self.branches))
 
     def trace(self) -> Any:
         """The traced function. For continuous actions it also takes standard normal `NOISE`."""
         specs = self.input_specs
-        if "continuous" in self.heads:
-            specs[NOISE] = tf.TensorSpec([None, self.heads["continuous"].size], name=NOISE)
+        if self.continuous_size:
+            specs[NOISE] = tf.TensorSpec([None, self.continuous_size], name=NOISE)
         return graphs.trace(self._outputs, specs)
 
     def _outputs(self, inputs: Tensors) -> Tensors:
@@ -89,7 +93,7 @@ class UnityNetwork:
         if "continuous" in parts:
             outputs |= _continuous_actions(*parts["continuous"], inputs[NOISE])
         if "discrete" in parts:
-            outputs[MASKED_LOGITS] = _masked_logits(*parts["discrete"], inputs["action_masks"])
+            outputs[MASKED_LOGITS] = _masked_logits(parts["discrete"], inputs["action_masks"])
         if states:
             outputs["recurrent_out"] = tf.reshape(tf.concat(states, 1), [-1, 1, self.memory_size])
         return outputs
@@ -105,8 +109,12 @@ class UnityNetwork:
             shapes["recurrent_in"] = (1, self.memory_size)
         return {name: tf.TensorSpec([None, *shape], name=name) for name, shape in shapes.items()}
 
-    def _find_heads(self, inputs: Tensors) -> None:
-        self.heads = {kind: head for kind, (head, _) in self._run(inputs)[0].items()}
+    def _find_sizes(self, inputs: Tensors) -> None:
+        parts, _ = self._run(inputs)
+        if "continuous" in parts:
+            self.continuous_size = parts["continuous"][0].size
+        if "discrete" in parts:
+            self.branches = parts["discrete"].branches
 
     def _model_inputs(self, inputs: Tensors) -> Tensors:
         """Converts Unity's inputs to the model's, by name."""
@@ -126,12 +134,18 @@ class UnityNetwork:
         parts = tf.split(joined, widths, 1) if len(names) > 1 else [joined]
         return dict(zip(names, parts, strict=True))
 
-    def _run(self, inputs: Tensors) -> tuple[dict[str, tuple[Any, tf.Tensor]], list[tf.Tensor]]:
-        """Returns each kind of head with its features, and the next recurrent states."""
+    def _run(self, inputs: Tensors) -> tuple[dict[str, Any], list[tf.Tensor]]:
+        """Returns what the heads give for each kind of action, and the next recurrent states.
+
+        That is the head and its features for "continuous", and a `_Choice` for "discrete".
+        """
         # The heads' samples are discarded. The ONNX graph samples from the heads' input features.
         run = self._contract.run(self._model_inputs(inputs), seed=0)
-        parts: dict[str, tuple[Any, tf.Tensor]] = {}
+        parts: dict[str, Any] = {}
         for call in run.head_calls:
+            if "discrete" not in parts and (choice := _pointer_choice(call)):
+                parts["discrete"] = choice
+                continue
             _check_call(call, inputs)
             for head, features in _simple_heads(call.head, _float32(call.features)):
                 kind = _KINDS.get(type(head))
@@ -141,8 +155,35 @@ class UnityNetwork:
                         f"Received {'a second' if kind else 'the'} {type(head).__name__} "
                         f"{head.name!r}. `tpd.export_onnx` writes other heads, for other runtimes."
                     )
-                parts[kind] = head, features
+                parts[kind] = (head, features) if kind == "continuous" else _choice(head, features)
         return parts, [_float32(run.next_states[name]) for name in self._states]
+
+
+class _Choice(NamedTuple):
+    """A discrete action. `allowed` is the model's own mask of 0s and 1s, or None."""
+
+    branches: Sequence[int]
+    logits: tf.Tensor
+    allowed: tf.Tensor | None = None
+
+
+def _choice(head: Any, features: tf.Tensor) -> _Choice:
+    logits = _projected(head, features, slice(None))
+    if head.temperature is not None:
+        logits /= _float32(head.temperature)
+    return _Choice(head.branches, logits)
+
+
+def _pointer_choice(call: HeadCall) -> _Choice | None:
+    """The choice of a pointer, if its action is one zero-based index into a fixed-size list."""
+    head, *others = call.head.leaves()
+    if others or type(head) is not PointerHead or head.top_k > 1:
+        return None
+    scores, space = call.distribution.params, call.head.describe_actions()
+    if scores.shape.rank != 2 or not scores.shape[1] or np.any(space.get("start", 0)):
+        return None
+    masks = [_float32(tf.less(0.0, _float32(mask))) for _, mask in leaves(call.action_mask)]
+    return _Choice([scores.shape[1]], _float32(scores), *masks)
 
 
 def _check_call(call: HeadCall, inputs: Tensors) -> None:
@@ -206,13 +247,12 @@ def _continuous_actions(head: Any, features: tf.Tensor, noise: tf.Tensor) -> Ten
     return {name: _float32(distribution.score_raw(raw).sample) for name, raw in raws.items()}
 
 
-def _masked_logits(head: Any, features: tf.Tensor, masks: tf.Tensor) -> tf.Tensor:
-    logits = _projected(head, features, slice(None))
-    if head.temperature is not None:
-        logits /= _float32(head.temperature)
+def _masked_logits(choice: _Choice, masks: tf.Tensor) -> tf.Tensor:
+    if choice.allowed is not None:
+        masks *= choice.allowed
     # ML-Agents' files have no select operator, so multiply by the mask of 0s and 1s instead. A
     # masked logit becomes a very low constant. The constant is highest for a branch's first action,
     # so that a wholly masked branch takes that action.
-    is_first = branch_layout(head.branches).index_in_branch == 0
+    is_first = branch_layout(choice.branches).index_in_branch == 0
     floors = np.where(is_first, IMPOSSIBLE, 2 * IMPOSSIBLE).astype(np.float32)
-    return logits * masks + (masks - 1) * -floors
+    return choice.logits * masks + (masks - 1) * -floors

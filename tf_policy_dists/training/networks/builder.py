@@ -96,30 +96,26 @@ class NetworkBuilder(ObservationEncoder):
             action = choose_among(encoded.candidates, features, head, head_mask)
         return keras.Model(inputs, {**action, **outputs})
 
-    def critic(self, policy: PolicyNetwork, outputs: int, action_size: int = 0) -> keras.Model:
+    def critic(
+        self, policy: PolicyNetwork, outputs: int, action_size: int = 0, per_entity: bool = False
+    ) -> keras.Model:
         """A model from a list of the policy's inputs, then any action, to values [B, outputs].
 
-        The action is [B, action_size]. Of the policy's inputs, the critic reads the observations
-        and the recurrent state.
+        Args:
+            policy: Of its inputs, the critic reads the observations and the recurrent state.
+            outputs: How many values it gives.
+            action_size: The width of the action [B, action_size]; 0 for none.
+            per_entity: Whether it gives them for each of the N entities that `points_at` names, as
+                [B, outputs * N]: the first value of every entity, then the second, and so on.
         """
+        if per_entity and self.settings.points_at is None:
+            raise ValueError("A critic with `per_entity` needs network_settings.points_at.")
         inputs, states = _critic_inputs(policy)
         action = [keras.Input((action_size,))] if action_size else []
-        values = dense(outputs)(self.features(policy, inputs, states + action))
-        return keras.Model([*inputs.values(), *action], values)
-
-    def entity_critic(self, policy: PolicyNetwork, outputs: int) -> keras.Model:
-        """A `critic` with values for each of the N entities that `points_at` names.
-
-        They are [B, outputs * N]: the first output of every entity, then the second, and so on.
-        Reordering the entities reorders their values. Those of padding are finite and mean nothing.
-        """
-        if self.settings.points_at is None:
-            raise ValueError("`entity_critic` needs network_settings.points_at. Use `critic`.")
-        inputs, states = _critic_inputs(policy)
         encoded = self._encode_inputs(policy, inputs)
-        features = self.hidden_layers(_joined(encoded.features + states), encoded.goals)
-        values = entity_scores(encoded.candidates, features, outputs)
-        return keras.Model(list(inputs.values()), values)
+        x = self.hidden_layers(_joined(encoded.features + states + action), encoded.goals)
+        values = entity_scores(encoded.candidates, x, outputs) if per_entity else dense(outputs)(x)
+        return keras.Model([*inputs.values(), *action], values)
 
     def encoder(self, policy: PolicyNetwork) -> keras.Model:
         """The part of a `critic` that comes before its hidden layers, with features [B, F]."""

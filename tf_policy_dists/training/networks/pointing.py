@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium
 import keras
 from keras import ops
 
+from tf_policy_dists.layers.discrete.categorical import MultiCategoricalHead
 from tf_policy_dists.layers.discrete.pointer import PointerHead
 from tf_policy_dists.layers.head import PolicyHead
 from tf_policy_dists.spaces.actions import head_for_space
@@ -22,15 +23,21 @@ _POINTER_OPTIONS = {*inspect.signature(PolicyHead.__init__).parameters, "name", 
 
 
 def head_for_entities(
-    space: gymnasium.Space, options: Mapping[str, Any], given: PolicyHead | None = None
+    space: gymnasium.Space,
+    options: Mapping[str, Any],
+    make_default: Callable[[Mapping[str, Any]], PolicyHead],
+    given: PolicyHead | None,
 ) -> PolicyHead:
     """The head of a network with `points_at`, whose samples are members of `space`.
 
+    A `PointerHead` replaces the plain categorical head. Any other default, such as DQN's head or
+    one with a temperature, stays and reads a score for each entity.
+
     Args:
         space: The action space.
-        options: The setting `head`. With one that a `PointerHead` lacks, such as `family`, the
-            head is that of `head_for_space`, on a score for each entity.
-        given: The user's own head, which takes the place of `options`.
+        options: The setting `head`.
+        make_default: Makes the algorithm's usual head from such options.
+        given: The user's own head, if any.
     """
     # Unity gives one discrete branch as a MultiDiscrete.
     is_discrete = isinstance(space, gymnasium.spaces.Discrete | gymnasium.spaces.MultiDiscrete)
@@ -41,12 +48,17 @@ def head_for_entities(
             "a `model` with a PointerHead."
         )
     if given is None:
-        try:
-            if options.keys() <= _POINTER_OPTIONS:
-                return head_for_space(space, PointerHead(**options))
-            return head_for_space(space, **{**options, "project": False})
-        except TypeError as error:
-            raise ValueError(f"Can't make a head with the options {options}. {error}") from error
+        given = make_default({**options, "project": False})
+        if type(given.leaves()[0]) is MultiCategoricalHead and options.keys() <= _POINTER_OPTIONS:
+            given = PointerHead(**options)
+    inner, *others = given.leaves()
+    points = isinstance(inner, PointerHead) and inner.top_k == 1
+    if others or not (points or (inner.mask_size and not inner.project)):
+        raise ValueError(
+            "With network_settings.points_at, the head must be a PointerHead with top_k=1, or a "
+            "masked head with project=False, which reads a score for each entity. The given "
+            f"{type(inner).__name__} is neither. Leave out `head`, or give tpd.PointerHead()."
+        )
     return head_for_space(space, given)
 
 
@@ -59,24 +71,18 @@ def choose_among(candidates: Entities, query: Any, head: PolicyHead, mask: Any) 
         head: From `head_for_entities`.
         mask: The environment's action mask, [B, N], or None.
     """
-    count, (inner, *_) = candidates.size, head.leaves()
+    count = candidates.size
     if (actions := ArraySpace(head.describe_actions()).branches) != [count]:
         raise ValueError(
             f"network_settings.points_at names an observation of {count} rows, so the action must "
-            f"be Discrete({count}), but it has {actions[0]} values. Give each action a row: one "
-            "such as waiting can be an entity with a feature of its own."
+            f"be Discrete({count}), but it has {actions[0]} values. Give each action a row. An "
+            "action such as waiting can be an entity with a feature of its own."
         )
     allowed = ops.reshape(candidates.is_present, (-1, count))
     for _, part in leaves(mask):
         allowed = allowed * ops.reshape(part, (-1, count))
-    if isinstance(inner, PointerHead) and inner.project:
+    if head.project:
         return head([query, candidates.features], action_mask=allowed)
-    if inner.project or not inner.mask_size:
-        raise ValueError(
-            "With network_settings.points_at, the head must be a PointerHead, or a masked head "
-            f"with project=False, which gets a score for each entity. Received a "
-            f"{type(inner).__name__} that is neither. Leave out `head`, or give tpd.PointerHead()."
-        )
     return head(entity_scores(candidates, query), action_mask=allowed)
 
 
