@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -14,6 +16,7 @@ from tf_policy_dists.training.cluster import Cluster
 from tf_policy_dists.training.envs.environment import Behavior
 from tf_policy_dists.training.networks.builder import NetworkBuilder
 from tf_policy_dists.training.networks.design import ModelNormalizers, NetworkDesign
+from tf_policy_dists.training.networks.pointing import head_for_entities
 from tf_policy_dists.training.networks.policy_network import PolicyNetwork
 from tf_policy_dists.training.networks.user_model import adopt_model
 from tf_policy_dists.training.rewards.reward_signal import SignalSetup
@@ -37,7 +40,12 @@ def build_algorithm(
     signal_settings = settings.reward_signals.in_use
     space = behavior.observation_space
     if custom is None or isinstance(custom, PolicyHead):
-        head = custom or _default_head(algorithm, behavior, settings)
+        options = settings.network_settings.head
+        make_default = functools.partial(_default_head, algorithm, behavior)
+        if settings.network_settings.points_at is None:
+            head = custom or make_default(options)
+        else:
+            head = head_for_entities(behavior.action_space, options, make_default, custom)
         shares_critic = getattr(settings.hyperparameters, "shared_critic", False)
         model = builder.policy(space, mask, head, len(signal_settings) if shares_critic else 0)
         policy = PolicyNetwork(model, space, mask)
@@ -62,9 +70,8 @@ def build_algorithm(
 
 
 def _default_head(
-    algorithm: type[Algorithm], behavior: Behavior, settings: BehaviorSettings
+    algorithm: type[Algorithm], behavior: Behavior, options: Mapping[str, Any]
 ) -> PolicyHead:
-    options = settings.network_settings.head
     try:
         return algorithm.default_head(behavior, **options)
     except TypeError as error:

@@ -39,7 +39,7 @@ class Difference(NamedTuple):
 def shaping_settings(settings: NetworkSettings) -> dict[str, Any]:
     """The settings that decide what the networks compute. The head's show in its own config."""
     keys = {"normalize", "hidden_units", "num_layers", "vis_encode_type", "activation"}
-    keys |= {"goal_observations", "variable_length_observations"}
+    keys |= {"goal_observations", "variable_length_observations", "points_at"}
     memory_size = settings.memory and settings.memory.memory_size
     return settings.model_dump(mode="json", include=keys) | {"memory_size": memory_size}
 

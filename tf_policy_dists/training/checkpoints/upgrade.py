@@ -36,13 +36,16 @@ def header(stored: dict[str, Any]) -> Header:
         design = 1 if channels_last and not stored.get("reads_sensor_types") else 2
         is_unity = channels_last and design == 2
         may_wrap = stored.get("may_wrap_model", True)
-        stored = {"network_settings": {}, "reward_signals": {"extrinsic": {}}} | stored
+        stored = {"reward_signals": {"extrinsic": {}}} | stored
         stored |= {
             "design": NetworkDesign(design, is_unity),
             "model_normalizers": ModelNormalizers.NEW if may_wrap else ModelNormalizers.NONE,
             "is_unity": is_unity,
         }
-    return Header.model_validate(stored | {"format_version": FORMAT_VERSION})
+    # A header without `points_at` had none, so a resume that adds it is refused by name.
+    network = {"points_at": None} | stored.get("network_settings", {})
+    stored = stored | {"format_version": FORMAT_VERSION, "network_settings": network}
+    return Header.model_validate(stored)
 
 
 def state_arrays(version: int, stored: Arrays, variables: Variables) -> Arrays:

@@ -126,7 +126,8 @@ class Collector:
                 f"The action mask of {self._name} allows agent "
                 f"{self._ids[self._rows[has_no_action.argmax()]]} no action, though its episode "
                 "goes on. Allow at least one action in every branch, or end the episode. If a "
-                "branch may be out of play, give the head `optional_branches`."
+                "branch may be out of play, give the head `optional_branches`. With `points_at`, "
+                "only an entity that is present counts as an action."
             )
         for name, position in self._state_positions.items():
             self._agents[f"state/{name}"][self._rows] = outputs[position]
