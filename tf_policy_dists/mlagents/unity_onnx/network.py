@@ -1,7 +1,6 @@
 """Rewrites a Keras policy as a function of Unity's inputs, using only ops that Unity can run."""
 
 import re
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -71,7 +70,7 @@ class UnityNetwork:
                 )
         self.memory_size = sum(self._inputs[name].shape[1] for name in self._states)
         self.continuous_size = 0
-        self.branches: Sequence[int] = ()
+        self.branches: tuple[int, ...] = ()
         mask_width = sum(self._inputs[name].shape[1] for name in self._masks)
         graphs.trace(self._find_sizes, self._specs(mask_width))
 
@@ -162,7 +161,7 @@ class UnityNetwork:
 class _Choice(NamedTuple):
     """A discrete action. `allowed` is the model's own mask of 0s and 1s, or None."""
 
-    branches: Sequence[int]
+    branches: tuple[int, ...]
     logits: tf.Tensor
     allowed: tf.Tensor | None = None
 
@@ -183,7 +182,7 @@ def _pointer_choice(call: HeadCall) -> _Choice | None:
     if scores.shape.rank != 2 or not scores.shape[1] or np.any(space.get("start", 0)):
         return None
     masks = [_float32(tf.less(0.0, _float32(mask))) for _, mask in leaves(call.action_mask)]
-    return _Choice([scores.shape[1]], _float32(scores), *masks)
+    return _Choice((scores.shape[1],), _float32(scores), *masks)
 
 
 def _check_call(call: HeadCall, inputs: Tensors) -> None:
