@@ -112,9 +112,12 @@ class NetworkBuilder(ObservationEncoder):
             raise ValueError("A critic with `per_entity` needs network_settings.points_at.")
         inputs, states = _critic_inputs(policy)
         action = [keras.Input((action_size,))] if action_size else []
-        encoded = self._encode_inputs(policy, inputs)
-        x = self.hidden_layers(_joined(encoded.features + states + action), encoded.goals)
-        values = entity_scores(encoded.candidates, x, outputs) if per_entity else dense(outputs)(x)
+        if per_entity:
+            encoded = self._encode_inputs(policy, inputs)
+            query = self.hidden_layers(_joined(encoded.features + states + action), encoded.goals)
+            values = entity_scores(encoded.candidates, query, outputs)
+        else:
+            values = dense(outputs)(self.features(policy, inputs, states + action))
         return keras.Model([*inputs.values(), *action], values)
 
     def encoder(self, policy: PolicyNetwork) -> keras.Model:
