@@ -58,7 +58,8 @@ def test_the_editor_connects_through_a_launcher_that_prints(game):
         editor.wait(30)
     finally:
         editor.kill()
-    assert (deciding.ids, ended.ids, ended.truncated.tolist()) == ([0, 1], [2], [False])
+    assert (deciding.ids.tolist(), ended.ids.tolist()) == ([0, 1], [2])
+    assert ended.truncated.tolist() == [False]
     assert deciding.observations.tolist() == [[1, 2, 3]] * 2
     assert deciding.rewards.tolist() == [1, 1]
     assert game.record["seed"] == 12
