@@ -3,6 +3,13 @@ import functools
 import pytest
 
 import tf_policy_dists as tpd
+from tf_policy_dists.training import compilation
+
+
+@pytest.fixture(autouse=True)
+def _short_runs_compile_as_long_ones_do(monkeypatch):
+    """Otherwise no test is long enough for XLA. `jit_compile: false` tests the plain graph."""
+    monkeypatch.setattr(compilation, "XLA_MIN_ROWS", 0)
 
 
 @pytest.fixture

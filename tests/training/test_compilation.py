@@ -1,5 +1,6 @@
-"""Runs share XLA programs only where they compute the same, and use XLA only where it works."""
+"""Runs share programs only where they compute the same, and use XLA only where it works."""
 
+import contextlib
 import ctypes
 import gc
 
@@ -11,10 +12,11 @@ import tensorflow as tf
 import tf_policy_dists as tpd
 from tests.training.demonstrations.writers import write_minari
 from tests.training.toy_tasks import Aim, Guess, config, saved, sequential
-from tf_policy_dists.training.compilation import shared_program
+from tf_policy_dists.training import compilation
+from tf_policy_dists.training.compilation import XLA_MIN_ROWS, shared_program
 
 
-def repeated(variable, operation, factor):
+def repeated(variable, operation, factor, jit_compile):
     """Applies `operation` to the variable and x * factor, three times, inside a loop's body."""
 
     def body(index, x):
@@ -25,10 +27,11 @@ def repeated(variable, operation, factor):
         tf.while_loop(lambda index, _: index < 3, body, (0, steps["x"]))
         return {"value": variable + 0, "absent": steps["absent"]}
 
-    return shared_program(function, jit_compile=True)
+    return shared_program(function, jit_compile)
 
 
-def test_each_function_keeps_its_own_variables_operations_and_constants():
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_each_function_keeps_its_own_variables_operations_and_constants(jit_compile):
     cases = [
         (1.0, tf.add, 1.0, 1 + 3 * 2),
         (5.0, tf.add, 1.0, 5 + 3 * 2),
@@ -39,7 +42,8 @@ def test_each_function_keeps_its_own_variables_operations_and_constants():
     ]
     variables = [tf.Variable(start) for start, *_ in cases]
     for variable, (_, operation, factor, expected) in zip(variables, cases, strict=True):
-        result = repeated(variable, operation, factor)({"x": tf.constant(2.0), "absent": None})
+        program = repeated(variable, operation, factor, jit_compile)
+        result = program({"x": tf.constant(2.0), "absent": None})
         assert result == {"value": expected, "absent": None}
     assert [variable.numpy() for variable in variables] == [case[-1] for case in cases]
 
@@ -51,6 +55,34 @@ def test_the_same_operations_on_a_variable_of_another_shape_see_that_shape():
 
     for size in (2, 3):
         assert shape_of(tf.Variable(tf.zeros(size))).numpy().tolist() == [size]
+
+
+def test_without_xla_a_sum_keeps_its_order_whichever_term_is_free():
+    def total(x, y, z):
+        # Only the third term isn't needed elsewhere, so TensorFlow's AddN would start from it.
+        return tf.add_n([x, y, z * z, y - y])
+
+    def in_a_loop(*terms):
+        step = lambda index, _: (index + 1, total(*terms))  # noqa: E731
+        return tf.while_loop(lambda index, _: index < 2, step, (0, terms[0]))[1]
+
+    terms = [tf.constant([value] * 8) for value in (1e8, -1e8, 1.0)]
+    for function in (total, in_a_loop):
+        assert shared_program(function, jit_compile=False)(*terms).numpy().tolist() == [1] * 8
+
+
+def test_a_function_is_traced_once_for_each_shape_and_may_call_python():
+    shapes = []
+
+    def doubled(x):
+        shapes.append(x.shape)
+        return tf.numpy_function(lambda array: 2 * array, [x], tf.float64)
+
+    program = shared_program(doubled, jit_compile=False)
+    for size in (1, 2, 1, 2):
+        assert program(np.ones(size)).numpy().tolist() == [2] * size
+        gc.collect()
+    assert shapes == [(1,), (2,)]
 
 
 def megabytes_allocated():
@@ -72,16 +104,44 @@ def megabytes_allocated():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("trainer", "task", "other"), [("ppo", Guess, {}), ("sac", Aim, {"tau": 1})]
+    ("trainer", "task", "other", "jit_compile"),
+    [("ppo", Guess, {}, True), ("sac", Aim, {"tau": 1}, True), ("sac", Aim, {"tau": 1}, False)],
 )
-def test_a_further_run_keeps_little_memory_and_repeats_a_seed(train, trainer, task, other):
-    settings = config(trainer, max_steps=128)
+def test_a_further_run_keeps_little_memory_and_repeats_a_seed(
+    train, trainer, task, other, jit_compile
+):
+    keys = {"max_steps": 128, "jit_compile": jit_compile}
+    settings = config(trainer, **keys)
     train(task, settings, run_id="first")
     before = megabytes_allocated()
     train(task, settings, run_id="again")
-    train(task, config(trainer, gamma=0.9, hyper=other, max_steps=128), run_id="other", seed=1)
+    train(task, config(trainer, gamma=0.9, hyper=other, **keys), run_id="other", seed=1)
     assert (megabytes_allocated() - before) / 2 < 10
     np.testing.assert_equal(saved("results/again")[1], saved("results/first")[1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("max_steps", "in_xla"), [(62_000, False), (62_500, True)])
+def test_only_a_run_that_learns_from_250_000_rows_is_compiled(
+    train, monkeypatch, max_steps, in_xla
+):
+    class Probe(keras.Layer):
+        def call(self, x):
+            return tf.reshape(tf.numpy_function(lambda: np.float32(0), [], tf.float32), []) + x
+
+        def compute_output_shape(self, shape):
+            return shape
+
+    class StopAfterAnUpdate(tpd.Callback):
+        def on_update(self, run, metrics):
+            run.stop()
+
+    monkeypatch.setattr(compilation, "XLA_MIN_ROWS", XLA_MIN_ROWS)
+    model = sequential(1, Probe(), tpd.MultiCategoricalHead([2]))
+    settings = config(hyper={"num_epoch": 4}, max_steps=max_steps)
+    # XLA can't call Python.
+    with pytest.raises(Exception, match="XLA") if in_xla else contextlib.nullcontext():
+        train(Guess, settings, model=model, callbacks=[StopAfterAnUpdate()])
 
 
 def through_text(x):

@@ -16,6 +16,7 @@ from tf_policy_dists.model.fit.row_faults import scoring_off_bounds, total_log_p
 from tf_policy_dists.spaces.description import describe_space
 from tf_policy_dists.training.algorithms.algorithm import Setup
 from tf_policy_dists.training.algorithms.recurrence import with_recomputed_states
+from tf_policy_dists.training.compilation import xla_pays
 from tf_policy_dists.training.data.trajectory import places_in_runs, sequences
 from tf_policy_dists.training.demonstrations.loading import read_recording
 from tf_policy_dists.training.demonstrations.matching import (
@@ -82,7 +83,8 @@ class BehavioralCloning:
             self._minibatches = min(self._minibatches, max(limit // (per_batch * length), 1))
         self._per_worker = max(per_batch // setup.cluster.size, 1)
         trained = trainable(name_variables("policy", self._policy.model.weights))
-        self._loop = GradientLoop(self._loss, [LOSS], trained, setup.cluster, settings.jit_compile)
+        in_xla = xla_pays(settings, setup.policy.model)
+        self._loop = GradientLoop(self._loss, [LOSS], trained, setup.cluster, in_xla)
 
     def update(self, step: int, random: np.random.Generator) -> dict[str, float]:
         """Makes `num_epoch` passes over the demonstrations, at the learning rate of `step`."""

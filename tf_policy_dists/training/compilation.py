@@ -1,4 +1,7 @@
-"""Compiles the trainer's functions, so that runs in one process share their XLA programs.
+"""Turns the trainer's functions into programs that start quickly and repeat their results.
+
+A long run's update is compiled by XLA. A short run's would never earn back those seconds, so it
+runs as a plain graph.
 
 TensorFlow keeps every XLA program until the process ends, at tens of megabytes each, and looks it
 up by its function's name. Each trace gets a new name, so each run would add its own programs. Here
@@ -9,16 +12,50 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import keras
+import numpy as np
+import optree
 import tensorflow as tf
 
+# XLA takes seconds to compile an update. It earns them back once this many rows have been learned
+# from, or soon after.
+XLA_MIN_ROWS = 250_000
+
+# Grappler, TensorFlow's graph optimiser, takes time and makes these graphs no faster. It would also
+# merge additions into the AddN ops that `_make_repeatable` removes.
+_WITHOUT_GRAPPLER = tf.compat.v1.ConfigProto(
+    graph_options={
+        "rewrite_options": {"disable_meta_optimizer": True},
+        "optimizer_options": {"opt_level": "L0"},
+    }
+).SerializeToString()
+# Ends the name of a function's edited copy.
+_EDITED = "_repeatable"
 # Attributes of a node that hold generated names, and don't change what the node computes.
 _NAMING_ATTRIBUTES = ("_class", "_gradient_op_type")
 
-# By fingerprint. A program holds no variable: it takes its run's variables as arguments.
-_PROGRAMS: dict[str, Any] = {}
+# By fingerprint. These hold no variable: they take their run's variables as arguments.
+_SHARED: dict[str, Any] = {}
+
+
+def xla_pays(settings: Any, policy: keras.Model) -> bool:
+    """Whether a behaviour's settings allow XLA, and its updates would take less time with it.
+
+    The answer doesn't depend on a clock, so that one seed gives one result.
+    """
+    hyper = settings.hyperparameters
+    if hasattr(hyper, "steps_per_update"):
+        uses_of_a_step = hyper.batch_size / hyper.steps_per_update
+    else:
+        uses_of_a_step = getattr(hyper, "num_epoch", 1)
+    # On a CPU, XLA's convolutions in a loop are several times slower than TensorFlow's own.
+    has_convolutions = any(weight.ndim > 3 for weight in policy.weights)
+    if has_convolutions and not tf.config.get_visible_devices("GPU"):
+        return False
+    return settings.jit_compile and settings.max_steps * uses_of_a_step >= XLA_MIN_ROWS
 
 
 def as_tf_function(function: Callable[..., Any], jit_compile: bool = False) -> Any:
@@ -27,29 +64,62 @@ def as_tf_function(function: Callable[..., Any], jit_compile: bool = False) -> A
     return tf.function(functools.partial(function), autograph=False, jit_compile=jit_compile)
 
 
-def shared_program(function: Callable[..., Any], jit_compile: bool) -> Any:
-    """Like `as_tf_function`, but under XLA it calls any earlier program that computes the same.
+def shared_program(function: Callable[..., Any], jit_compile: bool) -> Callable[..., Any]:
+    """`function`, traced at its first call with each set of shapes. See `Program`.
 
-    Arguments are by position. They and the results are nests of dense tensors and Nones. The call
-    only runs if one of its results is used, so it doesn't suit every function of a user.
+    Arguments are by position. They are nests of arrays, dense tensors, numbers and Nones.
     """
-    if not jit_compile:
-        return as_tf_function(function)
+    programs: dict[Any, Program] = {}
 
-    def call_program(*arguments: Any) -> Any:
-        in_xla = as_tf_function(function, jit_compile=True)
-        traced = as_tf_function(in_xla).get_concrete_function(*arguments)
+    def call(*arguments: Any) -> Any:
+        leaves, layout = optree.tree_flatten(arguments)  # type: ignore[arg-type,var-annotated]
+        arrays = [x if hasattr(x, "shape") else tf.constant(x) for x in leaves]
+        key = layout, *((tuple(x.shape), x.dtype) for x in arrays)
+        if key not in programs:
+            specs = [tf.TensorSpec(x.shape, x.dtype) for x in arrays]
+            programs[key] = Program(lambda *x: function(*layout.unflatten(x)), specs, jit_compile)
+        return programs[key](*arrays)
+
+    return call
+
+
+class Program:
+    """One trace of a function, which is quicker to call than a `tf.function`.
+
+    Args:
+        function: From tensors to a nest of tensors and Nones, with at least one tensor.
+        specs: A `tf.TensorSpec` for each argument. Without XLA, open sizes cost nothing.
+        jit_compile: Whether to compile with XLA.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        specs: Sequence[tf.TensorSpec],
+        jit_compile: bool = False,
+    ) -> None:
+        # An import keeps a function's writes to variables only if the graph calls that function.
+        caller = as_tf_function(as_tf_function(function, jit_compile))
+        # The trace is kept, since it owns the Python side of any `tf.numpy_function` in the graph.
+        self._traced = traced = caller.get_concrete_function(*specs)
         assert traced.outputs, "Without a result, the call would be pruned."
-        tensors = filter(tf.is_tensor, tf.nest.flatten(arguments))
-        outputs = iter(_program_for(traced)(*tensors, *traced.captured_inputs))
-        return tf.nest.map_structure(
-            lambda output: None if output is None else next(outputs), traced.structured_outputs
+        self._layout = optree.tree_structure(traced.structured_outputs)
+        self._captures = list(traced.captured_inputs)
+        self._call = functools.partial(
+            tf.raw_ops.StatefulPartitionedCall,
+            Tout=[tensor.dtype for tensor in traced.outputs],
+            f=_shared_copy(traced, jit_compile),
+            config_proto=_WITHOUT_GRAPPLER,
         )
 
-    return as_tf_function(call_program)
+    def __call__(self, *arrays: Any) -> Any:
+        """The function's result, given an array or a tensor that fits each of `specs`."""
+        # One argument that isn't a tensor would make TensorFlow check all the captures in Python.
+        tensors = [tf.constant(x) if isinstance(x, np.ndarray | np.generic) else x for x in arrays]
+        return self._layout.unflatten(self._call(args=tensors + self._captures))
 
 
-def _program_for(traced: Any) -> Any:
+def _shared_copy(traced: Any, jit_compile: bool) -> Any:
     """The first trace that computed the same, as a function of its inputs and then its captures."""
     graph_def = traced.graph.as_graph_def()
     library = {function.signature.name: function for function in graph_def.library.function}
@@ -58,16 +128,49 @@ def _program_for(traced: Any) -> Any:
     by_handle = {variable.handle.ref(): variable.shape for variable in traced.variables}
     shapes = [by_handle.get(tensor.ref()) for tensor in traced.captured_inputs]
     key = f"{specs} {shapes} {_fingerprint(traced.function_def, library)}"
-    if key not in _PROGRAMS:
+    if key not in _SHARED:
+        if not jit_compile:
+            _make_repeatable(graph_def)
         inputs, outputs = ([x.name for x in tensors] for tensors in (traced.inputs, traced.outputs))
-        # The imported copy keeps the functions' names, but no reference to the run's networks.
-        _PROGRAMS[key] = tf.compat.v1.wrap_function(
+        # The imported copy has no reference to the run's networks.
+        _SHARED[key] = tf.compat.v1.wrap_function(
             lambda *tensors: tf.graph_util.import_graph_def(
                 graph_def, dict(zip(inputs, tensors, strict=True)), outputs
             ),
             specs,
         )
-    return _PROGRAMS[key]
+    return _SHARED[key]
+
+
+def _make_repeatable(graph_def: Any) -> None:
+    """Edits the functions that a graph calls, so that no result depends on the timing of threads.
+
+    AddN, which sums the parts of a gradient, starts from whichever input no other op still needs.
+    The order of two terms changes nothing, so each AddN becomes a chain of pairs.
+    """
+    nodes = list(graph_def.node)
+    for function in graph_def.library.function:
+        function.signature.name += _EDITED  # The original is still registered under its name.
+        for node in [node for node in function.node_def if node.op == "AddN"]:
+            while (count := node.attr["N"].i) > 2:
+                pair = function.node_def.add()
+                pair.CopyFrom(node)
+                pair.name, pair.input[:] = f"{node.name}/pair_{count}", node.input[:2]
+                node.input[:2] = [f"{pair.name}:sum:0"]
+                pair.attr["N"].i, node.attr["N"].i = 2, count - 1
+        nodes += function.node_def
+    for node in nodes:
+        if "config_proto" in node.attr:
+            node.attr["config_proto"].s = _WITHOUT_GRAPPLER
+        # A loop runs faster as one op than as the switches and merges that would replace it.
+        node.attr.pop("_lower_using_switch_merge", None)
+        for value in node.attr.values():
+            for called in _functions_in(value):
+                called.name += _EDITED
+
+
+def _functions_in(attribute: Any) -> Sequence[Any]:
+    return [attribute.func] if attribute.HasField("func") else attribute.list.func
 
 
 def _fingerprint(function: Any, library: Mapping[str, Any]) -> str:
@@ -81,8 +184,7 @@ def _fingerprint(function: Any, library: Mapping[str, Any]) -> str:
         return numbers[node], output
 
     def attribute(value: Any) -> Any:
-        called = [value.func] if value.HasField("func") else value.list.func
-        hashes = [_fingerprint(library[each.name], library) for each in called]
+        hashes = [_fingerprint(library[each.name], library) for each in _functions_in(value)]
         return hashes or value.SerializeToString(deterministic=True)
 
     def described(node: Any) -> tuple:

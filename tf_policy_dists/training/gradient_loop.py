@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_policy_dists.training.adam import Adam
 from tf_policy_dists.training.cluster import Cluster
 from tf_policy_dists.training.compilation import shared_program
 from tf_policy_dists.training.networks.variable_names import Variables, name_optimizer_variables
@@ -50,7 +51,7 @@ class GradientLoop:
     ) -> None:
         self._loss, self._tags, self._trained = loss, tags, trained
         self._cluster, self._after_step, self._goes_on = cluster, after_step, goes_on
-        self.optimizer = keras.optimizers.Adam(global_clipnorm=max_gradient_norm)
+        self.optimizer = Adam(global_clipnorm=max_gradient_norm)
         self.optimizer.build(list(trained.values()))
         # XLA can't compile an exchange between workers.
         self._function = shared_program(self._run, jit_compile and cluster.size == 1)

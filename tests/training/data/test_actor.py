@@ -1,53 +1,111 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from gymnasium import spaces
 
 import tf_policy_dists as tpd
-from tf_policy_dists.training.data import actor as actor_module
+from tests.training.toy_tasks import Guess, config
 from tf_policy_dists.training.data.actor import Actor, FrozenWeights
 from tf_policy_dists.training.networks.builder import NetworkBuilder
 from tf_policy_dists.training.networks.policy_network import PolicyNetwork
 from tf_policy_dists.training.settings.networks import NetworkSettings
 
+BOX = spaces.Box(-9.0, 9.0, (3,))
+
+
+@pytest.fixture
+def conversions(monkeypatch):
+    """A list with an entry for each conversion to LiteRT."""
+    found, make = [], tf.lite.TFLiteConverter.from_concrete_functions
+    monkeypatch.setattr(
+        tf.lite.TFLiteConverter, "from_concrete_functions", lambda x: found.append(x) or make(x)
+    )
+    return found
+
+
+def decide(actor, *inputs, weights=None):
+    noise = np.zeros((len(inputs[0]), actor.noise_width), "f")
+    return actor.layout.unflatten(actor(inputs, noise, weights))
+
 
 @pytest.mark.slow
-@pytest.mark.parametrize("runtime", ["litert", "xla", "tensorflow"])
-def test_each_row_acts_as_a_model_with_its_frozen_weights_would(runtime, monkeypatch):
-    if runtime == "xla":
-        monkeypatch.setattr(actor_module, "_LITERT_MAX_WEIGHTS", 0)
-    space, random = spaces.Box(-9.0, 9.0, (3,)), np.random.default_rng(0)
+@pytest.mark.parametrize("in_litert", [True, False])
+def test_it_acts_as_a_model_with_the_frozen_weights_would(in_litert, conversions, notices):
+    random = np.random.default_rng(0)
     settings = NetworkSettings(normalize=True, hidden_units=3, memory={"memory_size": 4})
-    model = NetworkBuilder(settings).policy(space, None, tpd.GaussianHead(2))
-    policy = PolicyNetwork(model, space, None)
-    actor = Actor(policy, jit_compile=runtime != "tensorflow", deterministic=True)
+    model = NetworkBuilder(settings).policy(BOX, None, tpd.GaussianHead(2))
+    policy = PolicyNetwork(model, BOX, None)
+    actor = Actor(policy, jit_compile=in_litert, deterministic=True)
     inputs = {"observation": random.random((4, 3), "f"), "state": random.random((4, 4), "f")}
-    arguments = [inputs[name] for name in policy.input_specs], np.zeros((4, actor.noise_width), "f")
 
-    frozen, expected = [], []
-    for _ in range(3):  # The last stays in the model.
+    frozen, expected = {None: None}, {}
+    for key in (0, 1, None):  # The last stays in the model.
         values = [random.uniform(0.1, 1, x.shape).astype(x.dtype) for x in model.weights]
         model.set_weights(values)
-        frozen.append(FrozenWeights(values))
+        frozen.setdefault(key, FrozenWeights(values))
         outputs = tpd.PolicyModel(model)(inputs, deterministic=True)
-        expected.append(np.hstack([outputs["sample"], outputs["next_state"]]))
+        expected[key] = np.hstack([outputs["sample"], outputs["next_state"]])
 
-    for choices in ([0, 0, 0, 0], None, [1, 0, 0, 0], [0, 1, 1, 1], None):
-        weights = choices and [frozen[index] for index in choices]
-        decision = actor.layout.unflatten(actor(*arguments, weights))
+    for key, rows in ((0, 4), (None, 4), (1, 1), (0, 3), (0, 4), (None, 2)):
+        arrays = [inputs[name][:rows] for name in policy.input_specs]
+        decision = decide(actor, *arrays, weights=frozen[key])
         found = np.hstack([decision.actions, decision.next_states["state"]])
-        wanted = [expected[index][row] for row, index in enumerate(choices or [2] * 4)]
-        np.testing.assert_allclose(found, wanted, atol=1e-5)
-    is_litert = isinstance(actor._calls[4], actor_module.LiteRTCall)
-    assert is_litert == (runtime == "litert")
+        np.testing.assert_allclose(found, expected[key][:rows], atol=1e-5)
+    assert (len(conversions), notices.messages) == (in_litert, [])
 
 
-def test_a_batch_is_padded_to_a_compiled_size_until_that_has_cost_a_compilation(monkeypatch):
-    monkeypatch.setattr(actor_module, "_INPUTS_PER_COMPILATION", 30)
-    model = keras.Sequential([keras.Input((1,)), tpd.GaussianHead(1)])
-    actor, sizes = Actor(PolicyNetwork(model, spaces.Box(0.0, 1.0, (1,)), None), False), []
-    actor._compile = lambda _: lambda arrays, _: sizes.append(len(arrays[0])) or arrays
-    for count in (9, 2, 2, 2, 7, 10):  # Padding 2 rows of 2 numbers to 9 wastes 14 each time.
-        rows = np.arange(count)[:, None]
-        np.testing.assert_array_equal(actor([rows], rows)[0], rows)
-    assert sizes == [9, 9, 9, 2, 9, 16]
+class Doubler(keras.Layer):
+    """Counts its traces."""
+
+    calls = 0
+
+    def call(self, x):
+        self.calls += 1
+        return 2 * x
+
+
+@pytest.mark.parametrize("in_litert", [True, False])
+def test_one_trace_serves_any_number_of_rows(in_litert, conversions, notices):
+    layer, head = Doubler(), tpd.MultiCategoricalHead([3], project=False)
+    policy = PolicyNetwork(keras.Sequential([keras.Input((3,)), layer, head]), BOX, None)
+    layer.calls, random = 0, np.random.default_rng(0)
+    actor = Actor(policy, in_litert, with_log_probs=True, deterministic=True)
+    for rows in (100, 97, 100, 101, 1, 2, 1, 300):
+        logits = random.normal(size=(rows, 3)).astype("f")
+        decision = decide(actor, logits)
+        np.testing.assert_array_equal(decision.actions[:, 0], logits.argmax(1))
+        best = np.exp(2 * logits.max(1)) / np.exp(2 * logits).sum(1)
+        np.testing.assert_allclose(np.exp(decision.log_probs[:, 0]), best, rtol=1e-5)
+    assert (layer.calls, len(conversions), notices.messages) == (1, in_litert, [])
+
+
+def test_small_and_large_batches_use_the_weights_of_the_last_refresh():
+    model = keras.Sequential([keras.Input((3,)), tpd.GaussianHead(2, condition_sigma=False)])
+    actor = Actor(PolicyNetwork(model, BOX, None), True, deterministic=True)
+    for value in (1.0, 2.0):
+        model.layers[0].kernel.assign(value * np.array([[1, 0], [1, 0], [1, 1]]))
+        actor.refresh()
+        for rows in (2, 2000):
+            decision = decide(actor, np.ones((rows, 3), "f"))
+            np.testing.assert_array_equal(decision.actions, [[3 * value, value]] * rows)
+    assert decision.has_no_action is None
+
+
+def test_logits_that_are_all_minus_infinity_leave_no_action():
+    model = keras.Sequential([keras.Input((3,)), tpd.MultiCategoricalHead([3], project=False)])
+    logits = np.array([[-np.inf, 0, -np.inf], [-np.inf] * 3], "f")
+    decision = decide(Actor(PolicyNetwork(model, BOX, None), True), logits)
+    assert (decision.actions[0, 0], decision.has_no_action.tolist()) == (1, [False, True])
+
+
+@pytest.mark.slow
+def test_a_failed_conversion_is_reported_once_and_training_goes_on(train, monkeypatch, notices):
+    def fail(_):
+        raise RuntimeError("no such kernel")
+
+    monkeypatch.setattr(tf.lite.TFLiteConverter, "convert", fail)
+    assert train(Guess, config(max_steps=128)).steps >= 128
+    (warning,) = [record.message for record in notices.records if record.levelname == "WARNING"]
+    assert "no such kernel" in warning
+    assert "jit_compile: false" in warning

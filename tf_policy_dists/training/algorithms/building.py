@@ -13,6 +13,7 @@ from tf_policy_dists.model.sublayers import with_sublayers
 from tf_policy_dists.training.algorithms.algorithm import Algorithm, Setup
 from tf_policy_dists.training.algorithms.table import ALGORITHMS
 from tf_policy_dists.training.cluster import Cluster
+from tf_policy_dists.training.compilation import xla_pays
 from tf_policy_dists.training.envs.environment import Behavior
 from tf_policy_dists.training.networks.builder import NetworkBuilder
 from tf_policy_dists.training.networks.design import ModelNormalizers, NetworkDesign
@@ -64,7 +65,8 @@ def build_algorithm(
     # As in Keras, one layer that XLA can't compile turns XLA off.
     if not all(x.supports_jit for x in with_sublayers(policy.model)):
         settings = settings.model_copy(update={"jit_compile": False})
-    setup = SignalSetup(behavior.action_space, policy, builder, cluster, settings.jit_compile)
+    in_xla = xla_pays(settings, policy.model)
+    setup = SignalSetup(behavior.action_space, policy, builder, cluster, in_xla)
     signals = [REWARD_SIGNALS[key](block, setup) for key, block in signal_settings.items()]
     return algorithm(Setup(settings, behavior.action_space, policy, builder, signals, cluster))
 

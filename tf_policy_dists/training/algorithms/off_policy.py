@@ -7,12 +7,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-import optree
 import tensorflow as tf
 
 from tf_policy_dists import losses
 from tf_policy_dists.training.algorithms.algorithm import Algorithm, Setup
-from tf_policy_dists.training.compilation import shared_program
+from tf_policy_dists.training.compilation import shared_program, xla_pays
 from tf_policy_dists.training.data.replay_buffer import ReplayBuffer
 from tf_policy_dists.training.data.sequence_buffer import SequenceBuffer
 from tf_policy_dists.training.data.trajectory import Trajectory
@@ -85,7 +84,8 @@ class OffPolicyAlgorithm(Algorithm):
             self._buffer = SequenceBuffer(capacity, self.sequence_length, states)
         self.replay_buffer = self._buffer if hyper.save_replay_buffer else None
         self._steps_owed = 0.0
-        self._compiled_step: Any = None
+        in_xla = self.uses_xla and xla_pays(setup.settings, self.policy.model)
+        self._learn = shared_program(self._stacked_metrics, in_xla)
 
     @abc.abstractmethod
     def gradient_step(self, batch: Batch) -> Mapping[str, tf.Tensor]:
@@ -107,7 +107,8 @@ class OffPolicyAlgorithm(Algorithm):
         metrics: dict[str, float] = {}
         while self._steps_owed >= hyper.steps_per_update:
             self._steps_owed -= hyper.steps_per_update
-            metrics = self._learn(self._sample(step, random))
+            values = self._learn(self._sample(step, random)).numpy().tolist()
+            metrics = dict(zip(self._tags, values, strict=True))
         return metrics
 
     def buffer_bytes(self, step_bytes: int) -> int:
@@ -140,18 +141,8 @@ class OffPolicyAlgorithm(Algorithm):
             np.float32(self.hyperparameters.tau),
         )
 
-    def _learn(self, batch: Batch) -> dict[str, float]:
-        arrays, layout = optree.tree_flatten(batch)  # type: ignore[arg-type,var-annotated]
-        tensors = list(map(tf.constant, arrays))
-
-        def flat_step(*flat: tf.Tensor) -> tf.Tensor:
-            batch: Any = layout.unflatten(flat)
-            metrics = {**self.gradient_step(batch), "Policy/Learning Rate": batch.learning_rate}
-            self._tags = list(metrics)
-            return tf.stack([tf.cast(x, tf.float32) for x in metrics.values()])
-
-        if self._compiled_step is None:
-            # A concrete function of flat tensors is much quicker to call.
-            program = shared_program(flat_step, self.uses_xla)
-            self._compiled_step = program.get_concrete_function(*tensors)
-        return dict(zip(self._tags, self._compiled_step(*tensors).numpy().tolist(), strict=True))
+    def _stacked_metrics(self, batch: Batch) -> tf.Tensor:
+        """Takes a gradient step. Its metrics come as one tensor, in the order of `_tags`."""
+        metrics = {**self.gradient_step(batch), "Policy/Learning Rate": batch.learning_rate}
+        self._tags = list(metrics)
+        return tf.stack([tf.cast(x, tf.float32) for x in metrics.values()])

@@ -15,6 +15,7 @@ from tf_policy_dists.distributions.structured.composite import Composite
 from tf_policy_dists.training.algorithms.algorithm import Algorithm, Setup, entropy_of
 from tf_policy_dists.training.algorithms.recurrence import with_recomputed_states
 from tf_policy_dists.training.algorithms.value_function import ValueFunction
+from tf_policy_dists.training.compilation import xla_pays
 from tf_policy_dists.training.data.trajectory import Trajectory, sequences, take_rows
 from tf_policy_dists.training.gradient_loop import (
     GRADIENT_NORM,
@@ -96,7 +97,7 @@ class Ppo(Algorithm):
             (*_TAGS, *self.critic_losses, GRADIENT_NORM),
             trainable(self._weights),
             setup.cluster,
-            setup.settings.jit_compile,
+            xla_pays(setup.settings, self.policy.model),
             max_gradient_norm=hyper.max_gradient_norm,
             goes_on=hyper.target_kl and (lambda x: x[_KL] <= KL_TOLERANCE * hyper.target_kl),
         )

@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists import losses
+from tf_policy_dists.training.adam import Adam
 from tf_policy_dists.training.algorithms.algorithm import Setup
 from tf_policy_dists.training.algorithms.off_policy import Batch, OffPolicyAlgorithm
 from tf_policy_dists.training.algorithms.recurrence import with_recomputed_states
@@ -39,7 +40,7 @@ class Sac(OffPolicyAlgorithm):
         self._log_coefficients = self.add_variable(name, start)
         # The critics come first, as the oldest checkpoints hold Adam's state by position.
         weights = self._critics.weights | self.policy_weights | {name: self._log_coefficients}
-        self._optimizer = keras.optimizers.Adam()
+        self._optimizer = Adam()
         self.build_optimizer(self._optimizer, weights, with_policy=False)
 
     def gradient_step(self, batch: Batch) -> dict[str, tf.Tensor]:

@@ -1,13 +1,12 @@
-"""Samples actions for a batch of agents in one compiled call."""
+"""Samples actions for a batch of agents in one call."""
 
 from __future__ import annotations
 
-import collections
 import functools
 import logging
 import math
 import weakref
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -17,18 +16,26 @@ import optree
 import tensorflow as tf
 
 from tf_policy_dists.distributions.random.runtime_noise import BlockNoise
+from tf_policy_dists.layers.continuous.gaussian import GaussianHead
+from tf_policy_dists.layers.discrete.categorical import MultiCategoricalHead
+from tf_policy_dists.layers.interception import HeadCall
 from tf_policy_dists.specs.names import leaves
-from tf_policy_dists.training.compilation import shared_program
-from tf_policy_dists.training.data.litert_call import LiteRTCall, is_convertible
+from tf_policy_dists.training.compilation import Program, as_tf_function
+from tf_policy_dists.training.data.litert_call import (
+    HAS_LITERT,
+    LiteRTCall,
+    LiteRTError,
+    is_convertible,
+)
 from tf_policy_dists.training.networks.policy_network import PolicyNetwork, nested_spaces
 
 logger = logging.getLogger(__name__)
 
-# Past this many weights, or weights times rows, the arithmetic costs more than TensorFlow's call.
+# Past these numbers of weights, rows, or both multiplied, TensorFlow's faster arithmetic makes up
+# for its slower call.
 _LITERT_MAX_WEIGHTS = 300_000
+_LITERT_MAX_ROWS = 512
 _LITERT_MAX_PRODUCTS = 8_000_000
-# A policy reads very roughly this many input numbers in the time that a compilation takes.
-_INPUTS_PER_COMPILATION = 20_000_000
 
 Arrays = Sequence[np.ndarray]
 
@@ -40,7 +47,7 @@ class Decision(NamedTuple):
         environment_actions: The actions that the model returns, which it may have rescaled.
         actions, raw_actions, log_probs: As in a `Trajectory`.
         next_states: The recurrent state for the next step, by input name.
-        has_no_action: True where the masks leave the policy no action.
+        has_no_action: True where the masks leave the policy no action. None if there are no masks.
     """
 
     environment_actions: Any
@@ -69,12 +76,13 @@ class FrozenWeights:
 class Actor:
     """Runs a policy on NumPy arrays. Its actions are a pure function of the inputs and the noise.
 
-    A small policy runs in LiteRT on the CPU, on a copy of the weights that `refresh` renews. Any
-    other runs in TensorFlow, on the device that trains it.
+    A small policy runs a small batch in LiteRT on the CPU, on a copy of the weights that `refresh`
+    renews. All else runs in TensorFlow, on the device that trains. No trace depends on the number
+    of rows.
 
     Args:
         policy: The policy.
-        jit_compile: Whether to compile, with LiteRT or XLA.
+        jit_compile: Whether LiteRT may be used.
         with_log_probs: Whether decisions include log-probs.
         deterministic: Whether to take the greedy action.
 
@@ -84,6 +92,10 @@ class Actor:
         noise_width: How many uniform numbers each row needs.
     """
 
+    specs: Decision
+    layout: optree.PyTreeSpec
+    noise_width: int
+
     def __init__(
         self,
         policy: PolicyNetwork,
@@ -91,41 +103,49 @@ class Actor:
         with_log_probs: bool = False,
         deterministic: bool = False,
     ) -> None:
-        self.policy, self._jit_compile = policy, jit_compile
+        self.policy = policy
         self._with_log_probs, self._deterministic = with_log_probs, deterministic
-        self._weights = policy.model.weights
-        self._calls: dict[int, LiteRTCall | _TensorFlowCall] = {}
-        self._wasted: collections.Counter[int] = collections.Counter()
-        # The weights in each LiteRT call. None stands for the policy's present ones.
-        self._loaded: dict[int, FrozenWeights | None] = {}
-        self._for_litert: MutableMapping[FrozenWeights, Arrays] = weakref.WeakKeyDictionary()
-        self._present_for_litert: Arrays | None = None
+        self._weights = weights = policy.model.weights
+        # The noise's width is open too, since only a trace tells it.
+        self._argument_specs = [*policy.input_specs.values(), tf.TensorSpec([None, None])]
+        self._litert: LiteRTCall | None = None
+        self._litert_max_rows = 0
+        # The policy's present weights, and frozen ones, as LiteRT takes them.
+        self._present: Arrays | None = None
+        self._transposed: MutableMapping[FrozenWeights, Arrays] = weakref.WeakKeyDictionary()
 
-        def inspect(*inputs: tf.Tensor) -> None:
-            counter = BlockNoise()
-            decision = self._decide(inputs, counter)
-            self.specs = optree.tree_map(tf.TensorSpec.from_tensor, decision)  # type: ignore[arg-type]
-            self.noise_width = max(counter.columns_used, 1)
-
-        tf.function(inspect, autograph=False).get_concrete_function(*policy.input_specs.values())
-        self.layout = optree.tree_structure(self.specs)
+        count = sum(math.prod(weight.shape) for weight in weights)
+        is_small = count <= _LITERT_MAX_WEIGHTS and all(weight.ndim <= 2 for weight in weights)
+        # Either trace sets the attributes.
+        if jit_compile and HAS_LITERT and is_small:
+            self._for_litert = self._trace_for_litert()
+            if is_convertible(self._for_litert):
+                self._litert_max_rows = min(_LITERT_MAX_ROWS, _LITERT_MAX_PRODUCTS // (count or 1))
+        else:
+            _ = self._with_own_weights
 
     def __call__(
         self, inputs: Arrays, noise: np.ndarray, weights: FrozenWeights | None = None
     ) -> list[np.ndarray]:
-        """Returns the flat arrays of a `Decision`.
+        """Returns the flat arrays of a `Decision`. Parts that are equal may be one array.
 
         Args:
             inputs: Arrays [n, ...], in the order and dtypes of the policy's `input_specs`.
             noise: Float32 [n, noise_width], uniform in [0, 1).
-            weights: The weights to act with. By default, the policy's own.
+            weights: What to act with, in place of the policy's own weights.
         """
-        return self._run([*inputs, noise], weights)
+        arguments = [*inputs, noise]
+        if len(noise) <= self._litert_max_rows and (litert := self._ready(arguments, weights)):
+            outputs = litert(arguments)
+        elif weights is None:
+            outputs = [x.numpy() for x in self._with_own_weights(*arguments)]
+        else:
+            outputs = [x.numpy() for x in self._with_given_weights(*arguments, *weights.tensors)]
+        return [outputs[position] for position in self._positions]
 
     def refresh(self) -> None:
         """Makes later calls use the policy's present weights."""
-        self._loaded.clear()
-        self._present_for_litert = None
+        self._present = None
 
     def check_fits(self, space: gymnasium.Space) -> None:
         """Raises unless each part of the policy's action has the size of that part of `space`."""
@@ -139,138 +159,102 @@ class Actor:
                     f"space {space}. Use head_for_space."
                 )
 
-    def _run(self, arguments: Arrays, weights: FrozenWeights | None) -> list[np.ndarray]:
-        count = size = len(arguments[0])
-        if self._calls and count not in self._calls:
-            size = self._padded_size(count, sum(array[0].size for array in arguments))
-            rows = np.arange(size) % count
-            arguments = [array.take(rows, axis=0) for array in arguments]
-        if size not in self._calls:
-            self._calls[size] = self._compile(arguments)
-        call = self._calls[size]
-        if isinstance(call, LiteRTCall):
-            if size not in self._loaded or self._loaded[size] is not weights:
-                call.set_weights(self._litert_values(weights))
-                self._loaded[size] = weights
-            outputs = call(arguments)
-        else:
-            outputs = call(arguments, weights)
-        return outputs if size == count else [array[:count] for array in outputs]
-
-    def _padded_size(self, count: int, row_size: int) -> int:
-        """Each batch size is compiled separately, so varying sizes share a few padded ones.
-
-        They are powers of two. A larger one stands in until its padding has cost as much as a
-        compilation would.
-        """
-        size = 1 << (count - 1).bit_length()
-        larger = min((each for each in self._calls if each >= count), default=size)
-        self._wasted[size] += max(larger - size, 0) * row_size
-        return larger if self._wasted[size] < _INPUTS_PER_COMPILATION else size
-
-    def _decide(self, inputs: Sequence[tf.Tensor], noise: BlockNoise) -> Decision:
-        contract = self.policy.contract
+    def _decide(self, *arguments: tf.Tensor) -> list[tf.Tensor]:
+        """The distinct tensors of a `Decision`, given the inputs and then the noise."""
+        *inputs, block = arguments
+        contract, noise = self.policy.contract, BlockNoise(block)
         by_name = dict(zip(self.policy.input_specs, inputs, strict=True))
         run = contract.run(by_name, seed=noise, deterministic=self._deterministic)
-        log_probs = None
+        log_probs = has_no_action = None
         if self._with_log_probs:
             # Scored as the update will score it, so that unchanged weights give a ratio of 1.
             terms = run.distribution.score_raw(run.raw_sample).log_prob_terms
             log_probs = tf.cast(terms, tf.float32)
+        if contract.roles.masks or not all(map(_always_has_action, run.head_calls)):
+            has_no_action = run.has_no_action
         actions = contract.heads.join(output["sample"] for output in run.head_outputs)
-        return Decision(
-            run.sample, actions, run.raw_sample, log_probs, run.next_states, run.has_no_action
+        decision: Any = Decision(
+            run.sample, actions, run.raw_sample, log_probs, run.next_states, has_no_action
         )
 
-    def _decide_flat(self, *arguments: tf.Tensor) -> list[tf.Tensor]:
-        *inputs, noise = arguments
-        return optree.tree_leaves(self._decide(inputs, BlockNoise(noise)))  # type: ignore[arg-type]
+        tensors, self.layout = optree.tree_flatten(decision)
+        self.specs = optree.tree_map(tf.TensorSpec.from_tensor, decision)
+        self.noise_width = max(noise.columns_used, 1)
+        distinct = list(dict.fromkeys(tensor.ref() for tensor in tensors))
+        self._positions = [distinct.index(tensor.ref()) for tensor in tensors]
+        return [reference.deref() for reference in distinct]
 
-    def _decide_with(self, values: Sequence[Any], arguments: Sequence[tf.Tensor]) -> Any:
-        """`_decide_flat`, with `values` in place of the policy's weights."""
+    def _decide_with(self, arguments: Sequence[tf.Tensor], values: Sequence[tf.Tensor]) -> Any:
+        """`_decide`, with `values` in place of the policy's weights."""
         with keras.StatelessScope(list(zip(self._weights, values, strict=True))):
-            return self._decide_flat(*arguments)
-
-    def _litert_values(self, weights: FrozenWeights | None) -> Arrays:
-        if weights is None:
-            if self._present_for_litert is None:
-                self._present_for_litert = [np.asarray(value) for value in self._read_weights()]
-            return self._present_for_litert
-        if weights not in self._for_litert:
-            tensors = _kernels_transposed(self._weights, weights.values)
-            self._for_litert[weights] = list(map(np.asarray, tensors))
-        return self._for_litert[weights]
+            return self._decide(*arguments)
 
     @functools.cached_property
-    def _read_weights(self) -> Callable[[], list[tf.Tensor]]:
-        """Reads all weights in one call, for LiteRT. It would transpose kernels at every step."""
-        weights = self._weights
-        return _trace(lambda: _kernels_transposed(weights, weights), [], jit_compile=False)
+    def _with_own_weights(self) -> Program:
+        return Program(self._decide, self._argument_specs)
 
-    def _compile(self, arguments: Arrays) -> LiteRTCall | _TensorFlowCall:
-        weight_count = sum(math.prod(weight.shape) for weight in self._weights)
-        most_weights = min(_LITERT_MAX_WEIGHTS, _LITERT_MAX_PRODUCTS // len(arguments[0]))
-        is_small = weight_count <= most_weights
-        if self._jit_compile and is_small and (call := self._in_litert(arguments)):
-            return call
-        return _TensorFlowCall(self._decide_flat, self._decide_with, self._jit_compile)
+    @functools.cached_property
+    def _with_given_weights(self) -> Program:
+        count = len(self._argument_specs)
+        specs = self._argument_specs + [tf.TensorSpec(x.shape, x.dtype) for x in self._weights]
+        return Program(lambda *x: self._decide_with(x[:count], x[count:]), specs)
 
-    def _in_litert(self, arguments: Arrays) -> LiteRTCall | None:
-        """The policy in LiteRT, if it converts and gives TensorFlow's results for `arguments`."""
-        weights, count = self._litert_values(None), len(arguments)
+    def _trace_for_litert(self) -> Any:
+        """The policy as a function of its arguments, and then of weights with kernels transposed.
 
-        def decide(*tensors: tf.Tensor) -> list[tf.Tensor]:
-            values = _kernels_transposed(self._weights, tensors[count:])
-            return self._decide_with(values, tensors[:count])
+        That is how LiteRT multiplies. Given plain kernels, it would transpose them at every step.
+        """
+        count = len(self._argument_specs)
+        specs = [
+            tf.TensorSpec(x.shape[::-1] if _is_kernel(x) else x.shape, x.dtype)
+            for x in self._weights
+        ]
+        return as_tf_function(
+            lambda *x: self._decide_with(x[:count], self._with_kernels_transposed(x[count:]))
+        ).get_concrete_function(*self._argument_specs, *specs)
 
-        traced = _trace(decide, [*arguments, *weights], jit_compile=False)
-        if not is_convertible(traced):
-            return None
-        expected = traced(*map(tf.constant, [*arguments, *weights]))
-        try:
-            call = LiteRTCall(traced)
-            call.set_weights(weights)
-            for found, wanted in zip(call(arguments), expected, strict=True):
-                np.testing.assert_allclose(found, wanted.numpy(), 1e-3, 1e-4, strict=True)
-        except Exception as error:  # The converter's error class is private.
-            logger.debug("The policy acts in TensorFlow, because LiteRT failed: %s", error)
-            return None
-        return call
+    def _ready(self, arguments: Arrays, weights: FrozenWeights | None) -> LiteRTCall | None:
+        """The policy in LiteRT, with `weights` loaded. None if it can't be converted after all."""
+        if weights is not None:
+            if weights not in self._transposed:
+                tensors = self._with_kernels_transposed(weights.values)
+                self._transposed[weights] = list(map(np.asarray, tensors))
+            values = self._transposed[weights]
+        else:
+            if self._present is None:
+                self._present = [x.numpy() for x in self._read_weights()] if self._weights else []
+            values = self._present
+        if self._litert is None:
+            try:
+                self._litert = LiteRTCall(self._for_litert, arguments, values)
+            except LiteRTError as error:
+                self._litert_max_rows = 0
+                logger.warning(
+                    "The policy %r acts in TensorFlow, which is slower for small batches, because "
+                    "%s\nTo skip LiteRT, set `jit_compile: false`.",
+                    *(self.policy.model.name, error),
+                )
+                return None
+        self._litert.set_weights(values)
+        return self._litert
 
+    @functools.cached_property
+    def _read_weights(self) -> Program:
+        """Reads the weights for LiteRT, all in one call."""
+        return Program(lambda: self._with_kernels_transposed(self._weights), [])
 
-class _TensorFlowCall:
-    """The policy for one batch size. It is traced once for its own weights, and once for others."""
-
-    def __init__(
-        self, decide: Callable[..., Any], decide_with: Callable[..., Any], jit_compile: bool
-    ) -> None:
-        self._decide, self._decide_with, self._jit_compile = decide, decide_with, jit_compile
-        self._own: Any = None
-        self._frozen: Any = None
-
-    def __call__(self, arguments: Arrays, weights: FrozenWeights | None) -> list[np.ndarray]:
-        tensors, count = list(map(tf.constant, arguments)), len(arguments)
-        if weights is None:
-            if self._own is None:
-                self._own = _trace(self._decide, arguments, self._jit_compile)
-            return [x.numpy() for x in self._own(*tensors)]
-        if self._frozen is None:
-            self._frozen = _trace(
-                lambda *x: self._decide_with(x[count:], x[:count]),
-                [*arguments, *weights.values],
-                self._jit_compile,
-            )
-        return [x.numpy() for x in self._frozen(*tensors, *weights.tensors)]
-
-
-def _kernels_transposed(weights: Sequence[keras.Variable], values: Sequence[Any]) -> list[Any]:
-    """`values` as tensors, with those of the matrix kernels among `weights` transposed."""
-    return [
-        tf.transpose(x) if weight.name.endswith("kernel") and x.shape.rank == 2 else x
-        for weight, x in zip(weights, map(tf.convert_to_tensor, values), strict=True)
-    ]
+    def _with_kernels_transposed(self, values: Sequence[Any]) -> list[tf.Tensor]:
+        return [
+            tf.transpose(x) if _is_kernel(weight) else x
+            for weight, x in zip(self._weights, map(tf.convert_to_tensor, values), strict=True)
+        ]
 
 
-def _trace(function: Callable[..., Any], examples: Arrays, jit_compile: bool) -> Any:
-    specs = [tf.TensorSpec(array.shape, array.dtype) for array in examples]
-    return shared_program(function, jit_compile).get_concrete_function(*specs)
+def _is_kernel(weight: keras.Variable) -> bool:
+    return weight.name.endswith("kernel") and weight.ndim == 2
+
+
+def _always_has_action(call: HeadCall) -> bool:
+    """Whether nothing can forbid a head's actions: no mask, given logit or rule of its own."""
+    is_plain = type(call.head) in (MultiCategoricalHead, GaussianHead)
+    return is_plain and call.head.project and call.action_mask is None

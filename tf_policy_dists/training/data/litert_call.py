@@ -6,7 +6,7 @@ or a step of a simple environment.
 
 from __future__ import annotations
 
-import warnings
+import importlib.util
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +15,10 @@ import tensorflow as tf
 
 from tf_policy_dists.model.graphs import ancestors
 from tf_policy_dists.notices import without_needless_notices
+from tf_policy_dists.serving.runtime.litert import flatbuffer_utils, pack_model
+
+# A dependency on each platform that it has wheels for.
+HAS_LITERT = importlib.util.find_spec("ai_edge_litert") is not None
 
 # The converter prints pages of errors for an op that it lacks, so it only gets ops that it has.
 # Convolutions are left out, because TensorFlow runs them on every core or on a GPU.
@@ -29,43 +33,99 @@ _OPS = frozenset(
 )
 _DTYPES = frozenset([tf.float32, tf.int32, tf.int64, tf.uint8, tf.bool])
 _MAX_RANK = 4
+# The rows on which a conversion is compared with TensorFlow.
+_CHECKED_ROWS = 5
+
+Arrays = Sequence[np.ndarray]
+
+
+class LiteRTError(Exception):
+    """LiteRT has a function's ops, yet can't convert it, or gives other results than TensorFlow."""
 
 
 class LiteRTCall:
-    """A function of fixed shapes, whose last arguments (a model's weights) seldom change."""
+    """A function of any number of rows, whose last arguments (a model's weights) seldom change.
 
-    def __init__(self, function: Any) -> None:
-        with without_needless_notices(), warnings.catch_warnings():
-            # The interpreter that succeeds this one is in a package that training doesn't require.
-            warnings.filterwarnings("ignore", r"\s*Warning: tf\.lite\.Interpreter is deprecated")
-            converter = tf.lite.TFLiteConverter.from_concrete_functions([function])
-            self._interpreter = tf.lite.Interpreter(
-                model_content=converter.convert(),
-                experimental_op_resolver_type=(
-                    tf.lite.experimental.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-                ),
+    Args:
+        function: A concrete function that `is_convertible`.
+        arguments, weights: Examples, on which the conversion is checked.
+
+    Raises:
+        LiteRTError: With the cause.
+    """
+
+    def __init__(self, function: Any, arguments: Arrays, weights: Arrays) -> None:
+        from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+        self._rows, self._weights = 0, weights
+        rows = np.arange(_CHECKED_ROWS) % len(arguments[0])
+        examples = [array[rows] for array in arguments]
+        expected = function(*map(tf.constant, [*examples, *weights]))
+        try:
+            self._interpreter = interpreter = Interpreter(
+                model_content=_converted(function),
+                # XNNPACK would repack the weights at every call, since they are arguments.
+                experimental_op_resolver_type=OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
             )
-        self._interpreter.allocate_tensors()
-        self._inputs = [entry["index"] for entry in self._interpreter.get_input_details()]
-        self._outputs = [entry["index"] for entry in self._interpreter.get_output_details()]
+            inputs = [entry["index"] for entry in interpreter.get_input_details()]
+            self._inputs, self._weight_inputs = inputs[: len(arguments)], inputs[len(arguments) :]
+            self._outputs = [entry["index"] for entry in interpreter.get_output_details()]
+            found = self(examples)
+        except Exception as error:  # The converter's error class is private.
+            raise LiteRTError(f"LiteRT failed: {error}") from error
+        for ours, wanted in zip(found, (x.numpy() for x in expected), strict=True):
+            is_alike = (ours.shape, ours.dtype) == (wanted.shape, wanted.dtype)
+            if not (is_alike and np.allclose(ours, wanted, 1e-3, 1e-4, equal_nan=True)):
+                raise LiteRTError(f"LiteRT gave {ours!r} where TensorFlow gave {wanted!r}.")
 
-    def set_weights(self, weights: Sequence[np.ndarray]) -> None:
-        """Sets the function's last arguments, for all later calls."""
-        for index, weight in zip(reversed(self._inputs), reversed(weights), strict=False):
+    def set_weights(self, weights: Arrays) -> None:
+        """Sets the function's last arguments for all later calls, unless it has this very list."""
+        if weights is not self._weights:
+            self._weights = weights
+            self._load_weights()
+
+    def __call__(self, arguments: Arrays) -> list[np.ndarray]:
+        """Returns new arrays [n, ...], given the arguments [n, ...] before the weights."""
+        interpreter, count = self._interpreter, len(arguments[0])
+        # Resizing takes as long as dozens of rows, so a slightly smaller batch is padded.
+        if not count <= self._rows <= count + count // 4 + min(count - 1, 8):
+            self._resize(arguments)
+        if count == self._rows:
+            for index, argument in zip(self._inputs, arguments, strict=True):
+                interpreter.set_tensor(index, argument)
+            interpreter.invoke()
+            return [interpreter.get_tensor(index) for index in self._outputs]
+        for index, argument in zip(self._inputs, arguments, strict=True):
+            interpreter.tensor(index)()[:count] = argument  # The rest keep an earlier call's rows.
+        interpreter.invoke()
+        return [interpreter.get_tensor(index)[:count] for index in self._outputs]
+
+    def _resize(self, arguments: Arrays) -> None:
+        for index, argument in zip(self._inputs, arguments, strict=True):
+            self._interpreter.resize_tensor_input(index, argument.shape)
+        self._interpreter.allocate_tensors()
+        self._rows = len(arguments[0])
+        self._load_weights()
+
+    def _load_weights(self) -> None:
+        for index, weight in zip(self._weight_inputs, self._weights, strict=True):
             self._interpreter.set_tensor(index, weight)
 
-    def __call__(self, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """Returns new arrays, given the arguments that come before the weights."""
-        interpreter = self._interpreter
-        for index, argument in zip(self._inputs, arguments, strict=False):
-            interpreter.set_tensor(index, argument)
-        interpreter.invoke()
-        return [interpreter.get_tensor(index) for index in self._outputs]
+
+def _converted(function: Any) -> bytes:
+    with without_needless_notices():
+        converter = tf.lite.TFLiteConverter.from_concrete_functions([function])
+        converter.exclude_conversion_metadata = True
+        # By default -inf would become the lowest float, and no longer equal a logit of -inf.
+        converter.canonicalizing_inf_as_min_max_float = False
+        content = converter.convert()
+    # Packing again aligns the constants. The interpreter would print a warning for each that isn't.
+    return pack_model(flatbuffer_utils().convert_bytearray_to_object(content))
 
 
 def is_convertible(function: Any) -> bool:
     """Whether LiteRT has every op that the concrete `function` needs, and it has no state."""
-    if not hasattr(tf.lite, "Interpreter") or function.captured_inputs:
+    if function.captured_inputs:
         return False
     if any(op.op_def.is_stateful for op in function.graph.get_operations()):
         return False
