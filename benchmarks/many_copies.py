@@ -99,7 +99,7 @@ def bare_loop(copies, updates, envpool):
     @tf.function(jit_compile=True)
     def act(x):
         out = head(body(x))
-        return out["sample"][:, 0], out["total_log_probs"]
+        return out["sample"][:, 0], out["total_log_probs"][:, 0]
 
     @tf.function(jit_compile=True)
     def update(seen, actions, old, rewards, terminated, truncated, is_real, order):
@@ -117,7 +117,7 @@ def bare_loop(copies, updates, envpool):
             )
             with tf.GradientTape() as tape:
                 out = head(body(x), given_action=action[:, None])
-                new = out["total_log_probs"]
+                new = out["total_log_probs"][:, 0]
                 loss = tpd.losses.clipped_surrogate(new, before, advantage, EPSILON)
                 loss += 0.5 * tpd.losses.value_loss(critic(x)[:, 0], target) - BETA * out["entropy"]
                 loss = tf.reduce_mean(loss * real)
