@@ -47,7 +47,7 @@ def test_sensors_endings_and_rewards_are_passed_on():
     assert env.behaviors["A"].channels_last
     assert (deciding.rewards.tolist(), deciding.group_rewards.tolist()) == ([1.0], [0.5])
     assert deciding.action_mask["discrete"].tolist() == [[True, True]]
-    assert (ended.ids, ended.rewards.tolist()) == ([7, 3], [2, 3])
+    assert (ended.ids.tolist(), ended.rewards.tolist()) == ([7, 3], [2, 3])
     assert ended.truncated.tolist() == [True, False]
     assert env.step({"A": {"continuous": np.zeros((1, 1)), "discrete": np.ones((1, 1))}}) == {}
 

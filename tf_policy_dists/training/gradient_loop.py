@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -20,8 +21,9 @@ Metrics = dict[str, tf.Tensor]
 Loss = Callable[..., tuple[tf.Tensor, Metrics]]
 
 GRADIENT_NORM = "Losses/Gradient Norm"
-# Rows are scored this many at a time, which bounds the memory that images need.
-SCORING_BATCH = 1024
+# Rows are scored in batches, which bounds the memory that images need. Each call has a cost, so
+# small rows go in larger batches, of about this many input numbers.
+SCORING_ROWS, SCORING_NUMBERS = (1024, 16384), 2**17
 
 
 class GradientLoop:
@@ -140,9 +142,10 @@ class RowScorer:
                 lambda *flat: self._function(tf.nest.pack_sequence_as(layout, flat)),
                 autograph=False,
             ).get_concrete_function(*(tf.TensorSpec([None, *x.shape[1:]], x.dtype) for x in arrays))
+        size = np.clip(SCORING_NUMBERS // sum(map(math.prod, shapes)), *SCORING_ROWS)
         batches = (
-            [tf.constant(array[start : start + SCORING_BATCH]) for array in arrays]
-            for start in range(0, len(arrays[0]), SCORING_BATCH)
+            [tf.constant(array[start : start + size]) for array in arrays]
+            for start in range(0, len(arrays[0]), size)
         )
         return np.concatenate([self._traced[shapes](*batch).numpy() for batch in batches])
 

@@ -147,3 +147,8 @@ def test_the_replay_buffer_keeps_only_the_newest(actor):
         sample = buffer.sample(100, random)
         assert np.unique(sample.rewards).tolist() == kept
         np.testing.assert_array_equal(sample.inputs["x"][:, 0], sample.rewards)
+
+
+def test_two_agents_that_decide_under_one_id_are_refused(actor):
+    with pytest.raises(ValueError, match="one id to two agents"):
+        make_collector(actor).receive(Steps(agents([(5, 0, 0), (2, 0, 0), (5, 0, 0)])))

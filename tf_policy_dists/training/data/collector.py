@@ -77,10 +77,9 @@ class Collector:
         self._action_positions, self._action_layout = optree.tree_flatten(
             positions.environment_actions
         )
-        self._stored_positions, stored_layout = optree.tree_flatten(
-            (positions.actions, positions.raw_actions, positions.log_probs)
-        )
-        self._log = StepLog(list(self._formats), stored_layout)
+        stored: Any = (positions.actions, positions.raw_actions, positions.log_probs)
+        self._stored_positions: list[int] = optree.tree_leaves(stored)
+        self._log = StepLog(list(self._formats), optree.tree_structure(stored))
 
         # A row for each agent, in the order of their ids. A row without a sighting is free.
         states = [(f"state/{x}", *self._formats[x][::-1]) for x in self._state_positions]
@@ -224,12 +223,9 @@ class Collector:
         previous, sightings = agents["sighting"][rows], self._log.see(inputs, self.keeps_steps)
         agents["sighting"][rows] = sightings
         is_new = previous == _NO_SIGHTING
-        if newcomers := np.count_nonzero(is_new):
-            first, self._episodes_started = (
-                self._episodes_started,
-                self._episodes_started + newcomers,
-            )
-            agents["episode"][rows[is_new]] = np.arange(first, first + newcomers)
+        if newcomers := int(np.count_nonzero(is_new)):
+            agents["episode"][rows[is_new]] = self._episodes_started + np.arange(newcomers)
+            self._episodes_started += newcomers
             agents["weights"][rows[is_new]] = self.weights
             self._has_frozen_weights |= self.weights is not None
         report = Report(step, previous, sightings, agents["episode"][rows])
@@ -253,7 +249,7 @@ class Collector:
             self.waiting += len(rows)
             if padding := -self._time_horizon % self._sequence_length:
                 lengths = agents["length"][rows] - agents["drained"][rows]
-                self.padding += padding * np.count_nonzero(lengths % self._time_horizon == 0)
+                self.padding += padding * int((lengths % self._time_horizon == 0).sum())
         return report
 
     def _finite(self, given: Any, acted: Any, rows: np.ndarray, receiver: str) -> np.ndarray:

@@ -122,7 +122,8 @@ class Agents(NamedTuple):
         arrays = {name: np.asarray(x) for name, x in lists.items() if x is not None}
         infos = self.infos and [self.infos[row] for row in rows]
         taken: Any = self._replace(infos=None, **arrays)
-        return optree.tree_map(lambda array: array[rows], taken)._replace(infos=infos)  # type: ignore[attr-defined]
+        taken = optree.tree_map(lambda array: array[rows], taken)
+        return taken._replace(infos=infos)
 
 
 class Steps(NamedTuple):

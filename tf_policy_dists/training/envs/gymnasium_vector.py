@@ -202,7 +202,7 @@ class GymnasiumVectorEnvironment(Environment):
                 final, given, *api.take_rows((last, first), cuts)
             )
             has_both = mask is not None and first_mask is not None
-            if has_both and equal_rows(mask, first_mask).all(axis=0)[cuts].any():
+            if has_both and equal_rows(mask, first_mask)[:, cuts].all(axis=0).any():
                 self._last_observations.check_by_replay()
         return last, mask, infos if key == _TERMINAL_KEY else final_infos
 

@@ -179,7 +179,9 @@ def _adapt_object(env: Any, defer_resets: bool) -> Environment | None:
 
 
 def _make(maker: Callable[..., Any], keywords: Mapping[str, Any]) -> Any:
-    if isinstance(made := maker(**keywords), gymnasium.Env) or is_game(made):
+    made = maker(**keywords)
+    # An EnvPool is an instance of both classes.
+    if (isinstance(made, gymnasium.Env) and not isinstance(made, VectorEnv)) or is_game(made):
         return made
     raise TypeError(
         "A function given as `env` must return one gymnasium.Env or PettingZoo environment, but "
