@@ -78,7 +78,7 @@ class Loop:
         self._earlier = EarlierRuns(job.folder, job.settings, job.resume, job.force, job.cluster)
         self._curriculum = Curriculum(job.settings, self._earlier.lessons, job.cluster)
         self._curriculum.add_environment(job.environment)
-        self._self_play = SelfPlay(*self._earlier.turn, job.cluster)
+        self._self_play = SelfPlay(self._earlier.turn, job.cluster)
         self._evaluator: Evaluator | None = None
         seed = job.settings.env_settings.seed
         # Every worker, and every resumption, plays different episodes.
@@ -109,7 +109,8 @@ class Loop:
         """Goes on until every behaviour has had its steps, or the user stops the run."""
         environment, cluster, self_play = self._job.environment, self._job.cluster, self._self_play
         runs, opponents = self._runs, self_play.opponents
-        all_steps, update = self._reset(), BehaviorRun.update
+        update: Callable[[BehaviorRun], dict[str, float]] = BehaviorRun.update
+        all_steps = self._reset()
         if cluster.size > 1 and all_steps is not None:
             all_steps, update = self._start_on_all_workers(all_steps), self._update_on_all_workers
         while all_steps is not None:

@@ -21,7 +21,7 @@ from tf_policy_dists.training.cluster import Cluster
 from tf_policy_dists.training.envs.environment import Environment, Steps
 from tf_policy_dists.training.self_play.teams import STEPS_TO_APPEAR, check_teams
 
-_ONE_PROCESS = "Unset TF_CONFIG to train in one process, with a larger num_envs."
+_ONE_PROCESS = "unset TF_CONFIG and raise num_envs"
 
 
 def check_can_train(plan: BehaviorPlan, others: Iterable[BehaviorPlan]) -> None:
@@ -30,7 +30,7 @@ def check_can_train(plan: BehaviorPlan, others: Iterable[BehaviorPlan]) -> None:
     if not ALGORITHMS[trainer_type].supports_workers:
         raise ValueError(
             f"{trainer_type.upper()} can't run on several workers, as it doesn't average its "
-            f"gradients over them (`supports_workers`). Use PPO or POCA. Or: {_ONE_PROCESS}"
+            f"gradients over them (`supports_workers`). Use PPO or POCA, or else {_ONE_PROCESS}."
         )
     for other in others:
         take_turns = plan.settings.self_play and other.settings.self_play
@@ -38,7 +38,7 @@ def check_can_train(plan: BehaviorPlan, others: Iterable[BehaviorPlan]) -> None:
             raise ValueError(
                 f"Several workers can train only one behaviour at a time, but {other.name!r} and "
                 f"{plan.name!r} would learn at once. Give them one behaviour, or `self_play` on "
-                f"different teams. Or: {_ONE_PROCESS}"
+                f"different teams, or else {_ONE_PROCESS}."
             )
 
 
@@ -46,7 +46,7 @@ def late_behavior(name: str) -> ValueError:
     """The error for a behaviour that appears only after the workers have started."""
     return ValueError(
         f"The behaviour {name!r} has appeared in mid-run, but several workers must start all "
-        f"behaviours together. {_ONE_PROCESS}"
+        f"behaviours together. To train it, {_ONE_PROCESS}."
     )
 
 
@@ -67,8 +67,8 @@ def find_behaviors(
         plans = list(map(plan_of, environment.behaviors))
         teams = {x.name: x.behavior.team for x in plans if x.settings.self_play}
         if masks and len(teams) != 1 and all(x.policy_name in masks for x in plans):
-            plans.sort(key=lambda plan: plan.behavior.team)
-            cluster.exchange(None, f"the behaviours {[plan.name for plan in plans]}")
+            plans.sort(key=lambda plan: plan.behavior.team)  # The lowest team learns first.
+            cluster.exchange(None, f"self-play among {sorted(teams)}" if teams else "one behaviour")
             return {plan.name: masks[plan.policy_name] for plan in plans}, time > 0
         for name, mask in first_masks(all_steps).items():
             if name not in stand_ins:
@@ -84,7 +84,7 @@ def find_behaviors(
     check_teams(teams)
     raise ValueError(
         f"Several workers must start all of {list(environment.behaviors)} together, but only "
-        f"{list(masks)} acted in the first {STEPS_TO_APPEAR} steps. {_ONE_PROCESS}"
+        f"{list(masks)} acted in the first {STEPS_TO_APPEAR} steps. To train them, {_ONE_PROCESS}."
     )
 
 
@@ -117,7 +117,7 @@ def update_together(
 ) -> dict[str, float]:
     """Waits for the others, and updates `run`. Any worker's wish to stop any of `runs` counts."""
     report = [run.collector.step_count, [each.wants_stop for each in runs]]
-    counts, votes = zip(*cluster.exchange(report, f"an update of {run.behavior}"), strict=True)
+    counts, votes = zip(*cluster.exchange(report, "an update"), strict=True)
     run.steps = run.first_step + sum(counts)
     for each, is_stopped in zip(runs, np.any(votes, axis=0).tolist(), strict=True):
         each.is_stopped = is_stopped
@@ -139,7 +139,7 @@ def _check_same_work(run: BehaviorRun, cluster: Cluster) -> None:
     cloning = settings.behavioral_cloning
     work["behavioral_cloning"] = repr(cloning and cloning.model_dump(exclude={"demo_path"}))
     work |= {name: str(tuple(variable.shape)) for name, variable in run.variables.items()}
-    chiefs, *others = cluster.exchange(work, f"the settings of {run.behavior}")
+    chiefs, *others = cluster.exchange(work, "the settings")
     for rank, other in enumerate(others, 1):
         for key in chiefs | other:
             if chiefs.get(key) != other.get(key):

@@ -37,7 +37,7 @@ class SelfPlay:
     """Changes the learning team, saves and swaps snapshots, and rates games.
 
     Args:
-        learning_team, team_changes: Where a resumed run had come to. A new one has None and 0.
+        turn: The learning team, and how often that has changed. A new run has None and 0.
         cluster: The workers, whose games all count for the ratings.
 
     Attributes:
@@ -45,8 +45,8 @@ class SelfPlay:
         wants_reset: True after a team change, until `abandon_episodes` is called.
     """
 
-    def __init__(self, learning_team: int | None, team_changes: int, cluster: Cluster) -> None:
-        self._learning_team, self._team_changes = learning_team, team_changes
+    def __init__(self, turn: tuple[int | None, int], cluster: Cluster) -> None:
+        self._learning_team, self._team_changes = turn
         self._cluster, self._has_two_teams, self._time = cluster, False, 0
         self._verdicts: list[Verdict] = []
         self._shared_at: list[int] = []
