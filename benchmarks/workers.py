@@ -25,7 +25,7 @@ from benchmarks.heads_report import print_table
 ADDRESSES, PORT, LINK = ("192.0.2.1", "192.0.2.2"), 2222, "veth0"
 BUFFER_SIZE, BATCH_SIZE, EPOCHS = 2048, 256, 3
 UPDATES_BEFORE_KILL, UPDATES = 5, 8
-SECONDS_TO_END = 300
+SECONDS_TO_END = 200
 
 
 class Choir(ParallelEnv):
@@ -87,15 +87,17 @@ def work(case, resume):
     # The first run is one that can't finish before the kill.
     steps = (UPDATES if resume else 1000) * BUFFER_SIZE
     settings = {"hyperparameters": sizes, "network_settings": network, "max_steps": steps, **keys}
+    settings["checkpoint_interval"] = 2 * BUFFER_SIZE
     options = {"num_envs": 16, "seed": 0, "export_dir": None, "progress": False, "run_id": case}
     tpd.train(env, {"default_settings": settings}, resume=resume, callbacks=[Report()], **options)
 
 
+def ip(*arguments):
+    subprocess.run(["ip", *arguments], check=True)
+
+
 @contextlib.contextmanager
 def linked_namespaces():
-    def ip(*arguments):
-        subprocess.run(["ip", *arguments], check=True)
-
     names = [f"tpd-workers-{os.getpid()}-{rank}" for rank in range(2)]
     with contextlib.ExitStack() as stack:
         for name in names:
@@ -136,8 +138,8 @@ def started(case, namespaces, folder, *flags):
         yield workers
 
 
-def measure(case, namespaces, folder, victim):
-    """Kills the worker `victim`, checks the other and the resume, and returns a row of the table."""
+def measure(case, namespaces, folder, victim, unplugs):
+    """Kills the worker `victim`, checks the other and the resume, and returns a table row."""
 
     def require(condition, fault):
         if not condition:
@@ -147,8 +149,10 @@ def measure(case, namespaces, folder, victim):
     with started(case, namespaces, folder) as workers:
         lines = [workers[0].stdout.readline() for _ in range(1 + UPDATES_BEFORE_KILL)]
         require(all(lines), "the workers didn't train")
+        ip("-n", namespaces[victim], "link", "set", LINK, "down" if unplugs else "up")
         workers[victim].kill()
         status = workers[1 - victim].wait(SECONDS_TO_END)
+        ip("-n", namespaces[victim], "link", "set", LINK, "up")
     errors = (folder / str(1 - victim) / "errors.txt").read_text()
     require(status == 1 and "ConnectionError: Another worker" in errors, f"status {status}")
     require(victim == 0 or "A checkpoint is saved" in errors, "the chief saved no checkpoint")
@@ -175,6 +179,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
     parser.add_argument("--kill", type=int, choices=(0, 1), default=1, help="0 is the chief")
+    parser.add_argument(
+        "--unplug", action="store_true", help="cut its link first, so that it dies in silence"
+    )
     parser.add_argument("--work", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("--resume", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -189,7 +196,9 @@ def main():
     with linked_namespaces() as namespaces:
         for case in arguments.cases:
             with tempfile.TemporaryDirectory() as folder:
-                rows.append(measure(case, namespaces, Path(folder), arguments.kill))
+                rows.append(
+                    measure(case, namespaces, Path(folder), arguments.kill, arguments.unplug)
+                )
     header = [
         "case",
         "weights",
