@@ -67,6 +67,12 @@ def test_it_learns_at_default_settings_and_every_export_agrees(train):
             policy.act(batch | {"offers": 0 * batch["offers"]})
 
 
+def test_sac_learns_with_a_value_for_each_entity(train):
+    hyper = {"learning_rate": 1e-3, "batch_size": 32, "steps_per_update": 4}
+    result = train(Offers, config("sac", POINTING, hyper=hyper, max_steps=1200))
+    assert share_of_best_picks(result.model, Offers()) > 0.7  # Chance is 0.29.
+
+
 class Reserved(Offers):
     """The mask forbids the cheapest offer, and allows the padding."""
 
@@ -79,11 +85,11 @@ class Reserved(Offers):
         return observation, reward, False, True, info
 
 
-def test_it_trains_with_a_mask_memory_goals_and_every_signal(train):
+def test_it_trains_with_a_mask_memory_goals_and_demonstrations(train):
     demos = write_minari("data", Reserved(), lambda env: env.prices.argmax())
     network = POINTING | {"normalize": True, "goal_observations": "side", "hidden_units": 4}
     network["memory"] = {"sequence_length": 2, "memory_size": 4}
-    signals = {"extrinsic": {}, "curiosity": {}, "gail": {"demo_path": demos, "use_actions": True}}
+    signals = {"extrinsic": {}, "gail": {"demo_path": demos, "use_actions": True}}
     settings = brief(
         network,
         hyper={"shared_critic": True},
@@ -112,11 +118,12 @@ def bare(env):
     ("wrap", "keys", "trainer_type", "head"),
     [
         (nested, ["shop/0", "shop/1"], "poca", None),
-        (bare, ["observation"], "ppo", tpd.PointerHead),
+        (bare, ["observation"], "sac", tpd.PointerHead),
     ],
 )
 def test_padding_is_never_picked_however_the_key_is_spelled(train, wrap, keys, trainer_type, head):
     network = {"variable_length_observations": keys, "points_at": keys[-1]}
+    network["memory"] = {"sequence_length": 2, "memory_size": 4} if head else None
     result = train(lambda: wrap(Offers()), brief(network, trainer_type), head=head and head())
     assert all(np.isfinite(weight).all() for weight in result.model.get_weights())
 

@@ -19,14 +19,23 @@ class Critic:
         name: Tells the critics of one algorithm apart, such as "q1".
         outputs: How many values it gives for each row.
         action_size: The width of the action that it reads; 0 for none.
+        per_entity: Whether it gives `outputs` values for each of the N entities that `points_at`
+            names, as [B, outputs * N]. Reordering the entities reorders their values.
 
     Attributes:
         weights: Its variables by name, for `build_optimizer` and `make_target`.
     """
 
-    def __init__(self, setup: Setup, name: str, outputs: int = 1, action_size: int = 0) -> None:
+    def __init__(
+        self,
+        setup: Setup,
+        name: str,
+        outputs: int = 1,
+        action_size: int = 0,
+        per_entity: bool = False,
+    ) -> None:
         self._input_names = list(setup.policy.input_specs)
-        self._model = setup.builder.critic(setup.policy, outputs, action_size)
+        self._model = setup.builder.critic(setup.policy, outputs, action_size, per_entity)
         self.weights = name_variables("critic", self._model.non_trainable_weights)
         self.weights |= name_variables(f"critic/{name}", self._model.trainable_weights)
 

@@ -28,10 +28,11 @@ class Sac(OffPolicyAlgorithm):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.require_density()
-        self._parts = parts = ActionParts(self.policy, setup.action_space)
+        points = setup.settings.network_settings.points_at is not None
+        self._parts = parts = ActionParts(self.policy, setup.action_space, points)
         self._critics = (
             RecurrentTwinCritics(setup, parts, self.sequence_length)
-            if self.policy.contract.roles.states
+            if self.policy.contract.roles.states and not points
             else TwinCritics(setup, parts)
         )
         self._target = self.make_target(self._critics.weights)

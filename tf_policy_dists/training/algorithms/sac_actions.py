@@ -16,6 +16,7 @@ import tensorflow as tf
 from tf_policy_dists.arguments import merge_last_axes
 from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.discrete.categorical import MultiCategorical
+from tf_policy_dists.distributions.discrete.pointer import Pointer
 from tf_policy_dists.spaces.description import describe_space
 from tf_policy_dists.specs.action_spaces import ArraySpace
 from tf_policy_dists.specs.numbers import IMPOSSIBLE
@@ -57,6 +58,7 @@ class ActionParts:
     """The parts of a policy's action. Raises if SAC can't train one of them.
 
     Attributes:
+        are_entities: Whether the action is one of the entities that `points_at` names.
         branches: The size of each discrete branch.
         continuous_size: The number of continuous dimensions.
         outputs_per_signal: How many values a critic gives for each reward signal.
@@ -64,11 +66,14 @@ class ActionParts:
             continuous part.
     """
 
-    def __init__(self, policy: PolicyNetwork, action_space: gymnasium.Space) -> None:
+    def __init__(
+        self, policy: PolicyNetwork, action_space: gymnasium.Space, are_entities: bool
+    ) -> None:
+        self.are_entities = are_entities
         spaces = tf.nest.flatten(nested_spaces(action_space))
 
         def inspect(inputs: Tensors) -> None:
-            parts = policy.contract.run(inputs, deterministic=True).distribution.leaves()
+            parts = self._leaves(policy.contract.run(inputs, deterministic=True).distribution)
             if len(parts) != len(spaces) or not policy.contract.heads.are_independent:
                 raise ValueError(
                     f"SAC needs independent parts of an action, not {spaces}. Use PPO."
@@ -100,7 +105,7 @@ class ActionParts:
     ) -> tuple[CriticAction, tf.Tensor, tf.Tensor]:
         """A differentiable action from `distribution`, its entropies [B, P] and their targets."""
         action, entropies, targets = CriticAction([], []), [], []
-        leaves: list[Any] = distribution.leaves()
+        leaves = self._leaves(distribution)
         for index, (leaf, part) in enumerate(zip(leaves, self._parts, strict=True)):
             if isinstance(part, _BoxScale):
                 part_seeds = seeds + index * 2**53
@@ -126,6 +131,15 @@ class ActionParts:
         weights = tf.concat(action.weights, -1)[:, None]
         by_signal = tf.reshape(outputs, [outputs.shape[0], -1, sum(self.branches)])
         return tf.reduce_sum(by_signal * weights, -1) / len(self.branches)
+
+    def _leaves(self, distribution: Distribution) -> list[Any]:
+        """The simple parts. A pointer at a fixed number of entities is read as one branch."""
+        return [
+            MultiCategorical(x.params, [x.params.shape[-1]], x.allowed)
+            if self.are_entities and isinstance(x, Pointer)
+            else x
+            for x in distribution.leaves()
+        ]
 
 
 def _describe_part(part: Distribution, space: gymnasium.Space) -> tuple[int, ...] | _BoxScale:

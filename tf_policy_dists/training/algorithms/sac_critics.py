@@ -26,15 +26,18 @@ _NAMES = ("q1", "q2")
 
 
 class TwinCritics:
-    """Two critics that know only the present observation.
+    """Two critics that know only the present observation, and any stored recurrent state.
 
     Attributes:
         weights: The variables of both, by name.
     """
 
     def __init__(self, setup: Setup, parts: ActionParts) -> None:
-        self._parts, outputs = parts, len(setup.reward_signals) * parts.outputs_per_signal
-        self._critics = [Critic(setup, name, outputs, parts.continuous_size) for name in _NAMES]
+        self._parts, per_entity = parts, parts.are_entities
+        outputs = len(setup.reward_signals) * (1 if per_entity else parts.outputs_per_signal)
+        self._critics = [
+            Critic(setup, name, outputs, parts.continuous_size, per_entity) for name in _NAMES
+        ]
         self.weights = self._critics[0].weights | self._critics[1].weights
 
     def read(self, batch: Batch, taken: CriticAction) -> list[Any]:
