@@ -90,7 +90,8 @@ class UnityNetwork:
         parts, states = self._run(inputs)
         outputs: Tensors = {}
         if "continuous" in parts:
-            outputs |= _continuous_actions(*parts["continuous"], inputs[NOISE])
+            head, features = parts["continuous"]
+            outputs |= _continuous_actions(head, features, inputs[NOISE])
         if "discrete" in parts:
             outputs[MASKED_LOGITS] = _masked_logits(parts["discrete"], inputs["action_masks"])
         if states:

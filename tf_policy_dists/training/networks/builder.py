@@ -181,7 +181,7 @@ class NetworkBuilder(ObservationEncoder):
         if settings.points_at not in sensors:
             summary = attend(list(sensors.values()), context).mean()
             return _Encoded([*features, summary], goals, None)
-        target = sensors.pop(settings.points_at)
+        target = sensors.pop(settings.points_at)  # It goes first, where `first` finds it.
         attended = attend([target, *sensors.values()], context, biased=True)
         # At full size, the mean's WIDTH features would drown out the other parts in the query.
         summary = attended.mean() / math.sqrt(WIDTH)

@@ -41,7 +41,7 @@ def head_for_entities(
     """
     # Unity gives one discrete branch as a MultiDiscrete.
     is_discrete = isinstance(space, gymnasium.spaces.Discrete | gymnasium.spaces.MultiDiscrete)
-    if not is_discrete or math.prod(space.shape) != 1:
+    if not is_discrete or space.shape not in ((), (1,)):
         raise ValueError(
             "With network_settings.points_at, the action must be one Discrete with a value for "
             f"each entity. Its space is {space}. For any other action, remove points_at, and give "
