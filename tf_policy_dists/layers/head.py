@@ -15,6 +15,7 @@ from tf_policy_dists.arguments import TensorLike, float_tensor, is_input_list, r
 from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.math import large_batches
 from tf_policy_dists.distributions.random.noise import Seed, as_noise
+from tf_policy_dists.distributions.random.runtime_noise import BlockNoise
 from tf_policy_dists.layers.interception import HeadCall, run_intercepted
 from tf_policy_dists.layers.outputs import HeadOutput, head_output
 from tf_policy_dists.layers.random_state import CallCounter, CountedNoise
@@ -298,7 +299,8 @@ class PolicyHead(AssignsToVariables, KeepsTrainingRecord, abc.ABC):
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
         bound = inspect.signature(self.call).bind(*args, **kwargs)
         if bound.arguments.get("seed") is None:
-            bound.arguments["seed"] = 0  # Only shapes are wanted, so the random state stays out.
+            # Only shapes are wanted. Constant noise is quick to trace, and reads no random state.
+            bound.arguments["seed"] = BlockNoise()
         # Traces `call`. The `Layer` version would give every output the same dtype.
         return keras.Operation.compute_output_spec(self, *bound.args, **bound.kwargs)
 

@@ -14,6 +14,7 @@ from tf_policy_dists.acting.observations import ObservationReader
 from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.math.numerics import is_finite
 from tf_policy_dists.distributions.random.noise import Seed
+from tf_policy_dists.distributions.random.runtime_noise import BlockNoise
 from tf_policy_dists.distributions.structured.composite import Composite
 from tf_policy_dists.layers.interception import HeadCall
 from tf_policy_dists.layers.space_input import bounds_of
@@ -246,7 +247,8 @@ class Contract:
 
     def _inspect(self, state: Mapping[str, str] | None) -> None:
         def trace_once(inputs: Tensors) -> None:
-            overrides = {"seed": 0, "deterministic": False, "given_action": None}
+            # Constant noise takes fewer ops to trace than a seed's.
+            overrides = {"seed": BlockNoise(), "deterministic": False, "given_action": None}
             steered = call_steered(self.model, self.nest(inputs), overrides)
             check_steerable(self.model, steered)
             self._head_names = [call.head.name for call in steered.head_calls]

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists.distributions.math.numerics import with_gradient
@@ -165,6 +166,21 @@ def elementwise(
         return tf.reshape(value, first.shape), derivatives
 
     return with_gradient(forward, _chain_rule, first, second)
+
+
+def sums_over(
+    terms: Callable[..., list[tf.Tensor]], constants: Sequence[Sequence[float]], *like: tf.Tensor
+) -> list[tf.Tensor]:
+    """The sum of each of `terms(a, b, ...)` over `zip(*constants)`. They broadcast like `like`.
+
+    XLA fuses a large batch's separate calls into one loop. Any other batch gets one call, with the
+    constants on a new first axis, which is a fraction of the ops to trace and to run.
+    """
+    ranks = [x.shape.rank for x in like]
+    if None in ranks or any((x.shape.num_elements() or 0) >= _MANY_ROWS for x in like):
+        return [sum(rest, first) for first, *rest in zip(*map(terms, *constants), strict=True)]
+    columns = (np.reshape(values, [-1] + [1] * max(ranks)) for values in constants)
+    return [tf.reduce_sum(x, 0) for x in terms(*columns)]
 
 
 def _chain_rule(of_first: tf.Tensor, of_second: tf.Tensor, upstream: tf.Tensor) -> list[tf.Tensor]:

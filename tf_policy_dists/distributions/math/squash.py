@@ -201,12 +201,13 @@ def expected_softplus_pair(mean: tf.Tensor, log_sigma: tf.Tensor) -> tf.Tensor:
 def _mixture(mean: tf.Tensor, log_sigma: tf.Tensor) -> tuple[tf.Tensor, list[tf.Tensor]]:
     """The value, and its derivatives in `mean` and in `log_sigma`."""
     twice_variance = 2 * tf.exp(2 * log_sigma)
-    value = d_mean = d_variance = tf.zeros((), mean.dtype)
-    for weight, scale in zip(_WEIGHTS, _SCALES, strict=True):
+
+    def component(weight: Any, scale: Any) -> list[tf.Tensor]:
         inverse_spread = tf.math.rsqrt(twice_variance + 2 * scale**2)
         ratio = mean * inverse_spread
         bell = weight / math.sqrt(math.pi) * tf.exp(-tf.square(ratio))
-        d_mean += weight * tf.math.erf(ratio)
-        d_variance += bell * inverse_spread
-        value += bell / inverse_spread
+        return [bell / inverse_spread, weight * tf.math.erf(ratio), bell * inverse_spread]
+
+    constants = (_WEIGHTS, _SCALES)
+    value, d_mean, d_variance = large_batches.sums_over(component, constants, mean, log_sigma)
     return value + mean * d_mean, [d_mean, d_variance * twice_variance]

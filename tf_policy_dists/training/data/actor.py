@@ -230,9 +230,10 @@ class Actor:
             except LiteRTError as error:
                 self._litert_max_rows = 0
                 logger.warning(
-                    "The policy %r acts in TensorFlow, which is slower for small batches, because "
-                    "%s\nTo skip LiteRT, set `jit_compile: false`.",
-                    *(self.policy.model.name, error),
+                    "The policy %r acts in TensorFlow, which is slower for small batches. %s\n"
+                    "To skip LiteRT, set `jit_compile: false`.",
+                    self.policy.model.name,
+                    error,
                 )
                 return None
         self._litert.set_weights(values)
