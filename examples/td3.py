@@ -71,7 +71,7 @@ SETTINGS = {
     "env_settings": {"num_envs": 4},
     "default_settings": {
         "trainer_type": "td3",
-        "max_steps": 20_000,
+        "max_steps": 14_000,
         "summary_freq": 2000,
         "hyperparameters": {"buffer_init_steps": 1000, "steps_per_update": 2, "tau": 0.02},
         "reward_signals": {"extrinsic": {"gamma": 0.98, "strength": 0.1}},

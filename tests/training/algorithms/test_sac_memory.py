@@ -58,7 +58,7 @@ def test_sac_learns_a_task_that_needs_memory_across_a_resume_and_exports_it(trai
     hyper = {"save_replay_buffer": True, "steps_per_update": 2}
     # At the other tests' rate, some runs recall the sign but overshoot into tanh's flat end.
     hyper |= {"learning_rate": 3e-3, "learning_rate_schedule": "linear"}
-    settings = config("sac", network, gamma=0.9, hyper=hyper)
+    settings = config("sac", network, gamma=0.9, hyper=hyper, max_steps=5000)
     train(LateHybrid, settings, max_steps=40, run_id="run")
     _, before = saved("results/run")
     result = train(LateHybrid, settings, run_id="run", resume=True, export_dir="saved_models")

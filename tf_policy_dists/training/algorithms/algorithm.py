@@ -5,7 +5,6 @@ from __future__ import annotations
 import abc
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,7 +21,7 @@ from tf_policy_dists.spaces.actions import head_for_space
 from tf_policy_dists.training.algorithms.target import Target
 from tf_policy_dists.training.cluster import Cluster
 from tf_policy_dists.training.compilation import as_tf_function
-from tf_policy_dists.training.data.memory_limit import memory_limit
+from tf_policy_dists.training.data.memory_limit import bytes_per_step, require_room
 from tf_policy_dists.training.data.replay_buffer import ReplayBuffer
 from tf_policy_dists.training.data.trajectory import Trajectory
 from tf_policy_dists.training.envs.environment import Behavior
@@ -298,20 +297,8 @@ class Algorithm(abc.ABC):
 
     def require_memory(self) -> None:
         """Raises if the steps that the run will store can't fit in memory."""
-        specs = [*self.policy.input_specs.values(), *tf.nest.flatten(self.policy.action_specs)]
-        # A step has the inputs before and after it, and the action as played and as drawn.
-        step_bytes = 2 * sum(math.prod(spec.shape[1:]) * spec.dtype.size for spec in specs)
-        needed, limit = self.buffer_bytes(step_bytes), memory_limit()
-        if needed > limit:
-            remedy = "Lower `buffer_size`, or use smaller observations."
-            if self.replay_buffer is not None:
-                remedy += (
-                    " `save_replay_buffer: false` halves the need, as no checkpoint copies it."
-                )
-            raise ValueError(
-                f"The buffer needs about {needed / 2**30:,.1f} GiB of memory, for steps of "
-                f"{step_bytes:,} bytes, but there are {limit / 2**30:,.1f} GiB. {remedy}"
-            )
+        step_bytes = bytes_per_step(self.policy)
+        require_room(self.buffer_bytes(step_bytes), step_bytes, self.replay_buffer is not None)
 
     def _keep(self, variables: Variables) -> None:
         for name, variable in variables.items():

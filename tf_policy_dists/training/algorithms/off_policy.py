@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -18,6 +19,9 @@ from tf_policy_dists.training.data.trajectory import Trajectory
 
 # The last step of several agents can take a run past `max_steps`, so the buffer has this room.
 OVERSHOOT_STEPS = 1024
+# Calling XLA and renewing the actor's weights take milliseconds. So a compiled run waits for this
+# many agent steps, and then takes their gradient steps in one call.
+GATHERED_STEPS = 8
 
 
 class Batch(NamedTuple):
@@ -68,7 +72,8 @@ class OffPolicyAlgorithm(Algorithm):
 
     It takes one step for every `steps_per_update` agent steps, once the buffer holds
     `buffer_init_steps` and a whole batch. Register it with `OffPolicyHyperparameters`, or a
-    subclass. Checkpoints hold the buffer, as `save_replay_buffer` says.
+    subclass. Checkpoints hold the buffer, as `save_replay_buffer` says. Under XLA, `update` waits
+    for 8 agent steps, and takes their gradient steps together.
     """
 
     is_on_policy = False
@@ -85,7 +90,9 @@ class OffPolicyAlgorithm(Algorithm):
         self.replay_buffer = self._buffer if hyper.save_replay_buffer else None
         self._steps_owed = 0.0
         in_xla = self.uses_xla and xla_pays(setup.settings, self.policy.model)
-        self._learn = shared_program(self._stacked_metrics, in_xla)
+        batches = min(math.ceil(GATHERED_STEPS / hyper.steps_per_update), GATHERED_STEPS)
+        self._batches_per_call = batches if in_xla else 1
+        self._learn = shared_program(self._gradient_steps, in_xla)
 
     @abc.abstractmethod
     def gradient_step(self, batch: Batch) -> Mapping[str, tf.Tensor]:
@@ -104,29 +111,35 @@ class OffPolicyAlgorithm(Algorithm):
         if len(self._buffer) < wanted:
             return {}
         self._steps_owed += trajectory.size
+        due, self._steps_owed = divmod(self._steps_owed, hyper.steps_per_update)
         metrics: dict[str, float] = {}
-        while self._steps_owed >= hyper.steps_per_update:
-            self._steps_owed -= hyper.steps_per_update
-            values = self._learn(self._sample(step, random)).numpy().tolist()
+        for done in range(0, int(due), self._batches_per_call):
+            count = np.int32(min(due - done, self._batches_per_call))
+            values = self._learn(self._sample(step, random), count).numpy().tolist()
             metrics = dict(zip(self._tags, values, strict=True))
+        if self._batches_per_call > 1:
+            # The last call comes at `max_steps`, so that the run takes every gradient step.
+            steps_left = self.setup.settings.max_steps - step
+            self.steps_per_update = max(min(GATHERED_STEPS, steps_left), 1)
         return metrics
 
     def buffer_bytes(self, step_bytes: int) -> int:
         hyper = self.hyperparameters
         copies = 2 if hyper.save_replay_buffer else 1
         steps = min(hyper.buffer_size, self.setup.settings.max_steps)
-        return (copies * steps + hyper.batch_size) * step_bytes
+        return (copies * steps + self._batches_per_call * hyper.batch_size) * step_bytes
 
     def replayed(self, count: int, random: np.random.Generator) -> Trajectory:
         return self._buffer.sample(count, random)
 
     def _sample(self, step: int, random: np.random.Generator) -> Batch:
-        """A batch of NumPy arrays."""
-        size, signals = self.hyperparameters.batch_size, self.setup.reward_signals
+        """The NumPy arrays of one call's batches, end to end."""
+        signals, length = self.setup.reward_signals, self.sequence_length
+        count = self._batches_per_call * (self.hyperparameters.batch_size // length)
         if isinstance(self._buffer, SequenceBuffer):
-            steps, continues = self._buffer.sample_sequences(size // self.sequence_length, random)
+            steps, continues = self._buffer.sample_sequences(count, random)
         else:
-            steps, continues = self._buffer.sample(size, random), np.zeros(size, bool)
+            steps, continues = self._buffer.sample(count, random), np.zeros(count, bool)
         return Batch(
             steps.inputs,
             steps.actions,
@@ -140,6 +153,25 @@ class OffPolicyAlgorithm(Algorithm):
             np.float32(self.learning_rate(step)),
             np.float32(self.hyperparameters.tau),
         )
+
+    def _gradient_steps(self, batches: Batch, count: tf.Tensor) -> tf.Tensor:
+        """Learns from the first `count` batches. Returns the last one's metrics, as in `_tags`."""
+        most = self._batches_per_call
+        if most == 1:
+            return self._stacked_metrics(batches)
+        *by_row, gammas, learning_rate, tau = batches
+        by_batch = tf.nest.map_structure(lambda x: tf.reshape(x, [most, -1, *x.shape[1:]]), by_row)
+
+        def step(index: tf.Tensor, metrics: tf.TensorArray) -> tuple:
+            rows = tf.nest.map_structure(lambda x: x[index], by_batch)
+            batch = Batch._make([*rows, gammas, learning_rate, tau])
+            return index + 1, metrics.write(index, self._stacked_metrics(batch))
+
+        start = (0, tf.TensorArray(tf.float32, most))
+        _, metrics = tf.while_loop(
+            lambda index, _: index < count, step, start, parallel_iterations=1
+        )
+        return metrics.read(count - 1)
 
     def _stacked_metrics(self, batch: Batch) -> tf.Tensor:
         """Takes a gradient step. Its metrics come as one tensor, in the order of `_tags`."""

@@ -24,9 +24,7 @@ from tf_policy_dists.training.gradient_loop import (
     shuffled_minibatches,
 )
 from tf_policy_dists.training.networks.variable_names import (
-    Variables,
     name_optimizer_variables,
-    name_variables,
     trainable,
 )
 
@@ -90,24 +88,18 @@ class Ppo(Algorithm):
         self.steps_per_update = max(hyper.buffer_size // workers, batch_size)
 
         self._value_function = self.critic_class(setup, hyper.lambd, hyper.normalize_rewards)
-        self._weights = name_variables("policy", self.policy.model.weights)
-        self._weights |= self._value_function.critic_variables()
+        weights = self.policy_weights | self._value_function.critic_variables()
         self._loop = GradientLoop(
             self._loss,
             (*_TAGS, *self.critic_losses, GRADIENT_NORM),
-            trainable(self._weights),
+            trainable(weights),
             setup.cluster,
             xla_pays(setup.settings, self.policy.model),
             max_gradient_norm=hyper.max_gradient_norm,
             goes_on=hyper.target_kl and (lambda x: x[_KL] <= KL_TOLERANCE * hyper.target_kl),
         )
-
-    def variables(self) -> Variables:
-        return {
-            **self._weights,
-            **name_optimizer_variables(self._loop.optimizer, trainable(self._weights)),
-            **self._value_function.statistics_variables(),
-        }
+        self._keep(weights | name_optimizer_variables(self._loop.optimizer, trainable(weights)))
+        self._keep(self._value_function.statistics_variables())
 
     def update(
         self, trajectory: Trajectory, step: int, random: np.random.Generator
@@ -198,7 +190,7 @@ class Ppo(Algorithm):
             inputs = with_recomputed_states(
                 self.policy, inputs, steps.actions, is_real, self.sequence_length
             )
-        run = self.policy.contract.run(inputs, given_action=steps.actions)
+        run = self.run_policy(inputs, steps.actions)
         draw = run.distribution.score_raw(steps.raw_actions)
         # An estimate of the entropy needs new noise for each row of each minibatch.
         count, (update, minibatch) = steps.advantages.shape[0], tf.unstack(tf.cast(seed, tf.int64))

@@ -46,14 +46,14 @@ class Sac(OffPolicyAlgorithm):
 
     def gradient_step(self, batch: Batch) -> dict[str, tf.Tensor]:
         """Updates the critics, the policy and the coefficients on one loss, then the targets."""
-        critics, parts, size = self._critics, self._parts, batch.seeds.shape[0]
+        critics, parts = self._critics, self._parts
         coefficients = tf.exp(self._log_coefficients)
         taken = parts.stored(batch.actions, batch.raw_actions)
         with tf.GradientTape() as tape:
             inputs, next_inputs = self._policy_inputs(batch)
             with tape.stop_recording():
                 distribution = self.run_policy(next_inputs).distribution
-                action, entropies, _ = parts.sampled(distribution, batch.seeds + size)
+                action, entropies, _ = parts.sampled(distribution, batch.seeds + 2**52)
                 with self._target.in_use():
                     pairs = _by_signal(critics.q_values(critics.read_next(batch, taken), action))
                 next_values = [losses.soft_value(x, entropies, coefficients) for x in pairs]

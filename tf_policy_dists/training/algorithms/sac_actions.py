@@ -61,7 +61,6 @@ class ActionParts:
         are_entities: Whether the action is one of the entities that `points_at` names.
         branches: The size of each discrete branch.
         continuous_size: The number of continuous dimensions.
-        outputs_per_signal: How many values a critic gives for each reward signal.
         is_branch: Bool [P], for each entropy coefficient: True for a branch, and False for a
             continuous part.
     """
@@ -83,7 +82,6 @@ class ActionParts:
         tf.function(inspect, autograph=False).get_concrete_function(policy.input_specs)
         self.branches = [n for part in self._parts if isinstance(part, tuple) for n in part]
         self.continuous_size = sum(x.size for x in self._parts if isinstance(x, _BoxScale))
-        self.outputs_per_signal = sum(self.branches) or 1
         self.is_branch = np.concatenate(
             [[True] * len(part) if isinstance(part, tuple) else [False] for part in self._parts]
         )

@@ -34,7 +34,7 @@ class TwinCritics:
 
     def __init__(self, setup: Setup, parts: ActionParts) -> None:
         self._parts, per_entity = parts, parts.are_entities
-        outputs = len(setup.reward_signals) * (1 if per_entity else parts.outputs_per_signal)
+        outputs = len(setup.reward_signals) if per_entity else _output_count(setup, parts)
         self._critics = [
             Critic(setup, name, outputs, parts.continuous_size, per_entity) for name in _NAMES
         ]
@@ -42,19 +42,24 @@ class TwinCritics:
 
     def read(self, batch: Batch, taken: CriticAction) -> list[Any]:
         """What each critic knows when a step begins. `taken` are the batch's actions."""
-        return [batch.inputs] * 2
+        return self._readings(batch.inputs)
 
     def read_next(self, batch: Batch, taken: CriticAction) -> list[Any]:
         """What each critic knows after a step."""
-        return [batch.next_inputs] * 2
+        return self._readings(batch.next_inputs)
 
     def q_values(self, readings: list[Any], action: CriticAction) -> list[tf.Tensor]:
         """Each critic's Q [B, S], for S reward signals."""
-        continuous = tf.concat(action.continuous, -1) if action.continuous else None
-        return [
-            self._parts.q_values(critic(reading, continuous), action)
-            for critic, reading in zip(self._critics, readings, strict=True)
-        ]
+        if action.continuous:
+            pairs = zip(self._critics, readings, strict=True)
+            readings = [
+                critic(inputs, tf.concat(action.continuous, -1)) for critic, inputs in pairs
+            ]
+        return [self._parts.q_values(outputs, action) for outputs in readings]
+
+    def _readings(self, inputs: Tensors) -> list[Any]:
+        """The inputs, or if no part is continuous the critics' outputs, which score any action."""
+        return [inputs if self._parts.continuous_size else x(inputs) for x in self._critics]
 
 
 class RecurrentTwinCritics:
@@ -83,7 +88,7 @@ class RecurrentTwinCritics:
         for name, encoder, cell in zip(_NAMES, self._encoders, self._cells, strict=True):
             joined = keras.Input((width + self._units + parts.continuous_size,))
             hidden = dense(width, settings.activation)(joined)
-            outputs = dense(len(setup.reward_signals) * parts.outputs_per_signal)(hidden)
+            outputs = dense(_output_count(setup, parts))(hidden)
             self._q_networks.append(network := keras.Model(joined, outputs))
             weights = [x for x in encoder.weights.values() if x.trainable]
             weights += cell.trainable_weights + network.trainable_weights
@@ -118,6 +123,11 @@ class RecurrentTwinCritics:
     def _advance(self, encoded: list[tf.Tensor], states: list[Any]) -> list[Any]:
         steps = zip(self._cells, encoded, states, strict=True)
         return [list(cell(x, state)[1]) for cell, x, state in steps]
+
+
+def _output_count(setup: Setup, parts: ActionParts) -> int:
+    """For each reward signal, a value for each action of each branch, or else one value."""
+    return len(setup.reward_signals) * (sum(parts.branches) or 1)
 
 
 def _joined(encoded: list[tf.Tensor], states: list[Any]) -> list[tf.Tensor]:

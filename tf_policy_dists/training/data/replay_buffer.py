@@ -5,14 +5,18 @@ from __future__ import annotations
 import numpy as np
 import optree
 
+from tf_policy_dists.specs.numbers import positive_int
 from tf_policy_dists.training.data.trajectory import Trajectory, take_rows
 
 
 class ReplayBuffer:
-    """Holds the latest `capacity` steps. Memory is only used as the buffer fills."""
+    """Holds the latest `capacity` steps, and `len` counts them. Memory is only used as it fills.
+
+    Checkpoints hold the one that an `Algorithm` has as its `replay_buffer`.
+    """
 
     def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
+        self._capacity = positive_int(capacity, "capacity")
         self._steps: Trajectory | None = None
         self._added = 0
 
@@ -34,6 +38,8 @@ class ReplayBuffer:
 
     def sample(self, count: int, random: np.random.Generator) -> Trajectory:
         """`count` steps, drawn with replacement."""
+        if not len(self):
+            raise ValueError("The replay buffer is empty. Call `add` before `sample`.")
         return take_rows(self._steps, random.integers(len(self), size=count))
 
     def oldest_first(self) -> Trajectory:
