@@ -1,4 +1,4 @@
-"""The optimizer of the built-in algorithms and reward signals."""
+"""The optimizer of the built-in algorithms and reward signals, and the gradients' norm."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Adam(keras.optimizers.Adam):
     ) -> None:
         """Takes a step, given dense gradients for the variables that `build` got, in that order."""
         if self.global_clipnorm is not None:
-            grads, _ = tf.clip_by_global_norm(grads, self.global_clipnorm)
+            grads, _ = tf.clip_by_global_norm(grads, self.global_clipnorm, global_norm(grads))
         momentums, velocities = (
             [x.value.handle for x in self.variables if x.name.endswith(slot)]
             for slot in ("momentum", "velocity")
@@ -59,3 +59,9 @@ class Adam(keras.optimizers.Adam):
             "beta2_power": beta_2**step,
             "epsilon": tf.constant(self.epsilon, dtype),
         }
+
+
+def global_norm(gradients: Sequence[tf.Tensor]) -> tf.Tensor:
+    """`tf.linalg.global_norm` as one product, which XLA compiles and runs sooner than many sums."""
+    row = tf.concat([tf.reshape(gradient, [1, -1]) for gradient in gradients], 1)
+    return tf.sqrt(tf.matmul(row, row, transpose_b=True)[0, 0])

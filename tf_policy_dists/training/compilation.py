@@ -1,7 +1,7 @@
 """Turns the trainer's functions into programs that start quickly and repeat their results.
 
 A long run's update is compiled by XLA. A short run's would never earn back those seconds, so it
-runs as a plain graph.
+runs as a plain graph, edited so that it always adds in the same order.
 
 TensorFlow keeps every XLA program until the process ends, at tens of megabytes each, and looks it
 up by its function's name. Each trace gets a new name, so each run would add its own programs. Here
@@ -20,8 +20,7 @@ import numpy as np
 import optree
 import tensorflow as tf
 
-# XLA takes seconds to compile an update. It earns them back once this many rows have been learned
-# from, or soon after.
+# XLA takes seconds to compile an update. A run that learns from fewer rows never earns them back.
 XLA_MIN_ROWS = 250_000
 
 # Grappler, TensorFlow's graph optimiser, takes time and makes these graphs no faster. It would also

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.training.adam import Adam
+from tf_policy_dists.training.adam import Adam, global_norm
 from tf_policy_dists.training.cluster import Cluster
 from tf_policy_dists.training.compilation import shared_program
 from tf_policy_dists.training.networks.variable_names import Variables, name_optimizer_variables
@@ -105,7 +105,7 @@ class GradientLoop:
             )
             metrics = dict(zip(own_tags, tf.unstack(means), strict=True))
             if GRADIENT_NORM in self._tags:
-                metrics[GRADIENT_NORM] = tf.cast(tf.linalg.global_norm(gradients), tf.float32)
+                metrics[GRADIENT_NORM] = tf.cast(global_norm(gradients), tf.float32)
             if self._goes_on is None:
                 self.optimizer.apply(gradients, variables)
             else:

@@ -18,6 +18,7 @@ from tf_policy_dists.layers.head import PolicyHead
 from tf_policy_dists.model.contract import ModelRun
 from tf_policy_dists.model.sublayers import layers_within
 from tf_policy_dists.spaces.actions import head_for_space
+from tf_policy_dists.training.adam import global_norm
 from tf_policy_dists.training.algorithms.target import Target
 from tf_policy_dists.training.cluster import Cluster
 from tf_policy_dists.training.compilation import as_tf_function
@@ -227,7 +228,7 @@ class Algorithm(abc.ABC):
         # one gradient could read weights that another has already changed.
         with tf.control_dependencies(gradients):
             optimizer.apply(gradients, trained)
-        return tf.cast(tf.linalg.global_norm(gradients), tf.float32)
+        return tf.cast(global_norm(gradients), tf.float32)
 
     def learning_rate(self, step: int) -> float:
         """The learning rate at `step`."""

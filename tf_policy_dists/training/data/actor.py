@@ -178,7 +178,7 @@ class Actor:
         )
 
         tensors, self.layout = optree.tree_flatten(decision)
-        self.specs = optree.tree_map(tf.TensorSpec.from_tensor, decision)
+        self.specs = optree.tree_map(tf.TensorSpec.from_tensor, decision)  # type: ignore[assignment]
         self.noise_width = max(noise.columns_used, 1)
         distinct = list(dict.fromkeys(tensor.ref() for tensor in tensors))
         self._positions = [distinct.index(tensor.ref()) for tensor in tensors]
