@@ -1,8 +1,7 @@
 """Turns the steps of any number of agents into actions and trajectories, on whole arrays.
 
 Each observation that an agent reports is a *sighting*, numbered in order of arrival. A step leads
-from one of an agent's sightings to its next, so it is stored as two numbers and a reward. The
-observations themselves are stored once, in the batches in which they came.
+from one of an agent's sightings to its next, so each observation is stored only once.
 """
 
 from __future__ import annotations
@@ -17,10 +16,8 @@ from tf_policy_dists.training.data.actor import Actor, Decision, FrozenWeights
 from tf_policy_dists.training.data.episodes import NO_EPISODES, Episodes
 from tf_policy_dists.training.data.groups import Groups, Report
 from tf_policy_dists.training.data.step_log import StepLog
-from tf_policy_dists.training.data.trajectory import Trajectory
+from tf_policy_dists.training.data.trajectory import NO_SIGHTING, Trajectory
 from tf_policy_dists.training.envs.environment import Agents, Steps
-
-_NO_SIGHTING = -1
 
 
 class Collector:
@@ -93,7 +90,7 @@ class Collector:
                 *states,
             ],
         )
-        self._free_row["sighting"], self._free_row["group_return"] = _NO_SIGHTING, np.nan
+        self._free_row["sighting"], self._free_row["group_return"] = NO_SIGHTING, np.nan
         self._agents, self._ids = self._free_row[None].copy(), np.zeros(1, np.int64)
         # The ids of the latest deciding agents, as bytes, and their rows.
         self._latest_ids, self._rows = b"", np.empty(0, np.intp)
@@ -117,10 +114,10 @@ class Collector:
         if (inputs := self._deciding_inputs) is None:
             return None
         outputs = self._decide(inputs, self._noise())
-        has_no_action = self._policy.breaks_own_masks(inputs)
-        if self._no_action_position is not None:
-            has_no_action = has_no_action | outputs[self._no_action_position]
-        if np.count_nonzero(has_no_action):
+        if self._no_action_position is not None and np.count_nonzero(
+            has_no_action := outputs[self._no_action_position]
+            | self._policy.breaks_own_masks(inputs)
+        ):
             raise ValueError(
                 f"The action mask of {self._name} allows agent "
                 f"{self._ids[self._rows[has_no_action.argmax()]]} no action, though its episode "
@@ -131,15 +128,14 @@ class Collector:
         for name, position in self._state_positions.items():
             self._agents[f"state/{name}"][self._rows] = outputs[position]
         if self.keeps_steps:
-            stored = [outputs[i].copy() for i in self._stored_positions]
-            self._log.decisions.append((self._agents["sighting"][self._rows], *stored))
+            self._log.add_decisions([outputs[i] for i in self._stored_positions])
         # The environment may change the actions that it is given.
         return self._action_layout.unflatten([outputs[i].copy() for i in self._action_positions])
 
     def drain(self) -> Trajectory:
         """Hands over the completed steps. An action that awaits its reward stays behind."""
         agents, sightings = self._agents, self._agents["sighting"]
-        is_playing = sightings != _NO_SIGHTING
+        is_playing = sightings != NO_SIGHTING
         trajectory, renumbered = self._log.drain(
             self._time_horizon, sightings[is_playing], self._groups
         )
@@ -160,7 +156,7 @@ class Collector:
 
     def _end_episodes(self, ended: Agents) -> tuple[Episodes, Report] | None:
         rows, is_known = self._find(np.asarray(ended.ids, np.int64))
-        is_playing = is_known & (self._agents["sighting"][rows] != _NO_SIGHTING)
+        is_playing = is_known & (self._agents["sighting"][rows] != NO_SIGHTING)
         if not is_playing.all() or _has_repeats(rows):
             # An agent that ends without having acted is ignored.
             _, first = np.unique(rows[is_playing], return_index=True)
@@ -170,7 +166,7 @@ class Collector:
         report = self._record(ended, rows, self._inputs(ended, rows))
         terminated = np.logical_not(False if ended.truncated is None else ended.truncated)
         if self.keeps_steps:
-            self._log.endings.append((report.sightings, terminated))
+            self._log.add_endings(report.sightings, terminated)
         last = self._agents[rows]
         self._agents[rows] = self._free_row
         if self.keeps_steps and self._sequence_length > 1:
@@ -209,7 +205,7 @@ class Collector:
         rows, is_known = self._find(ids)
         if is_known.all():
             return rows
-        is_kept = self._agents["sighting"] != _NO_SIGHTING
+        is_kept = self._agents["sighting"] != NO_SIGHTING
         is_kept[rows[is_known]] = True
         kept_ids = self._ids[is_kept]
         self._ids = np.sort(np.concatenate([kept_ids, ids[~is_known]]))
@@ -220,46 +216,42 @@ class Collector:
     def _record(self, step: Agents, rows: np.ndarray, inputs: list[np.ndarray]) -> Report:
         """Logs a sighting of each agent, which completes its last step or starts its episode."""
         agents = self._agents
-        previous, sightings = agents["sighting"][rows], self._log.see(inputs, self.keeps_steps)
+        previous, sightings = agents["sighting"][rows], self._log.number(len(rows))
         agents["sighting"][rows] = sightings
-        is_new = previous == _NO_SIGHTING
+        is_new = previous == NO_SIGHTING
         if newcomers := int(np.count_nonzero(is_new)):
             agents["episode"][rows[is_new]] = self._episodes_started + np.arange(newcomers)
-            self._episodes_started += newcomers
             agents["weights"][rows[is_new]] = self.weights
+            self._episodes_started += newcomers
             self._has_frozen_weights |= self.weights is not None
         report = Report(step, previous, sightings, agents["episode"][rows])
-        acted = ~is_new if newcomers else slice(None)
-        if not len(rows := rows[acted]):
-            return report
+        completed = len(rows) - newcomers
+        self.step_count += completed
 
-        rewards = self._finite(step.rewards, acted, rows, "agent")
+        rewards = self._finite(step.rewards, is_new if newcomers else None, step, "agent")
         agents["return"][rows] += rewards
-        agents["length"][rows] += 1
+        agents["length"][rows] += ~is_new
         if step.group_rewards is not None:
             # The agent learns from its group's reward too, but its return counts only its own.
-            shared = self._finite(step.group_rewards, acted, rows, "the group of agent")
+            shared = self._finite(step.group_rewards, is_new, step, "the group of agent")
             agents["group_return"][rows] = np.nan_to_num(agents["group_return"][rows]) + shared
-            rewards += shared
-        self.step_count += len(rows)
+            rewards = rewards + shared
         if self.keeps_steps:
-            self._log.steps.append(
-                (previous[acted], sightings[acted], rewards, report.episodes[acted])
-            )
-            self.waiting += len(rows)
+            self._log.add(report, inputs, rewards)
+            self.waiting += completed
             if padding := -self._time_horizon % self._sequence_length:
-                lengths = agents["length"][rows] - agents["drained"][rows]
+                lengths = (agents["length"][rows] - agents["drained"][rows])[~is_new]
                 self.padding += padding * int((lengths % self._time_horizon == 0).sum())
         return report
 
-    def _finite(self, given: Any, acted: Any, rows: np.ndarray, receiver: str) -> np.ndarray:
-        """A float64 copy of the rewards of the agents that have `acted`, which are in `rows`."""
-        rewards = np.array(given, np.float64)[acted]
+    def _finite(self, given: Any, is_new: Any, step: Agents, receiver: str) -> np.ndarray:
+        """Checked rewards, in float64. Those at the start of an episode are ignored, and so 0."""
+        rewards = np.asarray(given if is_new is None else np.where(is_new, 0, given), np.float64)
         if np.count_nonzero(is_finite := np.isfinite(rewards)) < len(rewards):
-            index = is_finite.argmin()
+            row = is_finite.argmin()
             raise FloatingPointError(
-                f"{self._name}: the environment gave {receiver} {self._ids[rows[index]]} the "
-                f"reward {rewards[index]}."
+                f"{self._name}: the environment gave {receiver} {step.ids[row]} the reward "
+                f"{rewards[row]}."
             )
         return rewards
 

@@ -7,10 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tf_policy_dists.training.data.trajectory import GroupSteps, Members
+from tf_policy_dists.training.data.trajectory import NO_SIGHTING, GroupSteps, Members
 from tf_policy_dists.training.envs.environment import Agents
-
-_NOBODY = -1
 
 # A step of one member that may still earn more.
 _OPEN_STEP = np.dtype(
@@ -80,7 +78,7 @@ class Groups:
         if keep and deciding is not None:
             rosters = _rosters(begun["group"], members["group"], members["start"])
             self._members.append((begun["start"], rosters))
-            self._close(steps[stayed], rosters[deciding.previous >= 0], terminated=False)
+            self._close(steps[stayed], rosters[deciding.previous != NO_SIGHTING], terminated=False)
 
         is_waiting = steps["has_left"].copy()
         has_members = np.zeros(len(numbers), bool)
@@ -105,41 +103,41 @@ class Groups:
         self,
         starts: np.ndarray,
         inputs_at: Callable[[np.ndarray], dict[str, np.ndarray]],
-        actions_at: Callable[[np.ndarray], Any],
+        decisions_at: Callable[[np.ndarray], Any],
         is_needed: np.ndarray,
     ) -> GroupSteps:
         """The groups of the steps that began at the sightings `starts`.
 
         Args:
-            inputs_at, actions_at: Look up an array of sightings.
+            inputs_at, decisions_at: Look up an array of sightings, as `StepLog` does.
             is_needed: Bools by sighting. The mates of the steps that go on are marked in it.
         """
         width = max(batch[1].shape[1] for batch in (*self._members, *self._outcomes))
-        rosters, next_rosters = np.full((2, len(is_needed), width), _NOBODY)
+        rosters, next_rosters = np.full((2, len(is_needed), width), NO_SIGHTING)
         rewards, terminated = np.zeros(len(is_needed)), np.zeros(len(is_needed), bool)
         for begun, roster in self._members:
             rosters[begun, : roster.shape[1]] = roster
         for closed, roster, earned, is_over in self._outcomes:  # A leaver's latest outcome counts.
-            next_rosters[closed] = _NOBODY
+            next_rosters[closed] = NO_SIGHTING
             next_rosters[closed, : roster.shape[1]] = roster
             rewards[closed], terminated[closed] = earned, is_over
 
         self._open = self._open[~self._open["has_left"]]
         pending = rosters[self._open["start"]]
-        pending = pending[:, : (pending != _NOBODY).sum(axis=1).max(initial=1)]
-        is_needed[pending[pending != _NOBODY]] = True
+        pending = pending[:, : (pending != NO_SIGHTING).sum(axis=1).max(initial=1)]
+        is_needed[pending[pending != NO_SIGHTING]] = True
         self._members, self._outcomes = [(self._open["start"].copy(), pending)], []
 
         rosters, next_rosters = rosters[starts], next_rosters[starts]
         own_first = np.argsort(rosters != starts[:, None], axis=1, kind="stable")
         rosters = np.take_along_axis(rosters, own_first, axis=1)
         # Each new number of places is compiled, so it never shrinks, and grows by half or more.
-        largest = max((x != _NOBODY).sum(axis=1).max() for x in (rosters, next_rosters))
+        largest = max((x != NO_SIGHTING).sum(axis=1).max() for x in (rosters, next_rosters))
         if largest > self._places:
             self._places = int(max(largest, self._places * 3 // 2))
         (seen, is_present), (next_seen, is_next) = map(self._padded, (rosters, next_rosters))
         return GroupSteps(
-            Members(inputs_at(seen), is_present, actions_at(seen)),
+            Members(inputs_at(seen), is_present, decisions_at(seen)[0]),
             Members(inputs_at(next_seen), is_next),
             rewards[starts],
             terminated[starts],
@@ -149,7 +147,7 @@ class Groups:
         """After a drain, takes the new number of each sighting."""
         self._open["start"] = renumbered[self._open["start"]]
         ((_, rosters),) = self._members
-        rosters = np.where(rosters == _NOBODY, _NOBODY, renumbered[rosters])
+        rosters = np.where(rosters == NO_SIGHTING, NO_SIGHTING, renumbered[rosters])
         self._members = [(self._open["start"].copy(), rosters)]
 
     def abandon_episodes(self) -> None:
@@ -159,7 +157,7 @@ class Groups:
         """Credits what `report` tells to each open step of its groups. Returns its own steps."""
         if report is None:
             return np.empty(0, np.intp)
-        steps, agents, acted = self._open, report.agents, report.previous >= 0
+        steps, agents, acted = self._open, report.agents, report.previous != NO_SIGHTING
         rows = steps["start"].searchsorted(report.previous[acted])
         groups = group_of[rows]
         steps["own_rewards"] += np.bincount(groups, agents.rewards[acted], count)[group_of]
@@ -215,7 +213,7 @@ class Groups:
             np.concatenate([members["start"], finals[is_shown]]),
         )
         # A roster is empty only if the last members have moved to another group.
-        is_found = rosters[:, 0] != _NOBODY
+        is_found = rosters[:, 0] != NO_SIGHTING
         leavers = leavers[is_found]
         self._close(leavers, rosters[is_found], ~np.isin(leavers["group"], going_on))
 
@@ -225,9 +223,9 @@ class Groups:
 
     def _padded(self, rosters: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The sighting in each of `_places` places, and whether a member is there."""
-        table = np.full((len(rosters), self._places), _NOBODY)
+        table = np.full((len(rosters), self._places), NO_SIGHTING)
         table[:, : rosters.shape[1]] = rosters[:, : self._places]
-        is_present = table != _NOBODY
+        is_present = table != NO_SIGHTING
         # The padding repeats a member, so that the networks never see an impossible input.
         return np.where(is_present, table, table[:, :1]), is_present
 
@@ -237,4 +235,4 @@ def _rosters(wanted: np.ndarray, groups: np.ndarray, sightings: np.ndarray) -> n
     order = groups.argsort(kind="stable")
     first, end = (groups[order].searchsorted(wanted, side) for side in ("left", "right"))
     places = first[:, None] + np.arange((end - first).max(initial=1))
-    return np.append(sightings[order], _NOBODY)[np.where(places < end[:, None], places, -1)]
+    return np.append(sightings[order], NO_SIGHTING)[np.where(places < end[:, None], places, -1)]

@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import optree
 
+# In place of a sighting's number: see `collector.py`.
+NO_SIGHTING = -1
+
 
 class Members(NamedTuple):
     """A group of agents at each of T steps, padded to M places with copies of its first member.
