@@ -1,7 +1,7 @@
 """Each finished game moves the ratings once, by each side's result."""
 
 import itertools
-from types import SimpleNamespace
+import sys
 
 import numpy as np
 import pytest
@@ -90,15 +90,16 @@ class Scene:
     """
 
     def __init__(self, **teams):
-        self.opponent = SimpleNamespace(rating=0)
-        self.referee = Referee(teams, {name: self.opponent for name in teams if teams[name]})
+        self.ratings = {name: 0 for name in teams if teams[name]}
+        self.referee = Referee(teams, self.ratings)
 
     def start(self, starts, groups=None):
         """`starts` has ids by behaviour. The opponent swaps its snapshot before each."""
         for name, ids in starts.items():
-            for self.opponent.rating in ids:
-                self.step({name: [self.opponent.rating]}, groups=groups)
-        self.opponent.rating = 0
+            for id_ in ids:
+                self.ratings |= dict.fromkeys(self.ratings, id_)
+                self.step({name: [id_]}, groups=groups)
+        self.ratings |= dict.fromkeys(self.ratings, 0)
 
     def step(self, starts=None, ends=None, groups=None, group_reward=0.0, truncated=()):
         """`ends` has the last reward of each id, by behaviour."""
@@ -169,6 +170,45 @@ def test_a_team_without_a_group_wins_once_if_only_its_scorer_is_paid(winner, los
     scene.start({name: list(rewards) for name, rewards in ends.items()})
     assert [result for _, result in scene.step(ends=ends)] == [score]
     assert list(scene.referee.close()) == []
+
+
+def lines_of_python(function):
+    count = 0
+
+    def trace(*_):
+        nonlocal count
+        count += 1
+        return trace
+
+    previous = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        function()
+    finally:
+        sys.settrace(previous)
+    return count
+
+
+@pytest.mark.parametrize("finished_games", [None, []])
+def test_agents_that_play_on_cost_the_referee_no_python(finished_games):
+    def cost(count):
+        ids, ones = np.arange(count), np.ones(count)
+        agents = Agents(ids, None, ones, groups=ids // 2 + 1, group_rewards=ones, games=ids // 2)
+        all_steps, referee = dict.fromkeys("AB", Steps(agents)), Scene(A=0, B=1).referee
+        list(referee.watch(all_steps, finished_games))
+        return lines_of_python(lambda: list(referee.watch(all_steps, finished_games)))
+
+    assert cost(2000) == cost(20)
+
+
+def test_pairing_ten_times_the_endings_costs_about_ten_times_as_much():
+    def cost(count):
+        scene, rewards = Scene(A=0, B=1), np.random.default_rng(0).normal(size=count)
+        scene.step({"A": list(range(count)), "B": list(range(count))})
+        ends = {"A": dict(enumerate(rewards)), "B": dict(enumerate(-rewards))}
+        return lines_of_python(lambda: scene.step(ends=ends))
+
+    assert cost(500) < 12 * cost(50)
 
 
 def test_a_small_loss_counts_beside_another_games_large_win():

@@ -36,6 +36,7 @@ from tf_policy_dists.training.envs.environment import Behavior, Environment, Ste
 from tf_policy_dists.training.networks.design import NetworkDesign
 from tf_policy_dists.training.networks.user_model import choose_normalizers
 from tf_policy_dists.training.recorded_statistics import RecordedStatistics
+from tf_policy_dists.training.run_folder import RunFolder
 from tf_policy_dists.training.self_play.window import PolicyWindow
 from tf_policy_dists.training.settings.behavior import NO_EVALUATION, BehaviorSettings, Evaluation
 from tf_policy_dists.training.settings.schema import Settings, without_team
@@ -61,6 +62,7 @@ class BehaviorPlan(NamedTuple):
 
     name: str
     policy_name: str
+    folder: Path
     behavior: Behavior
     settings: BehaviorSettings
     custom: keras.Model | PolicyHead | None
@@ -72,6 +74,7 @@ class BehaviorPlan(NamedTuple):
         name: str,
         environment: Environment,
         run_settings: Settings,
+        run_folder: RunFolder,
         custom: Any,
         has_eval_env: bool,
     ) -> BehaviorPlan:
@@ -94,7 +97,8 @@ class BehaviorPlan(NamedTuple):
                 f"With the behaviours {names}, `model` or `head` must be a dict by name."
             )
         is_only &= len(policies) == 1
-        return cls(name, policy_name, environment.behaviors[name], settings, custom, is_only)
+        folder, behavior = run_folder.behavior_folder(policy_name), environment.behaviors[name]
+        return cls(name, policy_name, folder, behavior, settings, custom, is_only)
 
     def check_self_play(self, others: Iterable[BehaviorPlan]) -> None:
         """Raises unless this behaviour can share its policy with the same one on other teams."""
@@ -174,12 +178,11 @@ class BehaviorRun:
 
     collector: Collector
     random: np.random.Generator
-    folder: Path
 
     def __init__(
         self, name: str, plan: BehaviorPlan, mask: Any, header: Header, cluster: Cluster
     ) -> None:
-        self.behavior, self.header, self._cluster = name, header, cluster
+        self.behavior, self.header, self.folder, self._cluster = name, header, plan.folder, cluster
         self.algorithm = algorithm = build_algorithm(
             plan.behavior,
             plan.settings,

@@ -22,7 +22,12 @@ from tf_policy_dists.training.callbacks.export import Export
 from tf_policy_dists.training.callbacks.progress import Progress
 from tf_policy_dists.training.callbacks.summaries import Summaries
 from tf_policy_dists.training.cluster import Cluster
-from tf_policy_dists.training.envs.environment import Environment, EnvironmentDiedError, Steps
+from tf_policy_dists.training.envs.environment import (
+    Environment,
+    EnvironmentDiedError,
+    Statistic,
+    Steps,
+)
 from tf_policy_dists.training.interrupts import StopRequest
 from tf_policy_dists.training.resuming import EarlierRuns
 from tf_policy_dists.training.run_folder import RunFolder
@@ -73,6 +78,7 @@ class Loop:
         # These two are by the environment's names. Under self-play, teams may share a run.
         self._plans: dict[str, BehaviorPlan] = {}
         self._runs: dict[str, BehaviorRun] = {}
+        # Every run that has started, with its callbacks.
         self._callbacks: dict[BehaviorRun, Callback] = {}
 
         self._earlier = EarlierRuns(job.folder, job.settings, job.resume, job.force, job.cluster)
@@ -117,21 +123,16 @@ class Loop:
             if not all_steps.keys() <= runs.keys():
                 self._start(first_masks(all_steps))
             if environment.statistics and self._writes:
-                for run in self._callbacks:
-                    run.statistics.add(() if run.is_done else environment.statistics)
+                self._add_statistics(environment.statistics)
 
-            collectors = {}
+            # Record the step, update when due, and call back.
             for name, steps in all_steps.items():
+                run = runs.get(name)
                 if name in opponents:
-                    opponents[name].record(steps)
-                    collectors[name] = opponents[name].collector
-                elif name in runs:
-                    run = runs[name]
-                    collectors[name] = run.collector
-                    if run.is_done:
-                        run.play_on(steps)
-                        continue
-                    # Record the step, update when due, and call back.
+                    opponents[name].receive(steps)
+                elif run and run.is_done:
+                    run.play_on(steps)
+                elif run:
                     callback = self._callbacks[run]
                     if episodes := run.record(steps):
                         callback.on_episodes_end(run, episodes)
@@ -141,18 +142,24 @@ class Loop:
             self_play.end_step(all_steps, environment.finished_games)
             if self._is_over():
                 return
-
-            # Act, and step the environment.
             if self._curriculum.wants_reset or self_play.wants_reset:
                 all_steps = self._reset()
                 continue
+
+            # Act, and step the environment.
             actions = {}
-            for name, collector in collectors.items():
-                if (action := collector.act()) is not None:
+            for name in all_steps:
+                collector = opponents.get(name) or (runs[name].collector if name in runs else None)
+                if collector and (action := collector.act()) is not None:
                     actions[name] = action
             all_steps = self._call(environment.step, actions)
+        for stopped in self._callbacks:
+            stopped.stop()
+
+    def _add_statistics(self, statistics: Sequence[Statistic]) -> None:
         for run in self._callbacks:
-            run.stop()
+            if not run.is_done:
+                run.statistics.add(statistics)
 
     def _is_over(self) -> bool:
         is_over = True
@@ -202,7 +209,9 @@ class Loop:
         """How a behaviour is trained. Raises if that doesn't go with the behaviours before it."""
         if name not in self._plans:
             job, has_eval_env = self._job, self._job.record.eval_env is not None
-            plan = BehaviorPlan.of(name, job.environment, job.settings, self._custom, has_eval_env)
+            plan = BehaviorPlan.of(
+                name, job.environment, job.settings, job.folder, self._custom, has_eval_env
+            )
             if plan.settings.self_play and self._learns:
                 plan.check_self_play(self._plans.values())
             if job.cluster.size > 1:
@@ -261,7 +270,6 @@ class Loop:
         job, (checkpoint, restore) = self._job, self._earlier.start_of(plan)
         header = workers.header_of_chief(plan.header(checkpoint), job.cluster)
         run = BehaviorRun(name, plan, mask, header, job.cluster)
-        run.folder = job.folder.behavior_folder(plan.policy_name)
         if self._learns:
             run.algorithm.require_memory()
         if checkpoint is not None:

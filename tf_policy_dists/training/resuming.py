@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
-from pathlib import Path
+from collections.abc import Callable, Sequence
 
 import keras
 
@@ -63,14 +62,16 @@ class EarlierRuns:
             [turn, folder.times_started() if folders else 0], "the state of the run"
         )
 
-    def await_only(self, plans: Iterable[BehaviorPlan]) -> None:
+    def await_only(self, plans: Sequence[BehaviorPlan]) -> None:
         """Given all behaviours. Any other folder is a user's copy, whose behaviour never comes."""
-        folders = {self._check_was_trained(plan) for plan in plans}
-        self.awaited &= folders
+        for plan in plans:
+            self._check_was_trained(plan)
+        self.awaited &= {plan.folder for plan in plans}
 
     def start_of(self, plan: BehaviorPlan) -> tuple[Checkpoint | None, Restore]:
         """The checkpoint that a behaviour starts from, if any, and the function that applies it."""
-        folder, learns = self._check_was_trained(plan), not self._settings.inference
+        self._check_was_trained(plan)
+        folder, learns = plan.folder, not self._settings.inference
         self.awaited.discard(folder)
         if not self._is_chief:
             return None, _initialize
@@ -90,11 +91,10 @@ class EarlierRuns:
             )
         return checkpoint, _initialize
 
-    def _check_was_trained(self, plan: BehaviorPlan) -> Path:
-        """The behaviour's folder. Raises if the resumed run is clearly not that behaviour's."""
+    def _check_was_trained(self, plan: BehaviorPlan) -> None:
+        """Raises if the resumed run is clearly not that behaviour's."""
         run, has_self_play = self._folder, plan.settings.self_play is not None
-        folder = run.behavior_folder(plan.policy_name)
-        if self.awaited and folder not in self.awaited:
+        if self.awaited and plan.folder not in self.awaited:
             other_name = plan.name if has_self_play else without_team(plan.name)
             if run.behavior_folder(other_name) in self.awaited:
                 raise ValueError(
@@ -107,7 +107,6 @@ class EarlierRuns:
                     f"The run {run.path} was not trained on {plan.policy_name!r}. Resume it with "
                     "the environment that it started with."
                 )
-        return folder
 
     def _initial(self, plan: BehaviorPlan) -> Checkpoint | None:
         """The checkpoint that `init_path`, or else the run of `initialize_from`, has for `plan`."""

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tf_policy_dists.training.envs.environment import GameResult, Steps, compare_returns
-from tf_policy_dists.training.self_play.opponent import Opponent
 from tf_policy_dists.training.self_play.sides import Side, Sides
 from tf_policy_dists.training.self_play.window import Rating
 
@@ -66,10 +65,11 @@ class Referee:
 
     Args:
         teams: The team of each behaviour in self-play.
-        opponents: What acts for each of them that isn't learning. Both mappings may grow.
+        opponents: For each of them that isn't learning, the rating of the snapshot that its new
+            episodes start with. Both mappings may change.
     """
 
-    def __init__(self, teams: Mapping[str, int], opponents: Mapping[str, Opponent]) -> None:
+    def __init__(self, teams: Mapping[str, int], opponents: Mapping[str, Rating]) -> None:
         self._teams, self._opponents = teams, opponents
         self._sides = Sides(teams.__getitem__)
         self._lineups: dict[int | Side | None, _Lineup] = collections.defaultdict(dict)
@@ -145,12 +145,13 @@ class Referee:
                 continue  # It has been chosen.
             new[is_rivals].pop()
             others, earlier = new[not is_rivals], self._unpaired[rival, not is_rivals]
-            choices = [(others, i) for i in _nearest(others, -reward)]
-            choices += [
-                (earlier, i) for i in _nearest(earlier, -reward) if earlier[i].reward * reward <= 0
-            ]
-            if choices:
-                source, index = min(choices, key=lambda x: abs(x[0][x[1]].reward + reward))
+            choices = [(others[i], others, i) for i in _nearest(others, -reward)]
+            waiting = [(earlier[i], earlier, i) for i in _nearest(earlier, -reward)]
+            choices += [choice for choice in waiting if choice[0].reward * reward <= 0]
+            if choices:  # Of two that mirror it equally well, the later one is chosen.
+                _, source, index = min(
+                    choices, key=lambda x: (abs(x[0].reward + reward), -x[0].time)
+                )
                 yield from self._judge_endings(ending, source.pop(index))
             else:
                 bisect.insort_left(self._unpaired[rival, is_rivals], ending, key=_reward)
@@ -191,8 +192,7 @@ class Referee:
         }
 
     def _player(self, behavior: str) -> tuple[str, Rating | None]:
-        opponent = self._opponents.get(behavior)
-        return behavior, None if opponent is None else opponent.rating
+        return behavior, self._opponents.get(behavior)
 
 
 def _nearest(endings: list[_Ending], reward: float) -> list[int]:

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from tf_policy_dists.training.cluster import Cluster
+from tf_policy_dists.training.data.actor import Actor
+from tf_policy_dists.training.data.collector import Collector
 from tf_policy_dists.training.envs.environment import (
     Aggregation,
     GameResult,
     Statistic,
     Steps,
 )
-from tf_policy_dists.training.self_play.opponent import Opponent, Run
+from tf_policy_dists.training.recorded_statistics import RecordedStatistics
 from tf_policy_dists.training.self_play.referee import Referee, Verdict
-from tf_policy_dists.training.self_play.window import PolicyWindow, rate_game
+from tf_policy_dists.training.self_play.window import PolicyWindow, Rating, rate_game
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +25,19 @@ ELO = "Self-play/ELO"
 # Unity reports a team only once one of its agents asks for an action. A team that hasn't appeared
 # after this many steps of the environment is taken not to exist.
 STEPS_TO_APPEAR = 1000
+
+
+class Run(Protocol):
+    """What self-play needs of a `BehaviorRun`."""
+
+    steps: int
+    settings: Any
+    actor: Actor
+    random: Any
+    statistics: RecordedStatistics
+
+    @property
+    def is_done(self) -> bool: ...
 
 
 class _Member(NamedTuple):
@@ -35,6 +50,9 @@ class _Member(NamedTuple):
 
 class SelfPlay:
     """Changes the learning team, saves and swaps snapshots, and rates games.
+
+    An opponent's agent plays a whole episode with one snapshot, so its recurrent state always comes
+    from the network that reads it.
 
     Args:
         turn: The learning team, and how often that has changed. A new run has None and 0.
@@ -52,8 +70,10 @@ class SelfPlay:
         self._shared_at: list[int] = []
         self._members: dict[str, _Member] = {}
         self._teams: dict[str, int] = {}
-        self.opponents: dict[str, Opponent] = {}
-        self._referee = Referee(self._teams, self.opponents)
+        self.opponents: dict[str, Collector] = {}
+        # For each opponent, the rating of the snapshot that its new episodes start with.
+        self._drawn: dict[str, Rating] = {}
+        self._referee = Referee(self._teams, self._drawn)
         self.wants_reset = False
 
     def add(self, name: str, team: int, run: Run, window: PolicyWindow) -> None:
@@ -91,14 +111,22 @@ class SelfPlay:
         self._verdicts += self._referee.close()
         self._rate()
         self.opponents.clear()
-        self._referee = Referee(self._teams, self.opponents)
+        self._drawn.clear()
+        self._referee = Referee(self._teams, self._drawn)
         for name in self._members:
             self._give_role(name)
 
     def _give_role(self, name: str) -> None:
-        team, run, window = self._members[name]
+        team, run, _ = self._members[name]
         if team != self._learning_team:
-            self.opponents[name] = Opponent(name, run, window, self._cluster.size)
+            hold = run.settings.network_settings.seed_hold_steps
+            self.opponents[name] = Collector(name, run.actor, run.random, seed_hold_steps=hold)
+            self.opponents[name].keeps_steps = False
+            self._draw(name)
+
+    def _draw(self, name: str) -> None:
+        _, run, window = self._members[name]
+        self.opponents[name].weights, self._drawn[name] = window.draw(run.steps, run.random)
 
     def _wait_for_teams(self) -> None:
         self._has_two_teams = len(set(self._teams.values())) > 1
@@ -106,11 +134,15 @@ class SelfPlay:
             check_teams(self._teams)
 
     def _swap_opponents(self) -> None:
-        opponents = self.opponents.values()
-        due = [x for x in opponents if x.window.opponent_steps >= x.window.settings.swap_steps]
-        for opponent in due:
-            opponent.window.opponent_steps = 0
-            opponent.swap()
+        windows = {name: self._members[name].window for name in self.opponents}
+        for name, opponent in self.opponents.items():
+            # Each worker takes an equal share of `swap_steps`.
+            windows[name].opponent_steps += opponent.step_count * self._cluster.size
+            opponent.step_count = 0
+        due = [name for name, x in windows.items() if x.opponent_steps >= x.settings.swap_steps]
+        for name in due:
+            windows[name].opponent_steps = 0
+            self._draw(name)
 
     def _is_turn_over(self, learning: list[_Member]) -> bool:
         if not learning:  # A resumed run's learning team has yet to appear.
