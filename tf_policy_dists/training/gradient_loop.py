@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tf_policy_dists.training.adam import Adam, global_norm
 from tf_policy_dists.training.cluster import Cluster
-from tf_policy_dists.training.compilation import shared_program
+from tf_policy_dists.training.compilation import as_tf_function, shared_program
 from tf_policy_dists.training.networks.variable_names import Variables, name_optimizer_variables
 
 Metrics = dict[str, tf.Tensor]
@@ -55,8 +55,12 @@ class GradientLoop:
         self._cluster, self._after_step, self._goes_on = cluster, after_step, goes_on
         self.optimizer = Adam(global_clipnorm=max_gradient_norm)
         self.optimizer.build(list(trained.values()))
-        # XLA can't compile an exchange between workers.
-        self._function = shared_program(self._run, jit_compile and cluster.size == 1)
+        # TensorFlow pairs the workers' exchanges by a number that it counts at each call of a plain
+        # `tf.function`. A program counts at its trace, so workers would hang if only one retraced.
+        is_alone = cluster.size == 1
+        self._function = (
+            shared_program(self._run, jit_compile) if is_alone else as_tf_function(self._run)
+        )
 
     def __call__(
         self,
