@@ -150,10 +150,6 @@ class Collector:
         if self._groups is not None:
             self._groups.abandon_episodes()
 
-    def weights_of(self, id_: int) -> FrozenWeights | None:
-        """The weights that an agent acts with, throughout its present episode."""
-        return self._agents["weights"][self._ids.searchsorted(id_)]
-
     def _end_episodes(self, ended: Agents) -> tuple[Episodes, Report] | None:
         rows, is_known = self._find(np.asarray(ended.ids, np.int64))
         is_playing = is_known & (self._agents["sighting"][rows] != NO_SIGHTING)
