@@ -3,7 +3,7 @@ import functools
 import pytest
 
 import tf_policy_dists as tpd
-from tf_policy_dists.training import compilation
+from tf_policy_dists.training.gradients import compilation
 
 
 @pytest.fixture(autouse=True)

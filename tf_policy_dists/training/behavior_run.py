@@ -14,7 +14,7 @@ import numpy as np
 
 from tf_policy_dists.layers.head import PolicyHead
 from tf_policy_dists.training.algorithms.building import build_algorithm
-from tf_policy_dists.training.auxiliary import AuxiliaryLearning
+from tf_policy_dists.training.algorithms.signals_and_cloning import AuxiliaryLearning
 from tf_policy_dists.training.checkpoints import state
 from tf_policy_dists.training.checkpoints.architecture import (
     shaping_settings,
@@ -31,11 +31,11 @@ from tf_policy_dists.training.cluster import Cluster
 from tf_policy_dists.training.data.actor import Actor
 from tf_policy_dists.training.data.collector import Collector
 from tf_policy_dists.training.data.episodes import Episodes
+from tf_policy_dists.training.data.recorded_statistics import RecordedStatistics
 from tf_policy_dists.training.data.trajectory import Trajectory
 from tf_policy_dists.training.envs.environment import Behavior, Environment, Steps
 from tf_policy_dists.training.networks.design import NetworkDesign
 from tf_policy_dists.training.networks.user_model import choose_normalizers
-from tf_policy_dists.training.recorded_statistics import RecordedStatistics
 from tf_policy_dists.training.run_folder import RunFolder
 from tf_policy_dists.training.self_play.window import PolicyWindow
 from tf_policy_dists.training.settings.behavior import NO_EVALUATION, BehaviorSettings, Evaluation

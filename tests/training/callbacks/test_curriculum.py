@@ -12,7 +12,7 @@ from tests.training.toy_tasks import Guess, config, logged, saved
 from tf_policy_dists.training.callbacks.curriculum import Curriculum
 from tf_policy_dists.training.checkpoints.state import Header
 from tf_policy_dists.training.cluster import Cluster
-from tf_policy_dists.training.recorded_statistics import RecordedStatistics
+from tf_policy_dists.training.data.recorded_statistics import RecordedStatistics
 from tf_policy_dists.training.settings.file import load_settings
 
 

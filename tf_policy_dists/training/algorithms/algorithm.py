@@ -18,15 +18,15 @@ from tf_policy_dists.layers.head import PolicyHead
 from tf_policy_dists.model.contract import ModelRun
 from tf_policy_dists.model.sublayers import layers_within
 from tf_policy_dists.spaces.actions import head_for_space
-from tf_policy_dists.training.adam import global_norm
 from tf_policy_dists.training.algorithms.target import Target
 from tf_policy_dists.training.cluster import Cluster
-from tf_policy_dists.training.compilation import as_tf_function
 from tf_policy_dists.training.data.memory_limit import bytes_per_step, require_room
 from tf_policy_dists.training.data.replay_buffer import ReplayBuffer
 from tf_policy_dists.training.data.trajectory import Trajectory
 from tf_policy_dists.training.envs.environment import Behavior
-from tf_policy_dists.training.gradient_loop import gradients_of
+from tf_policy_dists.training.gradients.adam import global_norm
+from tf_policy_dists.training.gradients.compilation import as_tf_function
+from tf_policy_dists.training.gradients.gradient_loop import gradients_of
 from tf_policy_dists.training.networks.builder import NetworkBuilder
 from tf_policy_dists.training.networks.policy_network import PolicyNetwork, Tensors
 from tf_policy_dists.training.networks.variable_names import (

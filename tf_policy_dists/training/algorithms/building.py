@@ -13,8 +13,8 @@ from tf_policy_dists.model.sublayers import with_sublayers
 from tf_policy_dists.training.algorithms.algorithm import Algorithm, Setup
 from tf_policy_dists.training.algorithms.table import ALGORITHMS
 from tf_policy_dists.training.cluster import Cluster
-from tf_policy_dists.training.compilation import xla_pays
 from tf_policy_dists.training.envs.environment import Behavior
+from tf_policy_dists.training.gradients.compilation import xla_pays
 from tf_policy_dists.training.networks.builder import NetworkBuilder
 from tf_policy_dists.training.networks.design import ModelNormalizers, NetworkDesign
 from tf_policy_dists.training.networks.pointing import head_for_entities

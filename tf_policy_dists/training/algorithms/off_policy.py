@@ -12,10 +12,10 @@ import tensorflow as tf
 
 from tf_policy_dists import losses
 from tf_policy_dists.training.algorithms.algorithm import Algorithm, Setup
-from tf_policy_dists.training.compilation import shared_program, xla_pays
 from tf_policy_dists.training.data.replay_buffer import ReplayBuffer
 from tf_policy_dists.training.data.sequence_buffer import SequenceBuffer
 from tf_policy_dists.training.data.trajectory import Trajectory
+from tf_policy_dists.training.gradients.compilation import shared_program, xla_pays
 
 # The last step of several agents can take a run past `max_steps`, so the buffer has this room.
 OVERSHOOT_STEPS = 1024

@@ -19,7 +19,7 @@ from tf_policy_dists.training.algorithms.algorithm import Setup
 from tf_policy_dists.training.algorithms.ppo import Ppo
 from tf_policy_dists.training.algorithms.value_function import Estimates, Returns
 from tf_policy_dists.training.data.trajectory import Trajectory, take_rows
-from tf_policy_dists.training.gradient_loop import RowScorer
+from tf_policy_dists.training.gradients.gradient_loop import RowScorer
 from tf_policy_dists.training.networks.group_critic import GroupCritic, member_rows
 from tf_policy_dists.training.networks.variable_names import Variables, name_variables
 from tf_policy_dists.training.rewards.action_features import ActionFeatures

@@ -15,9 +15,9 @@ from tf_policy_dists.distributions.structured.composite import Composite
 from tf_policy_dists.training.algorithms.algorithm import Algorithm, Setup, entropy_of
 from tf_policy_dists.training.algorithms.recurrence import with_recomputed_states
 from tf_policy_dists.training.algorithms.value_function import ValueFunction
-from tf_policy_dists.training.compilation import xla_pays
 from tf_policy_dists.training.data.trajectory import Trajectory, sequences, take_rows
-from tf_policy_dists.training.gradient_loop import (
+from tf_policy_dists.training.gradients.compilation import xla_pays
+from tf_policy_dists.training.gradients.gradient_loop import (
     GRADIENT_NORM,
     GradientLoop,
     Metrics,

@@ -14,7 +14,7 @@ from tf_policy_dists.layers.normalization import RunningNormalizer
 from tf_policy_dists.training.algorithms.algorithm import Setup
 from tf_policy_dists.training.data.episodes import EpisodeSums
 from tf_policy_dists.training.data.trajectory import Trajectory, take_rows
-from tf_policy_dists.training.gradient_loop import RowScorer
+from tf_policy_dists.training.gradients.gradient_loop import RowScorer
 from tf_policy_dists.training.networks.policy_network import Tensors
 from tf_policy_dists.training.networks.variable_names import Variables, name_variables
 from tf_policy_dists.training.rewards.reward_signal import RewardSignal

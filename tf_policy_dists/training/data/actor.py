@@ -20,13 +20,13 @@ from tf_policy_dists.layers.continuous.gaussian import GaussianHead
 from tf_policy_dists.layers.discrete.categorical import MultiCategoricalHead
 from tf_policy_dists.layers.interception import HeadCall
 from tf_policy_dists.specs.names import leaves
-from tf_policy_dists.training.compilation import Program, as_tf_function
 from tf_policy_dists.training.data.litert_call import (
     HAS_LITERT,
     LiteRTCall,
     LiteRTError,
     is_convertible,
 )
+from tf_policy_dists.training.gradients.compilation import Program, as_tf_function
 from tf_policy_dists.training.networks.policy_network import PolicyNetwork, nested_spaces
 
 logger = logging.getLogger(__name__)

@@ -244,7 +244,7 @@ class Collector:
         """Checked rewards, in float64. Those at the start of an episode are ignored, and so 0."""
         rewards = np.asarray(given if is_new is None else np.where(is_new, 0, given), np.float64)
         if np.count_nonzero(is_finite := np.isfinite(rewards)) < len(rewards):
-            row = is_finite.argmin()
+            row = int(is_finite.argmin())
             raise FloatingPointError(
                 f"{self._name}: the environment gave {receiver} {step.ids[row]} the reward "
                 f"{rewards[row]}."

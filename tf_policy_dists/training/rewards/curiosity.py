@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_policy_dists.training.data.trajectory import Trajectory
-from tf_policy_dists.training.gradient_loop import Metrics
+from tf_policy_dists.training.gradients.gradient_loop import Metrics
 from tf_policy_dists.training.rewards.learned_signal import LearnedSignal, Steps, dense
 from tf_policy_dists.training.rewards.reward_signal import SignalSetup
 

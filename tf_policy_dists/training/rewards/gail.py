@@ -20,7 +20,7 @@ from tf_policy_dists.training.demonstrations.matching import (
     require_unchanged_actions,
     steps_for,
 )
-from tf_policy_dists.training.gradient_loop import Metrics
+from tf_policy_dists.training.gradients.gradient_loop import Metrics
 from tf_policy_dists.training.rewards.learned_signal import LearnedSignal, Steps, dense
 from tf_policy_dists.training.rewards.reward_signal import SignalSetup
 

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from tf_policy_dists.layers.activations import activation_named
 from tf_policy_dists.training.data.trajectory import Trajectory
-from tf_policy_dists.training.gradient_loop import GradientLoop, Metrics, RowScorer
+from tf_policy_dists.training.gradients.gradient_loop import GradientLoop, Metrics, RowScorer
 from tf_policy_dists.training.networks.variable_names import Variables, name_variables, trainable
 from tf_policy_dists.training.rewards.action_features import ActionFeatures
 from tf_policy_dists.training.rewards.reward_signal import RewardSignal, SignalSetup

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple, Protocol
 from tf_policy_dists.training.cluster import Cluster
 from tf_policy_dists.training.data.actor import Actor
 from tf_policy_dists.training.data.collector import Collector
+from tf_policy_dists.training.data.recorded_statistics import RecordedStatistics
 from tf_policy_dists.training.envs.environment import (
     Aggregation,
     GameResult,
     Statistic,
     Steps,
 )
-from tf_policy_dists.training.recorded_statistics import RecordedStatistics
 from tf_policy_dists.training.self_play.referee import Referee, Verdict
 from tf_policy_dists.training.self_play.window import PolicyWindow, Rating, rate_game
 

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tf_policy_dists.training.adam import Adam
-from tf_policy_dists.training.compilation import shared_program
+from tf_policy_dists.training.gradients.adam import Adam
+from tf_policy_dists.training.gradients.compilation import shared_program
 
 
 @pytest.mark.parametrize(("jit_compile", "limit"), [(False, None), (False, 0.5), (True, 0.5)])

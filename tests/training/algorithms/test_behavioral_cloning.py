@@ -8,7 +8,7 @@ from gymnasium import spaces
 import tf_policy_dists as tpd
 from tests.training.demonstrations.writers import record, write_demo, write_minari
 from tests.training.toy_tasks import Aim, Guess, Hybrid, MaskedGuess, Recall, config, logged
-from tf_policy_dists.training.gradient_loop import GradientLoop
+from tf_policy_dists.training.gradients.gradient_loop import GradientLoop
 
 
 def cloning(demo_path, trainer="ppo", network=None, max_steps=1024, **keys):

@@ -12,8 +12,8 @@ import tensorflow as tf
 import tf_policy_dists as tpd
 from tests.training.demonstrations.writers import write_minari
 from tests.training.toy_tasks import Aim, Guess, config, saved, sequential
-from tf_policy_dists.training import compilation
-from tf_policy_dists.training.compilation import XLA_MIN_ROWS, shared_program
+from tf_policy_dists.training.gradients import compilation
+from tf_policy_dists.training.gradients.compilation import XLA_MIN_ROWS, shared_program
 
 
 def repeated(variable, operation, factor, jit_compile):

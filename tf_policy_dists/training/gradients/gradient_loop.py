@@ -10,9 +10,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.training.adam import Adam, global_norm
 from tf_policy_dists.training.cluster import Cluster
-from tf_policy_dists.training.compilation import as_tf_function, shared_program
+from tf_policy_dists.training.gradients.adam import Adam, global_norm
+from tf_policy_dists.training.gradients.compilation import as_tf_function, shared_program
 from tf_policy_dists.training.networks.variable_names import Variables, name_optimizer_variables
 
 Metrics = dict[str, tf.Tensor]

@@ -16,14 +16,14 @@ from tf_policy_dists.model.fit.row_faults import scoring_off_bounds, total_log_p
 from tf_policy_dists.spaces.description import describe_space
 from tf_policy_dists.training.algorithms.algorithm import Setup
 from tf_policy_dists.training.algorithms.recurrence import with_recomputed_states
-from tf_policy_dists.training.compilation import xla_pays
 from tf_policy_dists.training.data.trajectory import places_in_runs, sequences
 from tf_policy_dists.training.demonstrations.loading import read_recording
 from tf_policy_dists.training.demonstrations.matching import (
     require_unchanged_actions,
     steps_for,
 )
-from tf_policy_dists.training.gradient_loop import (
+from tf_policy_dists.training.gradients.compilation import xla_pays
+from tf_policy_dists.training.gradients.gradient_loop import (
     GradientLoop,
     Metrics,
     RowScorer,

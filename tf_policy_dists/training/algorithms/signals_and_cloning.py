@@ -8,10 +8,10 @@ import numpy as np
 import optree
 
 from tf_policy_dists.training.algorithms.algorithm import Algorithm
-from tf_policy_dists.training.behavioral_cloning import DEFAULT_EPOCHS, BehavioralCloning
+from tf_policy_dists.training.algorithms.behavioral_cloning import DEFAULT_EPOCHS, BehavioralCloning
 from tf_policy_dists.training.data.episodes import EpisodeSums
 from tf_policy_dists.training.data.trajectory import Trajectory, take_rows
-from tf_policy_dists.training.gradient_loop import shuffled_minibatches
+from tf_policy_dists.training.gradients.gradient_loop import shuffled_minibatches
 from tf_policy_dists.training.networks.variable_names import Variables
 from tf_policy_dists.training.rewards.extrinsic import ExtrinsicReward
 from tf_policy_dists.training.rewards.learned_signal import LearnedSignal
