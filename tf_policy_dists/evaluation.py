@@ -18,8 +18,8 @@ from tf_policy_dists.specs.action_spaces import check_action_spaces_match
 from tf_policy_dists.specs.numbers import python_number
 from tf_policy_dists.storage import PathLike, local_path
 from tf_policy_dists.training.envs.environment import Environment, Steps
+from tf_policy_dists.training.envs.games.adapter import PettingZooEnvironment
 from tf_policy_dists.training.envs.opening import EnvironmentSource, open_environment
-from tf_policy_dists.training.envs.pettingzoo_environment import PettingZooEnvironment
 from tf_policy_dists.training.playing import play_episodes
 
 if TYPE_CHECKING:

@@ -18,11 +18,7 @@ from tf_policy_dists.matches.results import LOSS, WIN, Results
 from tf_policy_dists.spaces.description import describe_space
 from tf_policy_dists.spaces.observation_checks import IndexCheck
 from tf_policy_dists.specs.action_spaces import check_action_spaces_match
-from tf_policy_dists.training.envs.agent_mapping import (
-    check_names_match,
-    default_behavior,
-    matching_keys,
-)
+from tf_policy_dists.training.envs.action_masks import without_mask
 from tf_policy_dists.training.envs.environment import (
     Agents,
     Behavior,
@@ -30,9 +26,12 @@ from tf_policy_dists.training.envs.environment import (
     Steps,
     compare_returns,
 )
-from tf_policy_dists.training.envs.gymnasium_api import ActionWriter
-from tf_policy_dists.training.envs.gymnasium_masks import without_mask
-from tf_policy_dists.training.envs.pettingzoo_api import (
+from tf_policy_dists.training.envs.games.agent_mapping import (
+    check_names_match,
+    default_behavior,
+    matching_keys,
+)
+from tf_policy_dists.training.envs.games.api import (
     Agent,
     Event,
     Exit,
@@ -41,6 +40,7 @@ from tf_policy_dists.training.envs.pettingzoo_api import (
     declared_part,
     open_game,
 )
+from tf_policy_dists.training.envs.gymnasium_api import ActionWriter
 
 logger = logging.getLogger(__name__)
 

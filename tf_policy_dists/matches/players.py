@@ -10,9 +10,9 @@ from urllib.parse import unquote
 from tf_policy_dists.acting.policy import Policy
 from tf_policy_dists.serving.runtime.loading import as_policy
 from tf_policy_dists.storage import local_path, version_folders
-from tf_policy_dists.training.envs.agent_mapping import default_behavior, matching_keys
-from tf_policy_dists.training.envs.gymnasium_masks import MASK_KEY
-from tf_policy_dists.training.envs.pettingzoo_api import Agent, Turn
+from tf_policy_dists.training.envs.action_masks import MASK_KEY
+from tf_policy_dists.training.envs.games.agent_mapping import default_behavior, matching_keys
+from tf_policy_dists.training.envs.games.api import Agent, Turn
 
 RANDOM = "random"
 

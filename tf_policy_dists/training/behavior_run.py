@@ -38,7 +38,11 @@ from tf_policy_dists.training.networks.design import NetworkDesign
 from tf_policy_dists.training.networks.user_model import choose_normalizers
 from tf_policy_dists.training.run_folder import RunFolder
 from tf_policy_dists.training.self_play.window import PolicyWindow
-from tf_policy_dists.training.settings.behavior import NO_EVALUATION, BehaviorSettings, Evaluation
+from tf_policy_dists.training.settings.behavior import (
+    NO_EVALUATION,
+    BehaviorSettings,
+    EvaluationSettings,
+)
 from tf_policy_dists.training.settings.schema import Settings, without_team
 
 logger = logging.getLogger(__name__)
@@ -87,7 +91,7 @@ class BehaviorPlan(NamedTuple):
         is_only &= environment.has_fixed_behaviors or default is None
         settings = run_settings.for_behavior(name, is_only)
         if has_eval_env and settings.evaluation is None:
-            settings = settings.model_copy(update={"evaluation": Evaluation()})
+            settings = settings.model_copy(update={"evaluation": EvaluationSettings()})
         policy_name = without_team(name) if settings.self_play else name
         policies = set(map(without_team, names) if settings.self_play else names)
         if isinstance(custom, Mapping):

@@ -66,8 +66,8 @@ def test_returns_and_advantages_follow_the_group_past_an_agent_that_leaves(monke
     )
     assert trajectory.inputs["x"][:, 0].tolist() == [10, 20, 21, 22]
     signals = [
-        ExtrinsicReward(rewards.ExtrinsicReward(gamma=0.5), None),
-        Endless(rewards.ExtrinsicReward(gamma=1, strength=2), None),
+        ExtrinsicReward(rewards.ExtrinsicSettings(gamma=0.5), None),
+        Endless(rewards.ExtrinsicSettings(gamma=1, strength=2), None),
     ]
     setup = Setup(None, None, policy, NetworkBuilder(NetworkSettings()), signals, Cluster())
     estimates = poca.GroupValueFunction(setup, lambd=0.5).estimate(trajectory)
@@ -164,7 +164,7 @@ def test_the_baseline_reads_the_actions_of_every_head(case):
     group = Agents([1, 2], np.eye(2, FEATURES), np.zeros(2), groups=[1, 1])
     trajectory = collected(collector, [Steps(group)] * 9)
     builder = NetworkBuilder(NetworkSettings(hidden_units=8, num_layers=0))
-    signals = [ExtrinsicReward(rewards.ExtrinsicReward(), None)]
+    signals = [ExtrinsicReward(rewards.ExtrinsicSettings(), None)]
     setup = Setup(None, case.action_space, policy, builder, signals, Cluster())
     function = poca.GroupValueFunction(setup, 0.5)
     members = tf.nest.map_structure(tf.constant, trajectory.group.members)

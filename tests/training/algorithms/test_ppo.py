@@ -40,7 +40,7 @@ def test_a_trajectory_cut_at_the_time_horizon_bootstraps_each_signal_from_the_cu
         collector.receive(Steps(agent) if time < 5 else Steps(None, agent))
         collector.act()
     signals = [
-        ExtrinsicReward(rewards.ExtrinsicReward(gamma=gamma, strength=strength), None)
+        ExtrinsicReward(rewards.ExtrinsicSettings(gamma=gamma, strength=strength), None)
         for gamma, strength in [(0.5, 1), (1, 2)]
     ]
     setup = Setup(None, None, policy, None, signals, Cluster())

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.training.envs.toy_games import Simultaneous
-from tf_policy_dists.training.envs.agent_mapping import AgentMapping, default_behavior
+from tf_policy_dists.training.envs.games.agent_mapping import AgentMapping, default_behavior
 from tf_policy_dists.training.envs.opening import open_environment
 from tf_policy_dists.training.settings.file import load_settings, settings_as_yaml
 

@@ -152,7 +152,10 @@ class Evaluation(Callback):
     """
 
     def __init__(
-        self, settings: behavior_settings.Evaluation, evaluator: Evaluator, listener: Callback
+        self,
+        settings: behavior_settings.EvaluationSettings,
+        evaluator: Evaluator,
+        listener: Callback,
     ) -> None:
         self._settings, self._evaluator, self._listener = settings, evaluator, listener
 

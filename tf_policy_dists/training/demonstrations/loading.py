@@ -22,7 +22,7 @@ from tf_policy_dists.training.demonstrations.demo_file import read_demo_files
 from tf_policy_dists.training.demonstrations.matching import steps_for
 from tf_policy_dists.training.demonstrations.minari_data import find_data_set, read_data_set
 from tf_policy_dists.training.demonstrations.recording import Recording, refusal
-from tf_policy_dists.training.envs.gymnasium_masks import without_mask
+from tf_policy_dists.training.envs.action_masks import without_mask
 from tf_policy_dists.training.networks.policy_network import PolicyNetwork, nested_spaces
 
 

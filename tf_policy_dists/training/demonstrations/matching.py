@@ -18,7 +18,7 @@ from tf_policy_dists.specs.action_spaces import (
 )
 from tf_policy_dists.specs.names import TreePath, leaves, tensor_name
 from tf_policy_dists.training.demonstrations.recording import Recording, refusal
-from tf_policy_dists.training.envs.gymnasium_masks import without_mask
+from tf_policy_dists.training.envs.action_masks import without_mask
 from tf_policy_dists.training.networks.policy_network import PolicyNetwork, nested_spaces
 
 logger = logging.getLogger(__name__)

@@ -16,7 +16,7 @@ import optree
 from tf_policy_dists.extras import import_extra
 from tf_policy_dists.specs.names import TreePath, leaves, tensor_name
 from tf_policy_dists.training.demonstrations.recording import Recording, check_size, join, refusal
-from tf_policy_dists.training.envs.gymnasium_masks import MASK_KEY
+from tf_policy_dists.training.envs.action_masks import MASK_KEY
 from tf_policy_dists.training.networks.policy_network import nested_spaces
 
 logger = logging.getLogger(__name__)

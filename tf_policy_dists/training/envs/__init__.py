@@ -1,1 +1,1 @@
-"""The Environment interface, its adapter for Gymnasium, and `open_environment`."""
+"""The Environment interface, and its adapters: `single`, `vector` and `games`."""

@@ -11,7 +11,7 @@ from typing import Any
 
 import gymnasium
 
-from tf_policy_dists.training.envs.pettingzoo_api import is_game, wraps_other_interface
+from tf_policy_dists.training.envs.games.api import is_game, wraps_other_interface
 from tf_policy_dists.training.settings.section import with_booleans
 from tf_policy_dists.training.settings.yaml_text import parse_yaml
 

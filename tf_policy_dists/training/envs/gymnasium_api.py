@@ -166,6 +166,12 @@ def copy_of_info(info: Any) -> Any:
     return info.copy() if isinstance(info, np.ndarray) else info
 
 
+def check_render_mode(render_mode: str | None) -> None:
+    """Raises unless an environment with this `render_mode` returns its frames."""
+    if render_mode != "rgb_array":
+        raise ValueError('To record a video, make the environment with render_mode="rgb_array".')
+
+
 class ActionWriter:
     """Turns a head's samples into actions with the shapes and dtypes that `step` expects."""
 

@@ -17,16 +17,17 @@ from gymnasium.vector import VectorEnv
 from tf_policy_dists.training.envs.adapters import ADAPTERS, is_base_env
 from tf_policy_dists.training.envs.copies import LocalCopies, SubprocessCopies
 from tf_policy_dists.training.envs.environment import Environment
-from tf_policy_dists.training.envs.gymnasium_environment import GymnasiumEnvironment
-from tf_policy_dists.training.envs.gymnasium_vector import GymnasiumVectorEnvironment
-from tf_policy_dists.training.envs.pettingzoo_api import is_game
-from tf_policy_dists.training.envs.pettingzoo_environment import PettingZooEnvironment
-from tf_policy_dists.training.envs.pettingzoo_names import (
+from tf_policy_dists.training.envs.games.adapter import PettingZooEnvironment
+from tf_policy_dists.training.envs.games.api import is_game
+from tf_policy_dists.training.envs.games.game_copy import GameCopy
+from tf_policy_dists.training.envs.games.names import (
     find_maker,
     maker_in,
     maker_of_spec,
     nearest_id,
 )
+from tf_policy_dists.training.envs.single import Copy, GymnasiumEnvironment
+from tf_policy_dists.training.envs.vector.adapter import GymnasiumVectorEnvironment
 from tf_policy_dists.training.envs.wrappers import fixed_reward_scale, refuse_running_statistics
 
 if TYPE_CHECKING:
@@ -133,7 +134,7 @@ def open_environment(
             copies, originals = SubprocessCopies(make_in_worker, num_envs, env_kwargs), []
         else:
             originals = [checked(make()) for _ in range(num_envs)]
-            copies = LocalCopies(originals, defer_resets)
+            copies = _local_copies(originals, defer_resets)
         stack.callback(copies.close)
         yield _adapt_copies(copies, functools.partial(_new_copy, make, originals, stack))
 
@@ -160,6 +161,14 @@ def _maker(env: Any, env_kwargs: Mapping[str, Any] | None, render: bool) -> Call
     return functools.partial(_make, maker, keywords)
 
 
+def _as_copy(env: Any, defer_resets: bool = False) -> Copy | GameCopy:
+    return GameCopy(env) if is_game(env) else Copy(env, defer_resets)
+
+
+def _local_copies(envs: Sequence[Any], defer_resets: bool = False) -> LocalCopies:
+    return LocalCopies([_as_copy(env, defer_resets) for env in envs])
+
+
 def _adapt_copies(
     copies: LocalCopies | SubprocessCopies,
     copier: Callable[[int], Environment | None] | None = None,
@@ -174,7 +183,7 @@ def _adapt_object(env: Any, defer_resets: bool) -> Environment | None:
     if isinstance(env, VectorEnv):
         return GymnasiumVectorEnvironment(env)
     if isinstance(env, gymnasium.Env) or is_game(env):
-        return _adapt_copies(LocalCopies([env], defer_resets))
+        return _adapt_copies(_local_copies([env], defer_resets))
     return next(filter(None, (adapt(env) for adapt in ADAPTERS)), None)
 
 
@@ -204,7 +213,7 @@ def _make_in_worker(make: Callable[[], Any], specs: Sequence[EnvSpec], evaluates
     for spec in specs:
         gymnasium.registry.setdefault(spec.id, spec)
     refuse_running_statistics(made := make(), allows_frozen=evaluates)
-    return made
+    return _as_copy(made)
 
 
 def _new_copy(
@@ -220,4 +229,4 @@ def _new_copy(
         return None
     for env in envs:
         stack.enter_context(fixed_reward_scale(env))
-    return _adapt_copies(LocalCopies(envs))
+    return _adapt_copies(_local_copies(envs))

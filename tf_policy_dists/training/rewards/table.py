@@ -35,7 +35,7 @@ def register_reward_signal(
     REWARD_SIGNALS[name] = signal
 
 
-register_reward_signal("extrinsic", ExtrinsicReward, blocks.ExtrinsicReward)
-register_reward_signal("curiosity", CuriosityReward, blocks.CuriosityReward)
-register_reward_signal("gail", GailReward, blocks.GailReward)
-register_reward_signal("rnd", RndReward, blocks.RndReward)
+register_reward_signal("extrinsic", ExtrinsicReward, blocks.ExtrinsicSettings)
+register_reward_signal("curiosity", CuriosityReward, blocks.CuriositySettings)
+register_reward_signal("gail", GailReward, blocks.GailSettings)
+register_reward_signal("rnd", RndReward, blocks.RndSettings)

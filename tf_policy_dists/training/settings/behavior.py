@@ -54,7 +54,7 @@ class SelfPlaySettings(Section):
         return self.team_change or 5 * self.save_steps
 
 
-class Evaluation(Section):
+class EvaluationSettings(Section):
     place = "'evaluation'"
 
     interval: StepCount = 10_000
@@ -80,7 +80,7 @@ class BehaviorSettings(RewardKeys):
     init_path: str | None = None
     self_play: Annotated[SelfPlaySettings | None, BeforeValidator(none_if_off)] = None
 
-    evaluation: Evaluation | None = None
+    evaluation: EvaluationSettings | None = None
     jit_compile: bool = True
 
     @classmethod

@@ -45,7 +45,7 @@ class SignalSettings(Section):
     strength: Number = 1.0
 
 
-class ExtrinsicReward(SignalSettings):
+class ExtrinsicSettings(SignalSettings):
     signal_name, place = "extrinsic", "'reward_signals: extrinsic'"
 
     # ML-Agents writes this block into its record of a run, but never uses it.
@@ -89,11 +89,11 @@ class LearnedSignalSettings(SignalSettings):
         return self
 
 
-class CuriosityReward(LearnedSignalSettings):
+class CuriositySettings(LearnedSignalSettings):
     signal_name, place = "curiosity", "'reward_signals: curiosity'"
 
 
-class GailReward(LearnedSignalSettings):
+class GailSettings(LearnedSignalSettings):
     signal_name, place = "gail", "'reward_signals: gail'"
 
     demo_path: DemoPath
@@ -101,7 +101,7 @@ class GailReward(LearnedSignalSettings):
     use_vail: bool = False
 
 
-class RndReward(LearnedSignalSettings):
+class RndSettings(LearnedSignalSettings):
     signal_name, place = "rnd", "'reward_signals: rnd'"
 
     learning_rate: NonNegative = 1e-4
@@ -115,10 +115,10 @@ class RewardSignals(Section):
 
     place = "'reward_signals'"
 
-    extrinsic: ExtrinsicReward | None = None
-    curiosity: CuriosityReward | None = None
-    gail: GailReward | None = None
-    rnd: RndReward | None = None
+    extrinsic: ExtrinsicSettings | None = None
+    curiosity: CuriositySettings | None = None
+    gail: GailSettings | None = None
+    rnd: RndSettings | None = None
 
     @property
     def in_use(self) -> dict[str, Any]:
@@ -180,7 +180,7 @@ def _section_with(*blocks: type[SignalSettings]) -> type[RewardSignals]:
     return pydantic.create_model("RewardSignals", __base__=RewardSignals, **fields)
 
 
-class BehavioralCloning(Section):
+class CloningSettings(Section):
     place = "'behavioral_cloning'"
 
     demo_path: DemoPath
@@ -198,4 +198,4 @@ class RewardKeys(Section):
     reward_signals: Annotated[
         SerializeAsAny[RewardSignals], BeforeValidator(_with_added_signals)
     ] = RewardSignals()
-    behavioral_cloning: Annotated[BehavioralCloning | None, BeforeValidator(none_if_off)] = None
+    behavioral_cloning: Annotated[CloningSettings | None, BeforeValidator(none_if_off)] = None

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from gymnasium import Space, spaces
 
 from tf_policy_dists.training.envs import gymnasium_api as api
-from tf_policy_dists.training.envs.gymnasium_masks import MASK_KEY, copy_of_mask
+from tf_policy_dists.training.envs.action_masks import MASK_KEY, copy_of_mask
 
 logger = logging.getLogger(__name__)
 

@@ -27,8 +27,8 @@ from gymnasium.vector import (
 )
 from gymnasium.vector.utils import batch_space, iterate
 
+from tf_policy_dists.training.envs.action_masks import MASK_KEY, MASK_METHOD, mask_of_method
 from tf_policy_dists.training.envs.gymnasium_api import copy_of_info
-from tf_policy_dists.training.envs.gymnasium_masks import MASK_KEY, MASK_METHOD, mask_of_method
 from tf_policy_dists.training.envs.wrappers import wrapper_layers
 
 logger = logging.getLogger(__name__)

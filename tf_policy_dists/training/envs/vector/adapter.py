@@ -13,11 +13,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from tf_policy_dists.spaces.observation_checks import IndexCheck, check_observation_space
 from tf_policy_dists.training.envs import gymnasium_api as api
-from tf_policy_dists.training.envs.autoreset import LastObservations, autoreset_mode, equal_rows
-from tf_policy_dists.training.envs.copies import refuse_shared_objects
-from tf_policy_dists.training.envs.environment import Agents, Behavior, Environment, Steps
-from tf_policy_dists.training.envs.gymnasium_environment import check_render_mode
-from tf_policy_dists.training.envs.gymnasium_masks import (
+from tf_policy_dists.training.envs.action_masks import (
     MASK_KEY,
     MASK_METHOD,
     MaskBatcher,
@@ -27,9 +23,17 @@ from tf_policy_dists.training.envs.gymnasium_masks import (
     refuse_late_mask,
     without_mask,
 )
-from tf_policy_dists.training.envs.infos import CopyInfos
+from tf_policy_dists.training.envs.copies import refuse_shared_objects
+from tf_policy_dists.training.envs.environment import Agents, Behavior, Environment, Steps
+from tf_policy_dists.training.envs.gymnasium_api import check_render_mode
 from tf_policy_dists.training.envs.parameters import Samplers, VectorParameters
-from tf_policy_dists.training.envs.vector_libraries import (
+from tf_policy_dists.training.envs.vector.autoreset import (
+    LastObservations,
+    autoreset_mode,
+    equal_rows,
+)
+from tf_policy_dists.training.envs.vector.infos import CopyInfos
+from tf_policy_dists.training.envs.vector.libraries import (
     explaining_pipes,
     name_and_problem,
     spaces_of_copy,

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tf_policy_dists.spaces.observation_checks import IndexCheck
-from tf_policy_dists.training.envs.agent_mapping import AgentMapping, Role
+from tf_policy_dists.training.envs.action_masks import MaskBatcher
 from tf_policy_dists.training.envs.copies import LocalCopies, SubprocessCopies
 from tf_policy_dists.training.envs.environment import (
     Agents,
@@ -22,11 +22,10 @@ from tf_policy_dists.training.envs.environment import (
     Steps,
     compare_returns,
 )
-from tf_policy_dists.training.envs.gymnasium_api import ActionWriter, stack
-from tf_policy_dists.training.envs.gymnasium_environment import check_render_mode
-from tf_policy_dists.training.envs.gymnasium_masks import MaskBatcher
+from tf_policy_dists.training.envs.games.agent_mapping import AgentMapping, Role
+from tf_policy_dists.training.envs.games.api import Agent, Event, Exit, Rewards, Turn
+from tf_policy_dists.training.envs.gymnasium_api import ActionWriter, check_render_mode, stack
 from tf_policy_dists.training.envs.parameters import Samplers
-from tf_policy_dists.training.envs.pettingzoo_api import Agent, Event, Exit, Rewards, Turn
 from tf_policy_dists.training.settings.schema import Settings
 
 logger = logging.getLogger(__name__)

@@ -9,15 +9,15 @@ import numpy as np
 from gymnasium import Space
 
 from tf_policy_dists.training.envs import gymnasium_api as api
-from tf_policy_dists.training.envs.gymnasium_masks import without_mask
-from tf_policy_dists.training.envs.parameters import CopyParameters, Samplers
-from tf_policy_dists.training.envs.pettingzoo_api import (
+from tf_policy_dists.training.envs.action_masks import without_mask
+from tf_policy_dists.training.envs.games.api import (
     Agent,
     Event,
     Turn,
     declared_part,
     open_game,
 )
+from tf_policy_dists.training.envs.parameters import CopyParameters, Samplers
 
 _MOST_GAMES_WITHOUT_A_TURN = 100
 

@@ -1,0 +1,1 @@
+"""The adapter for PettingZoo's games, turn-based or parallel."""

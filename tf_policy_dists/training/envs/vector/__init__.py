@@ -1,0 +1,1 @@
+"""The adapter for vector environments: Gymnasium's, SuperSuit's and EnvPool's."""
