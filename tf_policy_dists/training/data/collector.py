@@ -13,6 +13,7 @@ import numpy as np
 import optree
 
 from tf_policy_dists.training.data.actor import Actor, Decision, FrozenWeights
+from tf_policy_dists.training.data.agent_table import AgentTable
 from tf_policy_dists.training.data.episodes import NO_EPISODES, Episodes
 from tf_policy_dists.training.data.groups import Groups, Report
 from tf_policy_dists.training.data.step_log import StepLog
@@ -76,22 +77,22 @@ class Collector:
         )
         stored: Any = (positions.actions, positions.raw_actions, positions.log_probs)
         self._stored_positions: list[int] = optree.tree_leaves(stored)
-        self._log = StepLog(list(self._formats), optree.tree_structure(stored))
+        self._log = StepLog(list(self._formats), optree.tree_structure(stored), self._groups)
 
-        # A row for each agent, in the order of their ids. A row without a sighting is free.
-        states = [(f"state/{x}", *self._formats[x][::-1]) for x in self._state_positions]
-        self._free_row = np.zeros(
-            (),
-            [
-                *((field, np.int64) for field in ("sighting", "episode", "length", "drained")),
-                *((field, np.float64) for field in ("return", "group_return")),
-                ("weights", object),
-                ("noise", np.float32, (actor.noise_width if seed_hold_steps > 1 else 0,)),
-                *states,
-            ],
-        )
-        self._free_row["sighting"], self._free_row["group_return"] = NO_SIGHTING, np.nan
-        self._agents, self._ids = self._free_row[None].copy(), np.zeros(1, np.int64)
+        blanks = {
+            "sighting": np.array(NO_SIGHTING),
+            **dict.fromkeys(("episode", "length"), np.array(0)),
+            "return": np.array(0.0),
+            "group_return": np.array(np.nan),
+            "weights": np.array(None),
+            **{f"state/{name}": np.zeros(*self._formats[name]) for name in self._state_positions},
+        }
+        if sequence_length > 1:
+            blanks["drained_length"] = np.array(0)
+        if seed_hold_steps > 1:
+            blanks["noise"] = np.zeros(actor.noise_width, np.float32)
+        self._table = AgentTable(blanks)
+        self._agents = self._table.columns
         # The ids of the latest deciding agents, as bytes, and their rows.
         self._latest_ids, self._rows = b"", np.empty(0, np.intp)
         self._deciding_inputs: list[np.ndarray] | None = None
@@ -114,17 +115,8 @@ class Collector:
         if (inputs := self._deciding_inputs) is None:
             return None
         outputs = self._decide(inputs, self._noise())
-        if self._no_action_position is not None and np.count_nonzero(
-            has_no_action := outputs[self._no_action_position]
-            | self._policy.breaks_own_masks(inputs)
-        ):
-            raise ValueError(
-                f"The action mask of {self._name} allows agent "
-                f"{self._ids[self._rows[has_no_action.argmax()]]} no action, though its episode "
-                "goes on. Allow at least one action in every branch, or end the episode. If a "
-                "branch may be out of play, give the head `optional_branches`. With `points_at`, "
-                "only an entity that is present counts as an action."
-            )
+        if (position := self._no_action_position) is not None:
+            self._refuse_no_action(outputs[position] | self._policy.breaks_own_masks(inputs))
         for name, position in self._state_positions.items():
             self._agents[f"state/{name}"][self._rows] = outputs[position]
         if self.keeps_steps:
@@ -134,48 +126,43 @@ class Collector:
 
     def drain(self) -> Trajectory:
         """Hands over the completed steps. An action that awaits its reward stays behind."""
-        agents, sightings = self._agents, self._agents["sighting"]
-        is_playing = sightings != NO_SIGHTING
-        trajectory, renumbered = self._log.drain(
-            self._time_horizon, sightings[is_playing], self._groups
-        )
-        sightings[is_playing] = renumbered[sightings[is_playing]]
-        agents["drained"] = agents["length"]
+        trajectory = self._log.drain(self._time_horizon)
+        self._log.compact(self._agents["sighting"])
+        if self._sequence_length > 1:
+            self._agents["drained_length"][:] = self._agents["length"]
         self.waiting = self.padding = 0
         return trajectory
 
     def abandon_episodes(self) -> None:
         """Forgets every episode, before a reset. Their steps are kept, but none counts as ended."""
-        self._agents[:], self._deciding_inputs = self._free_row, None
+        self._table.free(slice(None))
+        self._deciding_inputs = None
         if self._groups is not None:
             self._groups.abandon_episodes()
 
     def _end_episodes(self, ended: Agents) -> tuple[Episodes, Report] | None:
-        rows, is_known = self._find(np.asarray(ended.ids, np.int64))
+        rows, is_known = self._table.find(np.asarray(ended.ids, np.int64))
         is_playing = is_known & (self._agents["sighting"][rows] != NO_SIGHTING)
-        if not is_playing.all() or _has_repeats(rows):
+        if np.count_nonzero(is_playing) < len(rows) or _has_repeats(rows):
             # An agent that ends without having acted is ignored.
             _, first = np.unique(rows[is_playing], return_index=True)
             if not len(kept := np.flatnonzero(is_playing)[np.sort(first)]):
                 return None
             ended, rows = ended.take(kept), rows[kept]
-        report = self._record(ended, rows, self._inputs(ended, rows))
-        terminated = np.logical_not(False if ended.truncated is None else ended.truncated)
+        report = self._record(ended, rows, self._inputs(ended, rows), has_ended=True)
         if self.keeps_steps:
+            terminated = np.logical_not(False if ended.truncated is None else ended.truncated)
             self._log.add_endings(report.sightings, terminated)
-        last = self._agents[rows]
-        self._agents[rows] = self._free_row
-        if self.keeps_steps and self._sequence_length > 1:
-            last_lengths = (last["length"] - last["drained"]) % self._time_horizon
-            self.padding += int((-last_lengths % self._sequence_length).sum())
+        agents = self._agents
         episodes = Episodes(
-            last["return"],
-            last["length"],
+            agents["return"][rows],
+            agents["length"][rows],
             ended.infos,
-            last["episode"],
-            last["group_return"],
+            report.episodes,
+            agents["group_return"][rows],
             left_early=np.zeros(len(rows), bool),
         )
+        self._table.free(rows)
         return episodes, report
 
     def _await_decisions(self, deciding: Agents) -> Report:
@@ -185,31 +172,15 @@ class Collector:
             )
         ids = np.asarray(deciding.ids, np.int64)
         if (as_bytes := ids.tobytes()) != self._latest_ids:
-            self._rows, self._latest_ids = self._rows_for(ids), as_bytes
+            if _has_repeats(ids):
+                raise ValueError(f"{self._name} gave one id to two agents that decide: {ids}.")
+            self._rows, self._latest_ids = self._table.rows_for(ids), as_bytes
         self._deciding_inputs = self._inputs(deciding, self._rows)
-        return self._record(deciding, self._rows, self._deciding_inputs)
+        return self._record(deciding, self._rows, self._deciding_inputs, has_ended=False)
 
-    def _find(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """A row for each id, and whether it is really that agent's."""
-        rows = np.minimum(self._ids.searchsorted(ids), len(self._ids) - 1)
-        return rows, self._ids[rows] == ids
-
-    def _rows_for(self, ids: np.ndarray) -> np.ndarray:
-        """The row of each agent. When a new id takes a row, the free rows are given up."""
-        if _has_repeats(ids):
-            raise ValueError(f"{self._name} gave one id to two agents that decide at once: {ids}.")
-        rows, is_known = self._find(ids)
-        if is_known.all():
-            return rows
-        is_kept = self._agents["sighting"] != NO_SIGHTING
-        is_kept[rows[is_known]] = True
-        kept_ids = self._ids[is_kept]
-        self._ids = np.sort(np.concatenate([kept_ids, ids[~is_known]]))
-        kept, self._agents = self._agents[is_kept], self._free_row.repeat(len(self._ids))
-        self._agents[self._ids.searchsorted(kept_ids)] = kept
-        return self._ids.searchsorted(ids)
-
-    def _record(self, step: Agents, rows: np.ndarray, inputs: list[np.ndarray]) -> Report:
+    def _record(
+        self, step: Agents, rows: np.ndarray, inputs: list[np.ndarray], has_ended: bool
+    ) -> Report:
         """Logs a sighting of each agent, which completes its last step or starts its episode."""
         agents = self._agents
         previous, sightings = agents["sighting"][rows], self._log.number(len(rows))
@@ -235,10 +206,26 @@ class Collector:
         if self.keeps_steps:
             self._log.add(report, inputs, rewards)
             self.waiting += completed
-            if padding := -self._time_horizon % self._sequence_length:
-                lengths = (agents["length"][rows] - agents["drained"][rows])[~is_new]
-                self.padding += padding * int((lengths % self._time_horizon == 0).sum())
+            if self._sequence_length > 1:
+                self.padding += self._padding_of(rows[~is_new], has_ended)
         return report
+
+    def _padding_of(self, rows: np.ndarray, has_ended: bool) -> int:
+        """The padding of the trajectories that these agents' latest steps have finished."""
+        waiting = self._agents["length"][rows] - self._agents["drained_length"][rows]
+        lengths = (waiting - 1) % self._time_horizon + 1
+        finished = lengths if has_ended else lengths[lengths == self._time_horizon]
+        return int((-finished % self._sequence_length).sum())
+
+    def _refuse_no_action(self, has_no_action: np.ndarray) -> None:
+        if np.count_nonzero(has_no_action):
+            agent = np.frombuffer(self._latest_ids, np.int64)[has_no_action.argmax()]
+            raise ValueError(
+                f"The action mask of {self._name} allows agent {agent} no action, though its "
+                "episode goes on. Allow at least one action in every branch, or end the episode. "
+                "If a branch may be out of play, give the head `optional_branches`. With "
+                "`points_at`, only an entity that is present counts as an action."
+            )
 
     def _finite(self, given: Any, is_new: Any, step: Agents, receiver: str) -> np.ndarray:
         """Checked rewards, in float64. Those at the start of an episode are ignored, and so 0."""
@@ -284,10 +271,11 @@ class Collector:
         return batch
 
     def _noise(self) -> np.ndarray:
-        rows, held = self._rows, self._agents["noise"]
+        rows = self._rows
         noise = self._random.random((len(rows), self._actor.noise_width), np.float32)
         if self._seed_hold_steps == 1:
             return noise
+        held = self._agents["noise"]
         is_due = self._agents["length"][rows] % self._seed_hold_steps == 0
         held[rows[is_due]] = noise[is_due]
         return held[rows]

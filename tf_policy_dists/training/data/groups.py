@@ -1,4 +1,7 @@
-"""Follows the groups of a collector's agents, for a critic that sees the whole group."""
+"""Follows the groups of a collector's agents, for a critic that sees the whole group.
+
+A sighting is one observation of one agent, known by its number. See `collector.py`.
+"""
 
 from __future__ import annotations
 
@@ -54,7 +57,7 @@ class Groups:
 
     def __init__(self) -> None:
         self._open = np.empty(0, _OPEN_STEP)  # In the order of "start".
-        self._time, self._places = 0, 1
+        self._time, self._slots = 0, 1
         # Batches of (starts, rosters), and of (starts, next rosters, rewards, terminated).
         self._members: list[tuple[np.ndarray, ...]] = []
         self._outcomes: list[tuple[np.ndarray, ...]] = []
@@ -62,122 +65,83 @@ class Groups:
     def receive(self, ended: Report | None, deciding: Report | None, keep: bool) -> np.ndarray:
         """Takes one step of the environment. Returns whether each ended agent's group plays on."""
         self._time += 1
-        steps = self._open
-        # Numbers the groups from 0, so that a value for each fits in a short array.
-        numbers, group_of = np.unique(steps["group"], return_inverse=True)
-        left, stayed = (self._add_rewards(x, group_of, len(numbers)) for x in (ended, deciding))
-        steps["has_left"][left] = True
-
-        # A group without members is over, even if its number is used again at once.
-        is_over = np.bincount(group_of[~steps["has_left"]], minlength=len(numbers)) == 0
-        is_over &= ended is not None and ended.agents.group_totals is None
-        is_member = ~steps["has_left"]
-        is_member[stayed] = False
         begun = self._begin_steps(deciding)
-        members = np.concatenate([steps[is_member], begun], dtype=_OPEN_STEP)
+        rows = self._rows_of_groups([ended, deciding], begun["group"])
+        steps = self._open.take(rows)
+        # Numbers these groups from 0, so that a value for each fits in a short array.
+        _, group_of = np.unique(steps["group"], return_inverse=True)
+        left, stayed = (_add_rewards(steps, group_of, report) for report in (ended, deciding))
+        steps["has_left"][left] = True
+        stays_open = ~steps["has_left"]
+        stays_open[stayed] = False
+
+        members = np.concatenate([steps[stays_open], begun], dtype=_OPEN_STEP)
         if keep and deciding is not None:
             rosters = _rosters(begun["group"], members["group"], members["start"])
             self._members.append((begun["start"], rosters))
             self._close(steps[stayed], rosters[deciding.previous != NO_SIGHTING], terminated=False)
 
-        is_waiting = steps["has_left"].copy()
-        has_members = np.zeros(len(numbers), bool)
-        if is_waiting.any():
-            has_members = np.isin(numbers, members["group"]) & ~is_over
-            members = members[np.isin(members["group"], numbers[has_members])]
-            is_due = is_waiting & np.isin(group_of, group_of[np.concatenate([left, stayed])])
-            is_cut = np.zeros(len(left), bool)
-            if ended is not None and ended.agents.truncated is not None:
-                is_cut[:] = ended.agents.truncated
+        plays_on = np.zeros(len(steps), bool)
+        if steps["has_left"].any():
+            # Without `group_totals`, a group that loses all its members is over, though newcomers
+            # may use its number again at once.
+            if ended is not None and ended.agents.group_totals is None:
+                members = members[np.isin(members["group"], steps["group"][~steps["has_left"]])]
+            plays_on = np.isin(steps["group"], members["group"])
             if keep:
-                finals = np.empty(0, np.int64) if ended is None else ended.sightings
-                self._close_leavers(steps[is_due], members, steps["group"][left], finals, is_cut)
-            answered = np.zeros(len(numbers), np.int64)
-            np.maximum.at(answered, group_of[stayed], steps["time"][stayed])
-            is_waiting &= has_members[group_of] & (steps["time"] > answered[group_of])
-            is_waiting[left[is_cut]] = False
-        self._open = np.concatenate([steps[is_member | is_waiting], begun], dtype=_OPEN_STEP)
-        return has_members[group_of[left]]
+                has_news = np.isin(group_of, group_of[np.concatenate([left, stayed])])
+                leavers = steps[steps["has_left"] & has_news]
+                self._close_leavers(leavers, members, steps["group"][left], ended)
+            is_waiting = steps["has_left"] & plays_on & ~_is_answered(steps, group_of, stayed)
+            is_waiting[left[_is_truncated(ended)]] = False
+            stays_open |= is_waiting
+
+        is_open = np.ones(len(self._open), bool)
+        self._open[rows], is_open[rows] = steps, stays_open
+        self._open = np.concatenate([self._open.compress(is_open), begun], dtype=_OPEN_STEP)
+        return plays_on[left]
 
     def drain(
         self,
         starts: np.ndarray,
         inputs_at: Callable[[np.ndarray], dict[str, np.ndarray]],
         decisions_at: Callable[[np.ndarray], Any],
-        is_needed: np.ndarray,
     ) -> GroupSteps:
         """The groups of the steps that began at the sightings `starts`.
 
         Args:
             inputs_at, decisions_at: Look up an array of sightings, as `StepLog` does.
-            is_needed: Bools by sighting. The mates of the steps that go on are marked in it.
         """
-        width = max(batch[1].shape[1] for batch in (*self._members, *self._outcomes))
-        rosters, next_rosters = np.full((2, len(is_needed), width), NO_SIGHTING)
-        rewards, terminated = np.zeros(len(is_needed)), np.zeros(len(is_needed), bool)
-        for begun, roster in self._members:
-            rosters[begun, : roster.shape[1]] = roster
-        for closed, roster, earned, is_over in self._outcomes:  # A leaver's latest outcome counts.
-            next_rosters[closed] = NO_SIGHTING
-            next_rosters[closed, : roster.shape[1]] = roster
-            rewards[closed], terminated[closed] = earned, is_over
-
         self._open = self._open[~self._open["has_left"]]
-        pending = rosters[self._open["start"]]
-        pending = pending[:, : (pending != NO_SIGHTING).sum(axis=1).max(initial=1)]
-        is_needed[pending[pending != NO_SIGHTING]] = True
+        (rosters,), (pending,) = (_look_up(self._members, x) for x in (starts, self._open["start"]))
+        next_rosters, rewards, terminated = _look_up(self._outcomes, starts)
         self._members, self._outcomes = [(self._open["start"].copy(), pending)], []
 
-        rosters, next_rosters = rosters[starts], next_rosters[starts]
         own_first = np.argsort(rosters != starts[:, None], axis=1, kind="stable")
         rosters = np.take_along_axis(rosters, own_first, axis=1)
-        # Each new number of places is compiled, so it never shrinks, and grows by half or more.
-        largest = max((x != NO_SIGHTING).sum(axis=1).max() for x in (rosters, next_rosters))
-        if largest > self._places:
-            self._places = int(max(largest, self._places * 3 // 2))
+        # Each new number of slots is compiled, so it never shrinks, and grows by half or more.
+        if (largest := max(rosters.shape[1], next_rosters.shape[1])) > self._slots:
+            self._slots = max(largest, self._slots * 3 // 2)
         (seen, is_present), (next_seen, is_next) = map(self._padded, (rosters, next_rosters))
         return GroupSteps(
             Members(inputs_at(seen), is_present, decisions_at(seen)[0]),
             Members(inputs_at(next_seen), is_next),
-            rewards[starts],
-            terminated[starts],
+            rewards,
+            terminated,
         )
 
-    def renumber(self, renumbered: np.ndarray) -> None:
-        """After a drain, takes the new number of each sighting."""
-        self._open["start"] = renumbered[self._open["start"]]
-        ((_, rosters),) = self._members
-        rosters = np.where(rosters == NO_SIGHTING, NO_SIGHTING, renumbered[rosters])
-        self._members = [(self._open["start"].copy(), rosters)]
+    def sightings_in_use(self) -> list[np.ndarray]:
+        """After a drain, the arrays that hold sightings' numbers. The log may renumber them."""
+        return [self._open["start"], *self._members[0]]
 
     def abandon_episodes(self) -> None:
         self._open = self._open[:0]
 
-    def _add_rewards(self, report: Report | None, group_of: np.ndarray, count: int) -> np.ndarray:
-        """Credits what `report` tells to each open step of its groups. Returns its own steps."""
-        if report is None:
-            return np.empty(0, np.intp)
-        steps, agents, acted = self._open, report.agents, report.previous != NO_SIGHTING
-        rows = steps["start"].searchsorted(report.previous[acted])
-        groups = group_of[rows]
-        steps["own_rewards"] += np.bincount(groups, agents.rewards[acted], count)[group_of]
-        if agents.group_totals is not None:
-            # The environment's sum is complete: it covers members that have yet to report.
-            totals = np.full(count, np.nan)
-            totals[groups] = agents.group_totals[acted]
-            is_told = ~np.isnan(totals[group_of]) & (steps["group"] > 0)
-            steps["own_rewards"][is_told] = (totals[group_of] - steps["total_before"])[is_told]
-        if agents.group_rewards is not None:
-            # Each member reports the group's reward since its own decision. A group's last
-            # reporter knows the most, so what is new in its report goes to every member.
-            reported, news, told_at = agents.group_rewards[acted], *np.zeros((2, count))
-            news[groups] = reported - steps["group_rewards"][rows]
-            told_at[groups] = steps["time"][rows]
-            steps["group_rewards"] += news[group_of]
-            # That news may date from before a member joined, so its own report is the better one.
-            decided_apart = steps["time"][rows] != told_at[groups]
-            steps["group_rewards"][rows[decided_apart]] = reported[decided_apart]
-        return rows
+    def _rows_of_groups(self, reports: list[Report | None], joined: np.ndarray) -> np.ndarray:
+        """The open steps of the groups that report or are `joined`. The rest needn't be touched."""
+        groups = self._open["group"]
+        reporting = [groups[_rows_of(self._open, report)] for report in reports]
+        return np.flatnonzero(np.isin(groups, np.concatenate([joined, *reporting])))
 
     def _begin_steps(self, deciding: Report | None) -> np.ndarray:
         """The deciding agents' new steps, whose groups needn't be those of their last."""
@@ -192,19 +156,16 @@ class Groups:
         return begun
 
     def _close_leavers(
-        self,
-        leavers: np.ndarray,
-        members: np.ndarray,
-        groups: np.ndarray,
-        finals: np.ndarray,
-        is_cut: np.ndarray,
+        self, leavers: np.ndarray, members: np.ndarray, groups: np.ndarray, ended: Report | None
     ) -> None:
         """Leads each leaver's step to those who go on, or else to its group's final sightings.
 
         Args:
             leavers, members: Open steps.
-            groups, finals, is_cut: The group, last sighting and truncation of the agents that end.
+            groups: The group of each agent in `ended`.
         """
+        finals = np.empty(0, np.int64) if ended is None else ended.sightings
+        is_cut = _is_truncated(ended)
         going_on = np.concatenate([members["group"], groups[is_cut]])
         is_shown = is_cut | ~np.isin(groups, going_on)
         rosters = _rosters(
@@ -219,15 +180,78 @@ class Groups:
 
     def _close(self, steps: np.ndarray, next_rosters: np.ndarray, terminated: Any) -> None:
         rewards = steps["own_rewards"] + steps["group_rewards"]
+        terminated = np.broadcast_to(terminated, len(steps))
         self._outcomes.append((steps["start"], next_rosters, rewards, terminated))
 
     def _padded(self, rosters: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The sighting in each of `_places` places, and whether a member is there."""
-        table = np.full((len(rosters), self._places), NO_SIGHTING)
-        table[:, : rosters.shape[1]] = rosters[:, : self._places]
+        """The sighting in each of `_slots` slots, and whether a member is there."""
+        table = _widened(rosters, self._slots)
         is_present = table != NO_SIGHTING
         # The padding repeats a member, so that the networks never see an impossible input.
         return np.where(is_present, table, table[:, :1]), is_present
+
+
+def _rows_of(steps: np.ndarray, report: Report | None) -> np.ndarray:
+    """Where, among the open `steps`, those are that `report` completes."""
+    if report is None:
+        return np.empty(0, np.intp)
+    return steps["start"].searchsorted(report.previous[report.previous != NO_SIGHTING])
+
+
+def _add_rewards(steps: np.ndarray, group_of: np.ndarray, report: Report | None) -> np.ndarray:
+    """Credits the rewards in `report` to every open step of their groups. Returns `_rows_of`."""
+    rows = _rows_of(steps, report)
+    if report is None:
+        return rows
+    agents, acted, groups = report.agents, report.previous != NO_SIGHTING, group_of[rows]
+    steps["own_rewards"] += np.bincount(groups, agents.rewards[acted], len(steps))[group_of]
+    if agents.group_totals is not None:
+        # The environment's sum is complete: it covers members that have yet to report.
+        totals = np.full(len(steps), np.nan)
+        totals[groups] = agents.group_totals[acted]
+        is_told = ~np.isnan(totals[group_of]) & (steps["group"] > 0)
+        steps["own_rewards"][is_told] = (totals[group_of] - steps["total_before"])[is_told]
+    if agents.group_rewards is not None:
+        # A member reports the group's reward since its own decision. Take each group's last report
+        # (NumPy's last write wins), and credit what it adds to all the group's steps.
+        reported, added, decided_at = agents.group_rewards[acted], *np.zeros((2, len(steps)))
+        added[groups] = reported - steps["group_rewards"][rows]
+        decided_at[groups] = steps["time"][rows]
+        steps["group_rewards"] += added[group_of]
+        # Some of that may date from before another member decided, so that member's report counts.
+        is_apart = steps["time"][rows] != decided_at[groups]
+        steps["group_rewards"][rows[is_apart]] = reported[is_apart]
+    return rows
+
+
+def _is_answered(steps: np.ndarray, group_of: np.ndarray, completed: np.ndarray) -> np.ndarray:
+    """Whether one of the `completed` steps, in each step's group, began no earlier than it."""
+    latest = np.zeros(len(steps), np.int64)
+    np.maximum.at(latest, group_of[completed], steps["time"][completed])
+    return steps["time"] <= latest[group_of]
+
+
+def _is_truncated(ended: Report | None) -> np.ndarray:
+    if ended is None or ended.agents.truncated is None:
+        return np.zeros(0 if ended is None else len(ended.sightings), bool)
+    return np.asarray(ended.agents.truncated, bool)
+
+
+def _look_up(batches: list[tuple[np.ndarray, ...]], starts: np.ndarray) -> list[np.ndarray]:
+    """The latest entry for each of `starts`, in batches of (starts, rosters, other columns)."""
+    keys, rosters, *others = zip(*batches, strict=True)
+    order = np.concatenate(keys).argsort(kind="stable")
+    rows = order[np.concatenate(keys)[order].searchsorted(starts, "right") - 1]
+    width = max(each.shape[1] for each in rosters)
+    found = np.concatenate([_widened(each, width) for each in rosters])[rows]
+    found = found[:, : (found != NO_SIGHTING).sum(axis=1).max(initial=1)]
+    return [found, *(np.concatenate(column)[rows] for column in others)]
+
+
+def _widened(rosters: np.ndarray, width: int) -> np.ndarray:
+    wide = np.full((len(rosters), width), NO_SIGHTING)
+    wide[:, : rosters.shape[1]] = rosters
+    return wide
 
 
 def _rosters(wanted: np.ndarray, groups: np.ndarray, sightings: np.ndarray) -> np.ndarray:

@@ -1,4 +1,7 @@
-"""Holds what a collector has seen and done, and makes a `Trajectory` of it."""
+"""Holds what a collector has seen and done, and makes a `Trajectory` of it.
+
+A sighting is one observation of one agent, known by its number. See `collector.py`.
+"""
 
 from __future__ import annotations
 
@@ -10,20 +13,25 @@ import numpy as np
 from tf_policy_dists.training.data.groups import Groups, Report
 from tf_policy_dists.training.data.trajectory import NO_SIGHTING, Trajectory, places_in_runs
 
+_FEWEST_TO_COMPACT = 64
+
 
 class StepLog:
-    """A row for each of a `Collector`'s sightings: the inputs, the step to it, and the decision.
+    """A row for each sighting: the inputs, the step that led to it, and the decision.
 
     Args:
         input_names: The policy's inputs, in the order that `add` gets them.
         decision_layout: Nests a decision's arrays as (actions, raw actions, log-probs).
+        groups: Gives trajectories their `group`.
     """
 
-    def __init__(self, input_names: list[str], decision_layout: Any) -> None:
+    def __init__(self, input_names: list[str], decision_layout: Any, groups: Groups | None) -> None:
+        self._groups = groups
         self._input_names, self._decision_layout = input_names, decision_layout
         self._inputs, self._steps, self._decisions = _Columns(), _Columns(), _Columns()
         self._endings: list[tuple[np.ndarray, Any]] = []
-        self._count = 0
+        # How many sightings there are, were at the last drain, and were kept by `compact`.
+        self._count = self._drained = self._kept = 0
 
     def number(self, size: int) -> np.ndarray:
         """The numbers of a new batch of sightings."""
@@ -43,34 +51,24 @@ class StepLog:
         """Stores what was decided at the latest batch of sightings."""
         self._decisions.write(self._count - len(arrays[0]), arrays)
 
-    def drain(
-        self, time_horizon: int, pending: np.ndarray, groups: Groups | None
-    ) -> tuple[Trajectory, np.ndarray]:
-        """Takes out every step. There must be at least one.
-
-        Args:
-            time_horizon: After how many steps of an episode the trajectory is truncated.
-            pending: The sightings at which steps have begun that are yet to be completed.
-            groups: Gives the trajectory its `group`.
-
-        Returns:
-            The trajectory, and for each sighting that is still needed its new number.
-        """
-        is_ending, is_terminal, is_needed = np.zeros((3, self._count), bool)
+    def drain(self, time_horizon: int) -> Trajectory:
+        """Takes out every step, and truncates each episode after every `time_horizon` of them."""
+        first, self._drained = self._drained, self._count
+        is_ending, is_terminal = np.zeros((2, self._count - first), bool)
         for sightings, terminated in self._endings:
-            is_ending[sightings], is_terminal[sightings] = True, terminated
+            is_ending[sightings - first], is_terminal[sightings - first] = True, terminated
         self._endings.clear()
 
         previous, _, episodes = self._steps.arrays
-        ends = np.flatnonzero(previous[: self._count] != NO_SIGHTING)
+        ends = first + np.flatnonzero(previous[first : self._count] != NO_SIGHTING)
         ends = ends[episodes[ends].argsort(kind="stable")]
         starts, rewards, episodes = self._steps.take(ends)
         is_cut = np.ones(len(starts), bool)
         is_cut[:-1] = episodes[1:] != episodes[:-1]
         if len(starts) > time_horizon:
             is_cut |= places_in_runs(is_cut) % time_horizon == time_horizon - 1
-        terminated = is_terminal[ends]
-        trajectory = Trajectory(
+        terminated, groups = is_terminal[ends - first], self._groups
+        return Trajectory(
             episodes,
             self._inputs_at(starts),
             *self._decisions_at(starts),
@@ -78,20 +76,25 @@ class StepLog:
             next_inputs=self._inputs_at(ends),
             terminated=terminated,
             truncated=is_cut & ~terminated,
-            ends_episode=is_ending[ends],
+            ends_episode=is_ending[ends - first],
+            group=groups and groups.drain(starts, self._inputs_at, self._decisions_at),
         )
 
-        is_needed[pending] = True
-        if groups is not None:
-            group = groups.drain(starts, self._inputs_at, self._decisions_at, is_needed)
-            trajectory = trajectory._replace(group=group)
-        needed, renumbered = np.flatnonzero(is_needed), is_needed.cumsum() - 1
+    def compact(self, latest: np.ndarray) -> None:
+        """After a drain, drops the sightings that no step needs, once they are most of the log.
+
+        Args:
+            latest: Each agent's latest sighting, or `NO_SIGHTING`. It gets the new numbers.
+        """
+        if self._count < 2 * self._kept + _FEWEST_TO_COMPACT:
+            return
+        in_use = [latest, *(self._groups.sightings_in_use() if self._groups else ())]
+        needed = np.unique(np.concatenate([numbers[numbers != NO_SIGHTING] for numbers in in_use]))
         for columns in (self._inputs, self._decisions):
             columns.write(0, columns.take(needed))
-        previous[: len(needed)], self._count = NO_SIGHTING, len(needed)
-        if groups is not None:
-            groups.renumber(renumbered)
-        return trajectory, renumbered
+        for numbers in in_use:
+            numbers[...] = np.where(numbers == NO_SIGHTING, numbers, needed.searchsorted(numbers))
+        self._count = self._drained = self._kept = len(needed)
 
     def _inputs_at(self, sightings: np.ndarray) -> dict[str, np.ndarray]:
         return dict(zip(self._input_names, self._inputs.take(sightings), strict=True))
@@ -119,5 +122,5 @@ class _Columns:
             column[start:end] = array
 
     def take(self, rows: np.ndarray) -> list[np.ndarray]:
-        # The latest sightings may have no decision yet, and then any row stands in.
+        # "clip", because the newest sightings have no decision yet. Their rows are written later.
         return [array.take(rows, axis=0, mode="clip") for array in self.arrays]
