@@ -70,6 +70,20 @@ def test_each_episode_has_its_own_return_and_last_info(train, mode):
     assert means["Info/all"] == 7
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("copies", [3, 5])
+def test_a_tuple_of_masks_has_one_for_each_copy(train, copies):
+    class ByMethod(Timers):
+        def observe(self):
+            return super().observe()[0], {}
+
+        def action_masks(self):
+            return tuple(super().observe()[1]["action_mask"])
+
+    # `step` raises at a masked action. With three copies, the masks would fit transposed too.
+    assert train(ByMethod(copies), config(max_steps=100, jit_compile=False)).steps >= 100
+
+
 class LineCounter(tpd.Callback):
     """Counts the lines of the package that run in the third round of collecting and updating."""
 

@@ -20,7 +20,7 @@ from tests.training.envs.toy_games import Simultaneous
 from tests.training.toy_tasks import SIGN, Aim, Guess, config, failing_at
 from tf_policy_dists.training.envs.environment import Agents, Behavior, Environment, Steps
 
-RANK = int(sys.argv[1])
+RANK = int(sys.argv[1]) if __name__ == "__main__" else 0  # pytest imports it, for doctests.
 # One worker brings its own strategy, and the other leaves that to `train`.
 STRATEGY = tf.distribute.MultiWorkerMirroredStrategy() if RANK else None
 train = functools.partial(tpd.train, progress=False, export_dir=None, strategy=STRATEGY)

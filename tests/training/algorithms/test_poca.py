@@ -129,8 +129,8 @@ class Volunteers(Environment):
 
 
 def test_an_agent_learns_to_leave_for_its_group_with_one_compilation(train, monkeypatch):
-    traces, plain = [], poca.Poca._run_epochs
-    monkeypatch.setattr(poca.Poca, "_run_epochs", lambda *x: traces.append(1) or plain(*x))
+    traces, plain = [], poca.Poca._loss
+    monkeypatch.setattr(poca.Poca, "_loss", lambda *x: traces.append(1) or plain(*x))
     settings = config("poca", gamma=0.9, max_steps=4000, summary_freq=1000)
     train(Volunteers(), settings, num_envs=1)
     tags = logged("results/Volunteers/A")

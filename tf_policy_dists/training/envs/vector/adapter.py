@@ -36,8 +36,8 @@ from tf_policy_dists.training.envs.vector.infos import CopyInfos
 from tf_policy_dists.training.envs.vector.libraries import (
     explaining_pipes,
     name_and_problem,
+    reset_all,
     spaces_of_copy,
-    unpacked_reset,
 )
 from tf_policy_dists.training.envs.wrappers import wrapper_layers
 
@@ -78,9 +78,7 @@ class GymnasiumVectorEnvironment(Environment):
         self._parameters.restart(seed)
         self._last_observations.restart(seed)
         with explaining_pipes(self._envs):
-            observations, info = api.read_reset(
-                unpacked_reset(self._envs, self._envs.reset(seed=seed))
-            )
+            observations, info = api.read_reset(reset_all(self._envs, seed))
         first_info, has_method = self._infos(info, self._everyone)[0], self._has_mask_method()
         self._mask_source = find_mask_source(self._observation_space, first_info, has_method)
         self._deciding, self._is_resetting[:] = self._everyone, False
@@ -109,9 +107,12 @@ class GymnasiumVectorEnvironment(Environment):
         needs_reset = self._parameters.assign(ids)  # A reset inside the step had the old ones.
         if self._has_reset(infos):
             last, last_mask, infos = self._final_steps(infos, given, last, last_mask, is_cut)
-        elif not (needs_reset := self._mode is AutoresetMode.DISABLED):
+        elif self._mode is AutoresetMode.DISABLED:
+            needs_reset = True
+        else:
             # The ended copies spend the next step resetting, and ignore that step's action.
             self._deciding, self._is_resetting[:] = np.flatnonzero(~is_over), is_over
+            needs_reset = False
         self._check_indices(last, terminated=~is_cut)
         infos = infos.copied()
         if needs_reset:
@@ -228,11 +229,21 @@ class GymnasiumVectorEnvironment(Environment):
             for each in [info] if isinstance(info, Mapping) else info:
                 refuse_late_mask(each)
             return None
-        if self._mask_source is not MaskSource.METHOD:
-            return observations if self._mask_source is MaskSource.OBSERVATION else info
-        if (method := self._own_mask_method()) is not None:
-            return {MASK_KEY: method()}
-        return {MASK_KEY: list(self._envs.unwrapped.call(MASK_METHOD))}  # type: ignore[attr-defined]
+        holder = observations if self._mask_source is MaskSource.OBSERVATION else info
+        if self._mask_source is MaskSource.METHOD:
+            base: Any = self._envs.unwrapped
+            method = self._own_mask_method()
+            holder = {MASK_KEY: list(base.call(MASK_METHOD)) if method is None else method()}
+        if isinstance(holder, Mapping) and self._is_by_copy(mask := holder.get(MASK_KEY)):
+            return {**holder, MASK_KEY: list(mask)}  # type: ignore[arg-type]
+        return holder
+
+    def _is_by_copy(self, mask: Any) -> bool:
+        """Whether `mask` is a tuple of each copy's mask, as from `call`, not of batched parts."""
+        if not (isinstance(mask, tuple) and len(mask) == self._count):
+            return False
+        shapes = map(np.shape, optree.tree_leaves(mask))  # type: ignore[arg-type,var-annotated]
+        return not all(len(shape) > 1 and shape[0] == self._count for shape in shapes)
 
     def _mask(self, holder: Any, ids: np.ndarray | None = None, has_ended: bool = False) -> Any:
         """The `action_mask` of the copies `ids`, by default all."""

@@ -20,7 +20,8 @@ class CopyInfos(Sequence[Mapping[str, Any]]):
     """The infos of the copies `ids`, out of `count`. A copy's dict is made only when asked for."""
 
     def __init__(self, info: Any, ids: np.ndarray, count: int) -> None:
-        self._info, self.ids, self._count = info, ids, count
+        self._info = info if isinstance(info, Mapping) else list(info)
+        self.ids, self._count = ids, count
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -80,13 +81,13 @@ class CopyInfos(Sequence[Mapping[str, Any]]):
     def _copied(self, value: Any) -> Any:
         if isinstance(value, Mapping):
             return {key: self._copied(part) for key, part in value.items()}
-        if isinstance(value, tuple) and value is not self._info:
+        if isinstance(value, tuple):
             return tuple(map(self._copied, value))
         if isinstance(value, numbers.Real):  # One value for all the copies.
             return np.full(len(self), value)
         if (rows := self._rows(value)) is not None:
             return rows
-        has_rows = value is self._info or _has_rows(value, self._count)
+        has_rows = _has_rows(value, self._count)
         return [copy_of_info(value[id_] if has_rows else value) for id_ in self.ids]
 
     def _rows(self, value: Any) -> Any:

@@ -30,11 +30,15 @@ _ENVPOOL_RUNNING_KEYS = frozenset(
 def name_and_problem(envs: VectorEnv) -> tuple[str, dict[str, str]]:
     """The `name` and `made_with` of an `Environment`."""
     base: Any = envs.unwrapped
-    if type(base).__name__.endswith(_ENVPOOL_SUFFIX):
+    if _is_envpool(envs):
         return type(base).__name__.removesuffix(_ENVPOOL_SUFFIX), _envpool_problem(base.config)
     if isinstance(spec := _spec_of_copy(base), EnvSpec):
         return spec.id, made_with(spec)
     return type(base.envs[0].unwrapped if hasattr(base, "envs") else base).__name__, {}
+
+
+def _is_envpool(envs: VectorEnv) -> bool:
+    return type(envs.unwrapped).__name__.endswith(_ENVPOOL_SUFFIX)
 
 
 def _envpool_problem(config: Mapping[str, Any]) -> dict[str, str]:
@@ -47,8 +51,10 @@ def _envpool_problem(config: Mapping[str, Any]) -> dict[str, str]:
     return {key: as_text(key, x) for key, x in config.items() if key not in _ENVPOOL_RUNNING_KEYS}
 
 
-def unpacked_reset(envs: VectorEnv, result: Any) -> Any:
-    """SuperSuit's ProcConcatVec resets with a list of (index, info) for each process."""
+def reset_all(envs: VectorEnv, seed: int) -> Any:
+    """The result of resetting every copy. An EnvPool is seeded when it is made, and only then."""
+    result: Any = envs.reset(seed=None if _is_envpool(envs) else seed)
+    # SuperSuit's ProcConcatVec gives a list of (index, info) for each process.
     if (starts := getattr(envs, "idx_starts", None)) is None:
         return result
     observations, packed = result
