@@ -44,7 +44,7 @@ def test_sensors_endings_and_rewards_are_passed_on():
     deciding, ended = env.reset(0)["A"]
     assert [part.shape for part in env.behaviors["A"].observation_space] == [(3, 4, 2), (1,)]
     assert deciding.observations[0][0, 1, 2].tolist() == image[0, :, 1, 2].tolist()
-    assert env.behaviors["A"].channels_last
+    assert env.is_unity
     assert (deciding.rewards.tolist(), deciding.group_rewards.tolist()) == ([1.0], [0.5])
     assert deciding.action_mask["discrete"].tolist() == [[True, True]]
     assert (ended.ids.tolist(), ended.rewards.tolist()) == ([7, 3], [2, 3])

@@ -248,8 +248,8 @@ class CoinsAdapter(training.Environment):
         count = self.num_agents
         return training.Agents(np.arange(count), self.coins.sides, np.zeros(count))
 
-    def new_copy(self, num_envs=1):
-        return CoinsAdapter(Coins(num_envs))
+    def new_copy(self):
+        return CoinsAdapter(Coins(1))
 
     def close(self):
         pass

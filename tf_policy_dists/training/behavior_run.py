@@ -71,6 +71,7 @@ class BehaviorPlan(NamedTuple):
     settings: BehaviorSettings
     custom: keras.Model | PolicyHead | None
     is_only: bool
+    is_unity: bool
 
     @classmethod
     def of(
@@ -102,7 +103,9 @@ class BehaviorPlan(NamedTuple):
             )
         is_only &= len(policies) == 1
         folder, behavior = run_folder.behavior_folder(policy_name), environment.behaviors[name]
-        return cls(name, policy_name, folder, behavior, settings, custom, is_only)
+        return cls(
+            name, policy_name, folder, behavior, settings, custom, is_only, environment.is_unity
+        )
 
     def check_self_play(self, others: Iterable[BehaviorPlan]) -> None:
         """Raises unless this behaviour can share its policy with the same one on other teams."""
@@ -125,9 +128,11 @@ class BehaviorPlan(NamedTuple):
 
     def header(self, source: Checkpoint | None = None) -> Header:
         """Decides how the networks are built: as in the `source` checkpoint, if there is one."""
-        is_unity = self.behavior.channels_last  # No other environment states its images' layout.
         if source is None:
-            design, normalizers = NetworkDesign(for_unity=is_unity), choose_normalizers(self.custom)
+            design, normalizers = (
+                NetworkDesign(for_unity=self.is_unity),
+                choose_normalizers(self.custom),
+            )
         else:
             design, normalizers = source.header.design, source.header.model_normalizers
         return Header(
@@ -136,7 +141,7 @@ class BehaviorPlan(NamedTuple):
             reward_signals=shaping_signal_settings(self.settings.reward_signals),
             design=design,
             model_normalizers=normalizers,
-            is_unity=is_unity,
+            is_unity=self.is_unity,
             is_evaluated=self.settings.evaluation is not None,
         )
 

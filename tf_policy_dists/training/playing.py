@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tf_policy_dists.training.envs.environment import Environment, Steps
-from tf_policy_dists.training.self_play.sides import Member, Sides
+from tf_policy_dists.training.sides import Member, Sides
 
 logger = logging.getLogger(__name__)
 

@@ -30,9 +30,9 @@ def test_a_new_copy_is_independent_or_is_not_made():
         with open_environment(source) as environment:
             assert environment.new_copy() is None
     with open_environment(Counter, env_kwargs={"length": 1}) as environment:
-        copy = environment.new_copy(2)
+        copy = environment.new_copy()
     copy.reset(0)
-    assert copy.step({"Counter": np.zeros(2, int)})["Counter"].ended.ids == [0, 1]
+    assert copy.step({"Counter": np.zeros(1, int)})["Counter"].ended.ids == [0]
 
 
 def test_arguments_for_an_object_are_refused():

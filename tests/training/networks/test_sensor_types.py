@@ -10,7 +10,8 @@ import tf_policy_dists as tpd
 from tests.checks import assert_close
 from tests.training.toy_tasks import SIGN, Guess, config
 from tf_policy_dists.training.networks.attention import Entities, attend
-from tf_policy_dists.training.networks.builder import NetworkBuilder, goal_conditioned_dense
+from tf_policy_dists.training.networks.builder import NetworkBuilder
+from tf_policy_dists.training.networks.dense import goal_conditioned_dense
 from tf_policy_dists.training.settings.networks import NetworkSettings
 
 BOTH = {"goal_observations": ["goal"], "variable_length_observations": ["cards"]}

@@ -118,7 +118,6 @@ class BaseEnvAdapter(Environment):
             functools.partial(_make_head, spec.action_spec),
             write_onnx if self._can_write_onnx else None,
             team=_team(name),
-            channels_last=True,
             sensor_types=_sensor_types(spec.observation_specs),
         )
 

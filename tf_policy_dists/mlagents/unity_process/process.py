@@ -139,13 +139,13 @@ class UnityProcess(Environment):
     def close(self) -> None:
         self._games.close()
 
-    def new_copy(self, num_envs: int = 1) -> Environment | None:
-        """Returns further copies of a build, on the ports after this one's."""
+    def new_copy(self) -> Environment | None:
+        """Returns one more copy of a build, on the next free port."""
         if self._build is None:
             return None
         other, (env_settings, engine_settings) = copy.copy(self), self._settings
         other._port, other._launches = self._launches[-1]["base_port"] + 1, []
-        other.configure(env_settings.model_copy(update={"num_envs": num_envs}), engine_settings)
+        other.configure(env_settings.model_copy(update={"num_envs": 1}), engine_settings)
         return other
 
     def __enter__(self) -> Self:

@@ -17,7 +17,7 @@ from tf_policy_dists.training.algorithms.critic import Critic
 from tf_policy_dists.training.algorithms.off_policy import Batch
 from tf_policy_dists.training.algorithms.recurrence import unroll
 from tf_policy_dists.training.algorithms.sac_actions import ActionParts, CriticAction
-from tf_policy_dists.training.networks.builder import dense
+from tf_policy_dists.training.networks.dense import dense
 from tf_policy_dists.training.networks.policy_network import Tensors
 from tf_policy_dists.training.networks.variable_names import name_variables
 from tf_policy_dists.training.settings.networks import Memory

@@ -13,7 +13,7 @@ from tf_policy_dists.training.settings.hyperparameters import (
     PpoHyperparameters,
     SacHyperparameters,
 )
-from tf_policy_dists.training.settings.registration import check_name, check_subclass
+from tf_policy_dists.training.settings.section import check_name, check_subclass
 
 ALGORITHMS: dict[str, type[Algorithm]] = {}
 

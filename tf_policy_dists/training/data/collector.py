@@ -18,7 +18,7 @@ from tf_policy_dists.training.data.episodes import NO_EPISODES, Episodes
 from tf_policy_dists.training.data.groups import Groups, Report
 from tf_policy_dists.training.data.step_log import StepLog
 from tf_policy_dists.training.data.trajectory import NO_SIGHTING, Trajectory
-from tf_policy_dists.training.envs.environment import Agents, Steps
+from tf_policy_dists.training.envs.environment import Agents, Steps, take_agents
 
 
 class Collector:
@@ -148,7 +148,7 @@ class Collector:
             _, first = np.unique(rows[is_playing], return_index=True)
             if not len(kept := np.flatnonzero(is_playing)[np.sort(first)]):
                 return None
-            ended, rows = ended.take(kept), rows[kept]
+            ended, rows = take_agents(ended, kept), rows[kept]
         report = self._record(ended, rows, self._inputs(ended, rows), has_ended=True)
         if self.keeps_steps:
             terminated = np.logical_not(False if ended.truncated is None else ended.truncated)

@@ -13,7 +13,8 @@ import gymnasium
 import numpy as np
 
 from tf_policy_dists.training.envs import subprocesses
-from tf_policy_dists.training.envs.environment import EnvironmentDiedError
+from tf_policy_dists.training.envs.environment import Environment, EnvironmentDiedError
+from tf_policy_dists.training.envs.parameters import Samplers
 
 
 class LocalCopies:
@@ -93,6 +94,34 @@ class SubprocessCopies:
         for child, request in zip(self._children, requests, strict=True):
             child.send(request)
         return [child.receive() for child in self._children]
+
+
+Copies = LocalCopies | SubprocessCopies
+Copier = Callable[[], Environment | None]
+
+
+class CopiesEnvironment(Environment):
+    """What the adapters for single environments and for games share.
+
+    Args:
+        copies: The copies to step.
+        copier: Implements `new_copy`, if another copy can be made.
+    """
+
+    def __init__(self, copies: Copies, copier: Copier | None = None) -> None:
+        self._copies, self._copier = copies, copier
+        labels = copies.ask("label")
+        self.name, self._count = labels[0], len(labels)
+        self.render_fps = copies.ask_one(0, "metadata").get("render_fps", self.render_fps)
+
+    def set_parameters(self, samplers: Samplers) -> None:
+        self._copies.ask("replace_parameters", samplers)
+
+    def close(self) -> None:
+        self._copies.close()
+
+    def new_copy(self) -> Environment | None:
+        return self._copier() if self._copier else None
 
 
 class _CopyInProcess:

@@ -62,9 +62,6 @@ class Behavior:
             folder of that export.
         team: Which side the agents play for. Agents of one kind on two teams are two behaviours,
             named as in ML-Agents: "Striker?team=0" and "Striker?team=1".
-        channels_last: True for Unity, whose images are exactly the observations with three axes,
-            (height, width, channels), and get ML-Agents' encoders. Otherwise the layout is found
-            from each observation's shape and bounds.
         sensor_types: The type of each special part of the observation, by the keys that lead to it.
     """
 
@@ -73,7 +70,6 @@ class Behavior:
     make_head: Callable[..., keras.layers.Layer] | None = None
     write_extras: Callable[[keras.Model, Path], object] | None = None
     team: int = 0
-    channels_last: bool = False
     sensor_types: Mapping[TreePath, SensorType] = field(default_factory=dict)
 
 
@@ -116,14 +112,14 @@ class Agents(NamedTuple):
     games: Sequence[int] | np.ndarray | None = None
     group_totals: np.ndarray | None = None
 
-    def take(self, rows: np.ndarray) -> Agents:
-        """The agents in these `rows`."""
-        lists = {name: getattr(self, name) for name in ("ids", "truncated", "groups", "games")}
-        arrays = {name: np.asarray(x) for name, x in lists.items() if x is not None}
-        infos = self.infos and [self.infos[row] for row in rows]
-        taken: Any = self._replace(infos=None, **arrays)
-        taken = optree.tree_map(lambda array: array[rows], taken)
-        return taken._replace(infos=infos)
+
+def take_agents(agents: Agents, rows: np.ndarray) -> Agents:
+    """The agents in these `rows`."""
+    lists = {name: getattr(agents, name) for name in ("ids", "truncated", "groups", "games")}
+    arrays = {name: np.asarray(x) for name, x in lists.items() if x is not None}
+    infos = agents.infos and [agents.infos[row] for row in rows]
+    taken: Any = agents._replace(infos=None, **arrays)
+    return optree.tree_map(lambda array: array[rows], taken)._replace(infos=infos)
 
 
 class Steps(NamedTuple):
@@ -189,6 +185,8 @@ class Environment(abc.ABC):
             first reports it.
         has_fixed_behaviors: True if `behaviors` is complete from the start. Otherwise a new
             behaviour may appear at any step.
+        is_unity: Whether ML-Agents' default settings and image encoders apply. The images are then
+            exactly the observations with three axes: (height, width, channels).
         num_agents: How many agents there are, with the ids 0 to num_agents - 1. None if agents
             come and go.
         render_fps: The frame rate of a video made with `render`.
@@ -202,6 +200,7 @@ class Environment(abc.ABC):
     name: str
     behaviors: Mapping[str, Behavior]
     has_fixed_behaviors: bool = False
+    is_unity: bool = False
     num_agents: int | None = None
     render_fps: float = 30
     statistics: Sequence[Statistic] = ()
@@ -245,8 +244,8 @@ class Environment(abc.ABC):
         """Sets what later episodes draw each parameter from. The first call precedes `reset`."""
         raise ValueError(f"{self.name} takes no environment_parameters. Remove {list(samplers)}.")
 
-    def new_copy(self, num_envs: int = 1) -> Environment | None:
-        """Returns an independent environment of the same kind, or None if none can be made."""
+    def new_copy(self) -> Environment | None:
+        """Returns an independent environment to evaluate in, or None if none can be made."""
         return None
 
     def render(self) -> np.ndarray:

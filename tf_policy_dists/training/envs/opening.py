@@ -15,7 +15,7 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
 from tf_policy_dists.training.envs.adapters import ADAPTERS, is_base_env
-from tf_policy_dists.training.envs.copies import LocalCopies, SubprocessCopies
+from tf_policy_dists.training.envs.copies import Copier, Copies, LocalCopies, SubprocessCopies
 from tf_policy_dists.training.envs.environment import Environment
 from tf_policy_dists.training.envs.games.adapter import PettingZooEnvironment
 from tf_policy_dists.training.envs.games.api import is_game
@@ -94,14 +94,13 @@ def open_environment(
         num_envs: How many copies to make from an id or a function.
         env_kwargs: Keywords for `gymnasium.make`, or for the function.
         subprocesses: Whether each of those copies runs in a process of its own.
-        render: Whether copies made from an id must be able to `render`. Implies `defer_resets`.
+        render: Whether copies made from an id must be able to `render`.
         defer_resets: Whether a copy in this process stays at the end of its episode until the
             next step. That suits a caller that resets each episode itself.
         evaluates: Whether a policy only plays here, and learns nothing.
     """
     if not isinstance(env_kwargs, Mapping | None):
         raise TypeError(f"`env_kwargs` must be a dict. Received: {env_kwargs!r}.")
-    defer_resets = defer_resets or render
     with contextlib.ExitStack() as stack:
 
         def checked(made: Any) -> Any:
@@ -126,7 +125,7 @@ def open_environment(
             return
 
         make = _maker(env, env_kwargs, render)
-        copies: LocalCopies | SubprocessCopies
+        copies: Copies
         if subprocesses:
             make_in_worker = functools.partial(
                 _make_in_worker, make, _registered_specs(env), evaluates
@@ -134,7 +133,7 @@ def open_environment(
             copies, originals = SubprocessCopies(make_in_worker, num_envs, env_kwargs), []
         else:
             originals = [checked(make()) for _ in range(num_envs)]
-            copies = _local_copies(originals, defer_resets)
+            copies = LocalCopies([_as_copy(each, defer_resets) for each in originals])
         stack.callback(copies.close)
         yield _adapt_copies(copies, functools.partial(_new_copy, make, originals, stack))
 
@@ -142,7 +141,7 @@ def open_environment(
 def is_unity(env: Any) -> bool:
     """Whether `env`, in any form that `train` takes, is an ML-Agents environment. Opens nothing."""
     if isinstance(env, Environment):
-        return getattr(env, "is_unity", False)
+        return env.is_unity
     return is_base_env(env) and not (isinstance(env, gymnasium.Env | VectorEnv) or is_game(env))
 
 
@@ -165,14 +164,7 @@ def _as_copy(env: Any, defer_resets: bool = False) -> Copy | GameCopy:
     return GameCopy(env) if is_game(env) else Copy(env, defer_resets)
 
 
-def _local_copies(envs: Sequence[Any], defer_resets: bool = False) -> LocalCopies:
-    return LocalCopies([_as_copy(env, defer_resets) for env in envs])
-
-
-def _adapt_copies(
-    copies: LocalCopies | SubprocessCopies,
-    copier: Callable[[int], Environment | None] | None = None,
-) -> Environment:
+def _adapt_copies(copies: Copies, copier: Copier | None = None) -> Environment:
     adapter = PettingZooEnvironment if copies.ask_one(0, "is_game") else GymnasiumEnvironment
     return adapter(copies, copier)
 
@@ -183,7 +175,7 @@ def _adapt_object(env: Any, defer_resets: bool) -> Environment | None:
     if isinstance(env, VectorEnv):
         return GymnasiumVectorEnvironment(env)
     if isinstance(env, gymnasium.Env) or is_game(env):
-        return _adapt_copies(_local_copies([env], defer_resets))
+        return _adapt_copies(LocalCopies([_as_copy(env, defer_resets)]))
     return next(filter(None, (adapt(env) for adapt in ADAPTERS)), None)
 
 
@@ -217,16 +209,12 @@ def _make_in_worker(make: Callable[[], Any], specs: Sequence[EnvSpec], evaluates
 
 
 def _new_copy(
-    make: Callable[[], gymnasium.Env],
-    originals: Sequence[gymnasium.Env],
-    stack: contextlib.ExitStack,
-    count: int,
+    make: Callable[[], Any], originals: Sequence[Any], stack: contextlib.ExitStack
 ) -> Environment | None:
-    """Copies to evaluate in."""
-    envs = [make() for _ in range(count)]
+    """A copy to evaluate in."""
+    env = make()
     # A function such as `lambda: env` returns the object that is already in use.
-    if any(envs[0].unwrapped is original.unwrapped for original in originals):
+    if any(env.unwrapped is original.unwrapped for original in originals):
         return None
-    for env in envs:
-        stack.enter_context(fixed_reward_scale(env))
-    return _adapt_copies(_local_copies(envs))
+    stack.enter_context(fixed_reward_scale(env))
+    return _adapt_copies(LocalCopies([_as_copy(env)]))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -21,8 +21,8 @@ from tf_policy_dists.training.envs.action_masks import (
     refuse_late_mask,
     without_mask,
 )
-from tf_policy_dists.training.envs.copies import LocalCopies, SubprocessCopies
-from tf_policy_dists.training.envs.environment import Agents, Behavior, Environment, Steps
+from tf_policy_dists.training.envs.copies import Copier, Copies, CopiesEnvironment
+from tf_policy_dists.training.envs.environment import Agents, Behavior, Steps
 from tf_policy_dists.training.envs.gymnasium_api import ActionWriter, check_render_mode, stack
 from tf_policy_dists.training.envs.parameters import CopyParameters, Samplers
 from tf_policy_dists.training.envs.wrappers import made_with
@@ -119,25 +119,14 @@ class Copy(gymnasium.Wrapper):
         return copy_of_mask(holder.get(MASK_KEY))
 
 
-class GymnasiumEnvironment(Environment):
-    """The adapter for single Gymnasium environments.
-
-    Args:
-        copies: The copies to step.
-        copier: Implements `new_copy`, if further copies can be made.
-    """
+class GymnasiumEnvironment(CopiesEnvironment):
+    """The adapter for single Gymnasium environments."""
 
     has_fixed_behaviors = True
 
-    def __init__(
-        self,
-        copies: LocalCopies | SubprocessCopies,
-        copier: Callable[[int], Environment | None] | None = None,
-    ) -> None:
-        self._copies, self._copier = copies, copier
-        labels = copies.ask("label")
-        self.name, self.num_agents = labels[0], len(labels)
-        self.render_fps = copies.ask("metadata")[0].get("render_fps", self.render_fps)
+    def __init__(self, copies: Copies, copier: Copier | None = None) -> None:
+        super().__init__(copies, copier)
+        self.num_agents = self._count
         self.made_with = copies.ask_one(0, "facts")
         observation_space = without_mask(self._common_space("observation_space"))
         action_space = self._common_space("action_space")
@@ -146,7 +135,7 @@ class GymnasiumEnvironment(Environment):
         self._actions = ActionWriter(action_space)
         self._masks = MaskBatcher(action_space, self.name)
         self._has_masks = False
-        self._everyone = self._deciding = list(range(len(labels)))
+        self._everyone = self._deciding = list(range(self._count))
 
     def reset(self, seed: int) -> Mapping[str, Steps]:
         self._copies.ask("note_first_seed", seed)
@@ -169,15 +158,6 @@ class GymnasiumEnvironment(Environment):
             self._deciding = [i for i in self._everyone if outcomes[i][0] is not None]
             outcomes = [outcomes[agent] for agent in self._deciding]
         return {self.name: Steps(self._deciding_agents(outcomes) if outcomes else None, ended)}
-
-    def set_parameters(self, samplers: Samplers) -> None:
-        self._copies.ask("replace_parameters", samplers)
-
-    def close(self) -> None:
-        self._copies.close()
-
-    def new_copy(self, num_envs: int = 1) -> Environment | None:
-        return self._copier(num_envs) if self._copier else None
 
     def render(self) -> np.ndarray:
         check_render_mode(self._copies.ask("render_mode")[0])

@@ -8,7 +8,8 @@ import keras
 import tensorflow as tf
 
 from tf_policy_dists.training.networks.attention import HEADS, Entities, SelfAttention
-from tf_policy_dists.training.networks.builder import NetworkBuilder, dense
+from tf_policy_dists.training.networks.builder import NetworkBuilder
+from tf_policy_dists.training.networks.dense import dense
 from tf_policy_dists.training.networks.policy_network import PolicyNetwork, Tensors
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -13,7 +14,8 @@ from tf_policy_dists.layers.normalization import RunningNormalizer
 from tf_policy_dists.layers.peak_scaling import PeakScaling
 from tf_policy_dists.specs.names import TreePath
 from tf_policy_dists.training.envs.environment import SensorType
-from tf_policy_dists.training.networks.attention import Entities
+from tf_policy_dists.training.networks.attention import WIDTH, Entities, attend
+from tf_policy_dists.training.networks.dense import dense, flat, joined
 from tf_policy_dists.training.networks.design import NetworkDesign
 from tf_policy_dists.training.networks.images import (
     ImageLayout,
@@ -34,6 +36,20 @@ class Part(NamedTuple):
     path: TreePath
 
 
+class Encoded(NamedTuple):
+    """An observation as the hidden layers take it.
+
+    Attributes:
+        features: [B, F] for each part, and last the mean of any entities.
+        goals: Those of `features` from which a hypernetwork computes the last hidden layer.
+        candidates: The entities that `points_at` names, after attention; or None.
+    """
+
+    features: list[Any]
+    goals: list[Any]
+    candidates: Any
+
+
 class ObservationEncoder:
     """Encodes one behaviour's observations, with one normaliser for each input in all its networks.
 
@@ -44,6 +60,7 @@ class ObservationEncoder:
 
     Attributes:
         normalizers: The normaliser of each input that has one, by the input's name.
+        sensor_types: The type of each special part of the observation, by its key in the settings.
     """
 
     def __init__(
@@ -56,11 +73,41 @@ class ObservationEncoder:
         self.normalizers: dict[str, RunningNormalizer | PeakScaling] = {}
         # Turns a batch of an input into the rows that its normaliser counts, where those differ.
         self._counted_rows: dict[str, Callable[[np.ndarray], np.ndarray]] = {}
-        self._sensor_types = {key_of(path): kind for path, kind in (sensor_types or {}).items()}
-        self._sensor_types |= dict.fromkeys(settings.goal_observations, SensorType.GOAL)
-        self._sensor_types |= dict.fromkeys(
+        self.sensor_types = {key_of(path): kind for path, kind in (sensor_types or {}).items()}
+        self.sensor_types |= dict.fromkeys(settings.goal_observations, SensorType.GOAL)
+        self.sensor_types |= dict.fromkeys(
             settings.variable_length_observations, SensorType.VARIABLE_LENGTH
         )
+
+    def encode(self, parts: Iterable[Part]) -> Encoded:
+        """Applies new encoders to the parts of an observation."""
+        settings, parts = self.settings, sorted(parts, key=lambda part: part.name)
+        types = [self._sensor_type(part.path) for part in parts]
+        is_hyper = settings.goal_conditioning_type == "hyper" and SensorType.GOAL in types
+        features, goals = [], []
+        sensors: dict[str, Entities] = {}
+        for part, sensor_type in zip(parts, types, strict=True):
+            if sensor_type is SensorType.VARIABLE_LENGTH:
+                sensors[key_of(part.path)] = self._entities(part)
+                continue
+            x = self._features(part)
+            if is_hyper and self._image_layout(part.space) and not self.design.follows_ml_agents:
+                # The hypernetwork grows with its input, so an image's features are narrowed first.
+                x = dense(settings.hidden_units, settings.activation)(x)
+            features.append(x)
+            if is_hyper and sensor_type is SensorType.GOAL:
+                goals.append(x)
+        if not sensors:
+            return Encoded(features, goals, None)
+        context = joined(features) if features else None
+        if settings.points_at not in sensors:
+            summary = attend(list(sensors.values()), context).mean()
+            return Encoded([*features, summary], goals, None)
+        target = sensors.pop(settings.points_at)  # It goes first, where `first` finds it.
+        attended = attend([target, *sensors.values()], context, biased=True)
+        # At full size, the mean's WIDTH features would drown out the other parts in the query.
+        summary = attended.mean() / math.sqrt(WIDTH)
+        return Encoded([*features, summary], goals, attended.first(target.size))
 
     def is_vector(self, space: gymnasium.Space, path: TreePath) -> bool:
         """Whether `normalize` standardises each element of the observation's part at `path`."""
@@ -103,15 +150,15 @@ class ObservationEncoder:
         return keras.ops.concatenate(parts, axis=1)
 
     def _sensor_type(self, path: TreePath) -> SensorType | None:
-        return self._sensor_types.get(key_of(path))
+        return self.sensor_types.get(key_of(path))
 
     def _image_layout(self, space: gymnasium.Space) -> ImageLayout | None:
         return image_layout(space, channels_last=not self.design.infers_image_layout)
 
-    def _check_keys(self, paths: Iterable[TreePath]) -> None:
+    def check_keys(self, paths: Iterable[TreePath]) -> None:
         """Raises unless each key that the settings name is among the observation's `paths`."""
         keys = sorted(map(key_of, paths))
-        named = {key: f"{kind.value}_observations" for key, kind in self._sensor_types.items()}
+        named = {key: f"{kind.value}_observations" for key, kind in self.sensor_types.items()}
         if (target := self.settings.points_at) is not None:
             named.setdefault(target, "points_at")
         for key, setting in named.items():
@@ -120,14 +167,14 @@ class ObservationEncoder:
                     f"network_settings.{setting} names {key!r}, but the parts of the observation "
                     f"are {keys}. Name one of those."
                 )
-        if target is not None and self._sensor_types.get(target) is not SensorType.VARIABLE_LENGTH:
+        if target is not None and self.sensor_types.get(target) is not SensorType.VARIABLE_LENGTH:
             raise ValueError(
                 f"network_settings.points_at names {target!r}, which is not a variable-length "
                 "observation. List it in variable_length_observations too or, in Unity, give the "
                 "index of a buffer sensor."
             )
 
-    def _encode(self, part: Part) -> Any:
+    def _features(self, part: Part) -> Any:
         """The features [B, F] of any part but a variable-length one."""
         name, x, space, path = part
         if layout := self._image_layout(space):
@@ -178,8 +225,3 @@ class ObservationEncoder:
 def key_of(path: TreePath) -> str:
     """How the settings name a part of the observation: "goal", "1" or "arm/target"."""
     return "/".join(map(str, path)) or "observation"
-
-
-def flat(x: Any) -> Any:
-    """A symbolic batch as [B, F]."""
-    return x if len(x.shape) == 2 else keras.layers.Flatten()(x)

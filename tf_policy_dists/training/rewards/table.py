@@ -7,7 +7,7 @@ from tf_policy_dists.training.rewards.learned_signal import LearnedSignal
 from tf_policy_dists.training.rewards.reward_signal import RewardSignal
 from tf_policy_dists.training.rewards.rnd import RndReward
 from tf_policy_dists.training.settings import rewards as blocks
-from tf_policy_dists.training.settings.registration import check_name, check_subclass
+from tf_policy_dists.training.settings.section import check_name, check_subclass
 
 REWARD_SIGNALS: dict[str, type[RewardSignal]] = {}
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tf_policy_dists.training.envs.environment import GameResult, Steps, compare_returns
-from tf_policy_dists.training.self_play.sides import Side, Sides
 from tf_policy_dists.training.self_play.window import Rating
+from tf_policy_dists.training.sides import Side, Sides
 
 # Who played: a behaviour, with the rating of its snapshot, or with None if it is learning.
 # The dict is an ordered set, so that one seed gives the same ratings to the last bit.

@@ -17,7 +17,11 @@ from tf_policy_dists.training.settings.hyperparameters import (
     SacHyperparameters,
 )
 from tf_policy_dists.training.settings.networks import NetworkSettings
-from tf_policy_dists.training.settings.rewards import RewardKeys
+from tf_policy_dists.training.settings.rewards import (
+    AnyRewardSignals,
+    CloningSettings,
+    RewardSignals,
+)
 from tf_policy_dists.training.settings.section import (
     Count,
     Fraction,
@@ -62,7 +66,7 @@ class EvaluationSettings(Section):
     stop_at_return: Number | None = None
 
 
-class BehaviorSettings(RewardKeys):
+class BehaviorSettings(Section):
     """How to train one behaviour. Each trainer type has a subclass, with its hyperparameters."""
 
     place = "'default_settings' or a behaviour in 'behaviors'"
@@ -71,6 +75,8 @@ class BehaviorSettings(RewardKeys):
     trainer_type: str
     hyperparameters: Hyperparameters
     network_settings: NetworkSettings = NetworkSettings()
+    reward_signals: AnyRewardSignals = RewardSignals()
+    behavioral_cloning: Annotated[CloningSettings | None, BeforeValidator(none_if_off)] = None
     max_steps: StepCount = 500000
     time_horizon: StepCount = 64
     summary_freq: StepCount = 50000

@@ -180,6 +180,9 @@ def _section_with(*blocks: type[SignalSettings]) -> type[RewardSignals]:
     return pydantic.create_model("RewardSignals", __base__=RewardSignals, **fields)
 
 
+AnyRewardSignals = Annotated[SerializeAsAny[RewardSignals], BeforeValidator(_with_added_signals)]
+
+
 class CloningSettings(Section):
     place = "'behavioral_cloning'"
 
@@ -190,12 +193,3 @@ class CloningSettings(Section):
     # None, or 0 as in ML-Agents, stands for the algorithm's own.
     num_epoch: Annotated[Integer, Field(ge=0), at_most(10_000)] | None = None
     batch_size: Annotated[Integer, Field(ge=0), at_most(10**7)] | None = None
-
-
-class RewardKeys(Section):
-    """The keys that this module adds to a behaviour's settings."""
-
-    reward_signals: Annotated[
-        SerializeAsAny[RewardSignals], BeforeValidator(_with_added_signals)
-    ] = RewardSignals()
-    behavioral_cloning: Annotated[CloningSettings | None, BeforeValidator(none_if_off)] = None

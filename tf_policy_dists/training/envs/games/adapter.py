@@ -6,14 +6,14 @@ import dataclasses
 import itertools
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tf_policy_dists.spaces.observation_checks import IndexCheck
 from tf_policy_dists.training.envs.action_masks import MaskBatcher
-from tf_policy_dists.training.envs.copies import LocalCopies, SubprocessCopies
+from tf_policy_dists.training.envs.copies import Copier, Copies, CopiesEnvironment
 from tf_policy_dists.training.envs.environment import (
     Agents,
     Behavior,
@@ -25,7 +25,6 @@ from tf_policy_dists.training.envs.environment import (
 from tf_policy_dists.training.envs.games.agent_mapping import AgentMapping, Role
 from tf_policy_dists.training.envs.games.api import Agent, Event, Exit, Rewards, Turn
 from tf_policy_dists.training.envs.gymnasium_api import ActionWriter, check_render_mode, stack
-from tf_policy_dists.training.envs.parameters import Samplers
 from tf_policy_dists.training.settings.schema import Settings
 
 logger = logging.getLogger(__name__)
@@ -81,7 +80,7 @@ class _Game:
 _Row = tuple[_Player, Any, float]
 
 
-class PettingZooEnvironment(Environment):
+class PettingZooEnvironment(CopiesEnvironment):
     """The adapter for PettingZoo's turn-based and parallel environments.
 
     The step that ends a game reports every agent that was still in it as ended, and the first turn
@@ -94,27 +93,16 @@ class PettingZooEnvironment(Environment):
 
     Each episode of an agent has a new id, and each game gives its groups new numbers. All rewards
     are the agents' own: PettingZoo has no group reward.
-
-    Args:
-        copies: The copies to step.
-        copier: Makes further copies, if that is possible.
     """
 
-    def __init__(
-        self,
-        copies: LocalCopies | SubprocessCopies,
-        copier: Callable[[int], Environment | None] | None = None,
-    ) -> None:
-        self._copies, self._copier = copies, copier
-        labels = copies.ask("label")
-        self.name, self._count = labels[0], len(labels)
+    def __init__(self, copies: Copies, copier: Copier | None = None) -> None:
+        super().__init__(copies, copier)
         self._possible_agents, *others = copies.ask("possible_agents")
         if self._possible_agents == [] or any(each != self._possible_agents for each in others):
             raise ValueError(
                 f"Every copy of {self.name} must have the same possible_agents, and at least one. "
                 f"Received: {[self._possible_agents, *others]}."
             )
-        self.render_fps = copies.ask_one(0, "metadata").get("render_fps", self.render_fps)
         self.has_fixed_behaviors = self._possible_agents is not None
         self.behaviors: dict[str, Behavior] = {}
         self._settings: Settings | None = None
@@ -153,14 +141,8 @@ class PettingZooEnvironment(Environment):
                 by_copy[player.copy][player.agent] = members[index]
         return self._steps(self._copies.advance(by_copy))
 
-    def set_parameters(self, samplers: Samplers) -> None:
-        self._copies.ask("replace_parameters", samplers)
-
-    def close(self) -> None:
-        self._copies.close()
-
-    def new_copy(self, num_envs: int = 1) -> Environment | None:
-        copy = self._copier(num_envs) if self._copier else None
+    def new_copy(self) -> Environment | None:
+        copy = super().new_copy()
         if copy is not None and self._settings is not None:
             copy.map_agents(self._settings)
         return copy
