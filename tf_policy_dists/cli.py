@@ -211,19 +211,33 @@ def export(run: Path, output: Path, unity: bool | None) -> None:
     """
     from tf_policy_dists.mlagents.unity_onnx import export as unity_onnx
     from tf_policy_dists.mlagents.unity_process import adapter
-    from tf_policy_dists.training.callbacks.export import export_policy
+    from tf_policy_dists.serving.export.checks import check_weights
+    from tf_policy_dists.serving.export.litert import export_litert
+    from tf_policy_dists.serving.export.onnx import export_onnx
+    from tf_policy_dists.serving.export.saved_model import export_saved_model
+    from tf_policy_dists.storage import replace_safely
     from tf_policy_dists.training.checkpoints.files import find_checkpoint
 
     checkpoint = find_checkpoint(run)
     model = checkpoint.load_policy()
     unity = checkpoint.header.is_unity if unity is None else unity
-    if unity and output.suffix.lower() == ".onnx":
-        click.echo(f"Exported for Unity to {unity_onnx.export_onnx(model, output)}")
-        return
-    written = export_policy(model, output)
-    if unity and written.is_dir():
-        adapter.write_onnx(model, written)
-    click.echo(f"Exported to {written}")
+    match output.suffix.lower():
+        case ".onnx" if unity:
+            click.echo(f"Exported for Unity to {unity_onnx.export_onnx(model, output)}")
+            return
+        case ".onnx":
+            export_onnx(model, output)
+        case ".tflite":
+            export_litert(model, output)
+        case ".keras":
+            check_weights(model)
+            # Saved anew, because the checkpoint's file may name a loss that can't be loaded.
+            replace_safely(output, model.save)
+        case _:
+            output = export_saved_model(model, output)
+            if unity:
+                adapter.write_onnx(model, output)
+    click.echo(f"Exported to {output}")
 
 
 @main.command()

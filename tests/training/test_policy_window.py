@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 
-from tf_policy_dists.training.self_play.window import PolicyWindow, Rating, rate_game
+from tf_policy_dists.training.runs.policy_window import PolicyWindow, Rating, rate_game
 from tf_policy_dists.training.settings.behavior import SelfPlaySettings
 
 

@@ -27,8 +27,8 @@ from tests.training.toy_tasks import (
     sequential,
 )
 from tf_policy_dists.training.envs.environment import Agents, Behavior, Steps
-from tf_policy_dists.training.run_folder import RunFolder, folder_name
 from tf_policy_dists.training.run_record import RunRecord
+from tf_policy_dists.training.runs.run_folder import RunFolder, folder_name
 
 
 @pytest.mark.slow

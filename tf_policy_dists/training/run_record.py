@@ -68,6 +68,16 @@ class RunRecord(pydantic.BaseModel):
             custom=given.custom,
         )
 
+    @classmethod
+    def read(cls, path: Path) -> RunRecord:
+        try:
+            return cls.model_validate_json(path.read_bytes())
+        except pydantic.ValidationError as error:
+            raise ValueError(
+                f"{path} is damaged, or from a newer release. Upgrade tf_policy_dists, or delete "
+                "the file and give the run's arguments again."
+            ) from error
+
     def with_facts(self, made_with: Mapping[str, str]) -> RunRecord:
         """Adds the environment's `made_with`. A game has none, so its wrappers stand for that."""
         if not made_with and self.wrappers:

@@ -23,12 +23,13 @@ from tf_policy_dists.training.envs.opening import (
     is_unity,
     open_environment,
 )
-from tf_policy_dists.training.loop import Job, Loop
-from tf_policy_dists.training.run_folder import RunFolder, StoredRun, folder_name
+from tf_policy_dists.training.loop import Loop
 from tf_policy_dists.training.run_record import Given, RunRecord
+from tf_policy_dists.training.runs.run_folder import RunFolder, StoredRun, folder_name
 from tf_policy_dists.training.settings.file import Config, checkpoint_settings_in, load_settings
 from tf_policy_dists.training.settings.schema import Settings
 from tf_policy_dists.training.settings.yaml_text import read_yaml
+from tf_policy_dists.training.starting import Job, Options
 
 
 @dataclasses.dataclass(frozen=True)
@@ -143,8 +144,9 @@ def train(
             },
         )
         with _opened(env, given, settings, run_id, stored, force, cluster) as job:
-            custom = head if model is None else model
-            runs = Loop(job, custom, callbacks, export_dir, progress).run()
+            exports = None if export_dir is None else local_path(export_dir)
+            options = Options(head if model is None else model, callbacks, exports, progress)
+            runs = Loop(job, options).run()
     return {
         run.behavior: TrainedPolicy(run.model, run.export_path, run.steps, list(run.returns))
         for run in runs

@@ -10,7 +10,6 @@ import pytest
 import tf_policy_dists as tpd
 from tests.training.toy_tasks import Guess, config, logged, saved
 from tf_policy_dists.training.callbacks.curriculum import Curriculum
-from tf_policy_dists.training.checkpoints.state import Header
 from tf_policy_dists.training.cluster import Cluster
 from tf_policy_dists.training.data.recorded_statistics import RecordedStatistics
 from tf_policy_dists.training.settings.file import load_settings
@@ -30,7 +29,7 @@ def values_after_each(returns, parameters, cluster=None):
     curriculum.add_environment(env)
     own_settings = SimpleNamespace(max_steps=10, self_play=None)
     run = SimpleNamespace(behavior="A?team=0", steps=0, settings=own_settings)
-    run.header, run.statistics = Header.model_construct(), RecordedStatistics()
+    run.set_lessons, run.statistics = lambda *_: None, RecordedStatistics()
     curriculum.add_behavior(run, is_only=False)
     curriculum.on_start(run)
     for episode_return in returns:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import numpy as np
 
-    from tf_policy_dists.training.behavior_run import BehaviorRun
     from tf_policy_dists.training.data.episodes import Episode, Episodes
+    from tf_policy_dists.training.runs.behavior_run import BehaviorRun
 
 
 class Callback:

@@ -7,11 +7,11 @@ import logging
 import statistics
 from collections.abc import Mapping
 
-from tf_policy_dists.training.behavior_run import BehaviorRun
 from tf_policy_dists.training.callbacks.callback import Callback
 from tf_policy_dists.training.cluster import Cluster
 from tf_policy_dists.training.data.episodes import Episodes
 from tf_policy_dists.training.envs.environment import Environment
+from tf_policy_dists.training.runs.behavior_run import BehaviorRun
 from tf_policy_dists.training.settings.parameters import CompletionCriteria
 from tf_policy_dists.training.settings.schema import Settings, without_team
 
@@ -99,7 +99,8 @@ class Curriculum(Callback):
 
     def on_step(self, run: BehaviorRun) -> None:
         progress = self._progress[run.behavior]
-        # Several workers count steps only when they meet for an update, and so all pass here.
+        # With several workers, `run.steps` changes only at an update, which they make together.
+        # So they all reach the exchange below at the same time.
         if run.steps == progress.checked_at or self._settings.checkpoint_settings.inference:
             return
         progress.checked_at = run.steps
@@ -151,9 +152,7 @@ class Curriculum(Callback):
     def _record(self, run: BehaviorRun) -> None:
         """Puts the lessons into the later checkpoints and summaries of `run`."""
         curricula = {name: n for name, n in self._lessons.items() if len(self._curricula[name]) > 1}
-        is_last = all(self._criteria(name) is None for name in self._lessons)
-        run.header = run.header.model_copy(update={"lessons": curricula})
-        run.has_lessons_left = not is_last
+        run.set_lessons(curricula, any(map(self._criteria, self._lessons)))
         for name, number in self._lessons.items():
             run.statistics.standing[f"Environment/Lesson Number/{name}"] = number
 

@@ -10,17 +10,17 @@ from typing import Any
 import numpy as np
 
 from tf_policy_dists.specs.names import leaves
-from tf_policy_dists.training.behavior_run import BehaviorRun
 from tf_policy_dists.training.callbacks.callback import Callback, Interval
 from tf_policy_dists.training.checkpoints import state
 from tf_policy_dists.training.checkpoints.files import BEST, Checkpoint, newest_checkpoint
 from tf_policy_dists.training.data.actor import Actor, FrozenWeights
 from tf_policy_dists.training.data.collector import Collector
 from tf_policy_dists.training.envs.environment import Environment, Steps, compare_returns
-from tf_policy_dists.training.interrupts import StopRequest
 from tf_policy_dists.training.networks.policy_network import nested_spaces
 from tf_policy_dists.training.networks.variable_names import name_variables
 from tf_policy_dists.training.playing import play_episodes
+from tf_policy_dists.training.runs.behavior_run import BehaviorRun
+from tf_policy_dists.training.runs.interrupts import StopRequest
 from tf_policy_dists.training.settings import behavior as behavior_settings
 
 logger = logging.getLogger(__name__)
@@ -80,11 +80,14 @@ class Evaluator:
 
         try:
             return play_episodes(self.environment, act, name_there, episodes, self._seed)
+        except _LeftOutError:
+            return None
         except (KeyboardInterrupt, Exception) as error:
             # A second Ctrl-C ends a step that hangs, and a first may kill the environment.
-            if self._stop.is_made or isinstance(error, _LeftOutError):
-                return None
-            raise
+            if not self._stop.is_made:
+                raise
+            logger.warning("While the run was stopping, an evaluation ended with %r.", error)
+            return None
 
     def has_other_behaviors(self) -> bool:
         """Whether other policies play too, so that the test changes as they learn."""
@@ -174,8 +177,7 @@ class Evaluation(Callback):
         if run.steps > self._evaluated_at or newest_checkpoint(run.folder / BEST) is None:
             self._evaluate(run)
         if best := newest_checkpoint(run.folder / BEST):
-            state.assign(run.variables, best.arrays(run.variables))
-            run.actor.refresh()
+            run.load_state(best.arrays(run.variables))
             logger.info(
                 "The best policy of %s is that of step %d, with an evaluation return of %.2f.",
                 *(run.behavior, best.header.steps, best.header.mean_return),
@@ -213,7 +215,7 @@ class Evaluation(Callback):
 def _policy_weights(checkpoint: Checkpoint, run: BehaviorRun) -> FrozenWeights:
     arrays = checkpoint.arrays(run.variables)
     with checkpoint.reading():
-        return FrozenWeights([arrays[name] for name in name_variables("policy", run.model.weights)])
+        return FrozenWeights(state.required(arrays, name_variables("policy", run.model.weights)))
 
 
 def _foreign_behavior(name: str, trained: Iterable[str]) -> ValueError:

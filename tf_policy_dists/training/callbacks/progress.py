@@ -9,9 +9,9 @@ import sys
 import numpy as np
 from tqdm import tqdm
 
-from tf_policy_dists.training.behavior_run import BehaviorRun
 from tf_policy_dists.training.callbacks.callback import Callback, Interval
 from tf_policy_dists.training.data.episodes import Episodes
+from tf_policy_dists.training.runs.behavior_run import BehaviorRun
 
 
 class Progress(Callback):

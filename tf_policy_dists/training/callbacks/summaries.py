@@ -10,12 +10,12 @@ from collections.abc import Mapping
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.training.behavior_run import BehaviorRun
 from tf_policy_dists.training.callbacks.callback import Callback, Interval
 from tf_policy_dists.training.callbacks.progress_table import ProgressTable
 from tf_policy_dists.training.data.episodes import Episodes
 from tf_policy_dists.training.envs.vector.infos import numbers_in
-from tf_policy_dists.training.run_folder import PROGRESS_FILE
+from tf_policy_dists.training.runs.behavior_run import BehaviorRun
+from tf_policy_dists.training.runs.run_folder import PROGRESS_FILE
 
 logger = logging.getLogger(__name__)
 

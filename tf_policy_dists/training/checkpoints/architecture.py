@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import json
 import re
 import reprlib
 from collections.abc import Callable, Iterator
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 
 import keras
 
+from tf_policy_dists.training.checkpoints import upgrade
 from tf_policy_dists.training.checkpoints.files import Checkpoint
 from tf_policy_dists.training.checkpoints.state import WINDOW, Arrays, Header
 from tf_policy_dists.training.networks.variable_names import Variables
@@ -24,8 +24,6 @@ _IRRELEVANT = re.compile(
     r"|(build|compile)_config|dtype|trainable|seed|validate_args|rate|.*dropout"
     r"|.*(initializer|regularizer|constraint)|temperature|epsilon|noise_sigma"
 )
-# Keras's classes, and those that our networks have in their place, which compute the same.
-_REPLACED_CLASSES = {"InputLayer": "SpaceInput", "Silu": "Activation"}
 
 
 class Difference(NamedTuple):
@@ -53,22 +51,47 @@ def shaping_signal_settings(signals: RewardSignals) -> dict[str, dict[str, Any]]
     }
 
 
-def fitting_arrays(
+def arrays_to_resume(
+    checkpoint: Checkpoint, header: Header, policy: keras.Model, variables: Variables
+) -> Arrays:
+    """All of `checkpoint`'s arrays. Raises unless it fits the run that the other arguments give."""
+    remedy = "Resume with the environment, model and network settings that the run started with."
+    types = (checkpoint.header.trainer_type, header.trainer_type)
+    if types[0] != types[1]:
+        raise _mismatch(checkpoint, Difference("trainer_type", *types), remedy)
+    if difference := _signal_difference(checkpoint.header, header):
+        remedy = "To change the reward signals, start a new run with `initialize_from`."
+        raise _mismatch(checkpoint, difference, remedy)
+    return _fitting_arrays(checkpoint, header, policy, variables, remedy, lambda _: True)
+
+
+def arrays_to_start_from(
+    checkpoint: Checkpoint, header: Header, policy: keras.Model, variables: Variables
+) -> Arrays:
+    """The weights of all networks, or only the policy's if the algorithm or the rewards differ."""
+    takes_all = checkpoint.header.trainer_type == header.trainer_type
+    takes_all &= not _signal_difference(checkpoint.header, header)
+
+    def is_wanted(name: str) -> bool:
+        group = name.partition("/")[0]
+        return group == "policy" or (takes_all and group != "optimizer")
+
+    remedy = (
+        "To start from its weights, use its model, and the network settings in its "
+        "configuration.yaml, since defaults differ between environments and releases."
+    )
+    return _fitting_arrays(checkpoint, header, policy, variables, remedy, is_wanted)
+
+
+def _fitting_arrays(
     checkpoint: Checkpoint,
     header: Header,
     policy: keras.Model,
     variables: Variables,
     remedy: str,
-    is_wanted: Callable[[str], bool] = lambda _: True,
+    is_wanted: Callable[[str], bool],
 ) -> Arrays:
-    """The wanted arrays of `checkpoint`. Raises unless it is of the present run's networks.
-
-    Args:
-        checkpoint: The checkpoint.
-        header, policy, variables: The present run's.
-        remedy: The last sentence of the error.
-        is_wanted: Says by name which arrays are to be restored.
-    """
+    """The arrays whose names are wanted. Raises unless they are of the present run's networks."""
     arrays = {name: x for name, x in checkpoint.arrays(variables).items() if is_wanted(name)}
     saved = {name: x.shape for name, x in arrays.items() if not name.startswith(f"{WINDOW}/")}
     present = {name: tuple(x.shape) for name, x in variables.items() if is_wanted(name)}
@@ -84,11 +107,11 @@ def fitting_arrays(
         ),
     )
     if difference := next(found, None):
-        raise mismatch(checkpoint, difference, remedy)
+        raise _mismatch(checkpoint, difference, remedy)
     return arrays
 
 
-def mismatch(checkpoint: Checkpoint, difference: Difference, remedy: str) -> ValueError:
+def _mismatch(checkpoint: Checkpoint, difference: Difference, remedy: str) -> ValueError:
     """The error for a checkpoint of other networks."""
     saved, present = map(reprlib.repr, (difference.saved, difference.present))
     return ValueError(
@@ -97,8 +120,8 @@ def mismatch(checkpoint: Checkpoint, difference: Difference, remedy: str) -> Val
     )
 
 
-def signal_difference(saved: dict[str, Any], present: dict[str, Any]) -> Difference | None:
-    """The first difference between two results of `shaping_signal_settings`."""
+def _signal_difference(saved_header: Header, present_header: Header) -> Difference | None:
+    saved, present = saved_header.reward_signals, present_header.reward_signals
     if list(saved) != list(present):
         return Difference("reward_signals", list(saved), list(present))
     return next(differences(saved, present, "reward_signals"), None)
@@ -106,8 +129,9 @@ def signal_difference(saved: dict[str, Any], present: dict[str, Any]) -> Differe
 
 def layer_differences(saved_config: Any, model: keras.Model) -> Iterator[Difference]:
     """Compares the classes and options of `model`'s layers with a saved model's Keras config."""
-    config = json.loads(json.dumps(keras.saving.serialize_keras_object(model)))
-    return differences(saved_config, config, "the model")
+    configs = saved_config, keras.saving.serialize_keras_object(model)
+    saved, present = map(upgrade.comparable_config, configs)
+    return differences(saved, present, "the model")
 
 
 def differences(saved: Any, present: Any, subject: str) -> Iterator[Difference]:
@@ -115,9 +139,8 @@ def differences(saved: Any, present: Any, subject: str) -> Iterator[Difference]:
 
     Keys that only one side has are skipped, since releases add keys.
     """
-    saved, present = _function_name(saved), _function_name(present)
     if isinstance(saved, dict) and isinstance(present, dict):
-        if _class_of(saved) != _class_of(present):
+        if saved.get("class_name") != present.get("class_name"):
             yield Difference(subject, saved.get("class_name"), present.get("class_name"))
             return
         owner = saved.get("class_name", subject)
@@ -132,14 +155,3 @@ def differences(saved: Any, present: Any, subject: str) -> Iterator[Difference]:
             yield Difference(f"the length of {subject}", len(saved), len(present))
     elif saved != present:
         yield Difference(subject, saved, present)
-
-
-def _function_name(config: Any) -> Any:
-    """Our `silu` computes the same as Keras's."""
-    name = config.get("config") if isinstance(config, dict) else None
-    return "silu" if name in ("silu", "tf_policy_dists>silu") else config
-
-
-def _class_of(config: dict[str, Any]) -> Any:
-    name = config.get("class_name")
-    return _REPLACED_CLASSES.get(str(name), name)

@@ -1,7 +1,7 @@
 """Checkpoints on disk: numbered folders that appear whole or not at all.
 
 Each holds `checkpoint.json` (the header), `state.npz` (every variable, by name) and `policy.keras`,
-and may hold `replay.npz` (the replay buffer, or the steps of an unfinished rollout).
+and may hold `replay.npz` (the replay buffer, and the steps of an unfinished rollout).
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from typing import IO, Any
 
 import keras
 import numpy as np
+import pydantic
 
 from tf_policy_dists.model.keras_file import load_uncompiled
 from tf_policy_dists.storage import publish_version, version_folders
@@ -32,7 +33,13 @@ REPLAY_FILE = "replay.npz"
 # The folders of checkpoints inside a behaviour's folder.
 CHECKPOINTS, BEST = "checkpoints", "best"
 
-_READ_ERRORS = (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile)
+_READ_ERRORS = (OSError, ValueError, EOFError, zipfile.BadZipFile)
+
+
+class _Versioned(pydantic.BaseModel):
+    """The part of a header that every format has."""
+
+    format_version: int
 
 
 class Checkpoint:
@@ -47,7 +54,7 @@ class Checkpoint:
             files = filter(Path.is_file, (path / STATE_FILE, path / POLICY_FILE))
             self._contents = {file.name: file.read_bytes() for file in files}
             content = json.loads((path / HEADER_FILE).read_bytes())
-            self._version = content["format_version"]
+            self._version = _Versioned.model_validate(content, strict=True).format_version
             if self._version <= FORMAT_VERSION:
                 self.header = upgrade.header(content)
                 return
@@ -59,35 +66,35 @@ class Checkpoint:
     def arrays(self, variables: Variables) -> Arrays:
         """The saved values of a run with these `variables`, and any snapshots of self-play."""
         with self.reading():
-            return upgrade.state_arrays(self._version, _load(self._open(STATE_FILE)), variables)
+            stored = self._read_state()
+        return upgrade.state_arrays(self._version, stored, variables)
 
-    def replay_arrays(self) -> Arrays:
-        """Everything in `replay.npz`, if there is one."""
-        if not (path := self.path / REPLAY_FILE).is_file():
-            return {}
-        with self.reading(), path.open("rb") as file:
-            return _load(file)
+    def rollout(self, prefix: str) -> Arrays:
+        """The arrays of an unfinished rollout, if any, whose names were saved with `prefix`."""
+        with self.reading():
+            return self._read_replay(prefix)
 
     def replay_steps(
         self, blank_trajectory: Callable[[int], Trajectory], settings: BehaviorSettings
     ) -> Trajectory | None:
         """The saved replay buffer, oldest step first, or None if there is none."""
-        arrays = self.replay_arrays()
         with self.reading():
-            arrays = arrays or upgrade.replay_arrays(
-                _load(self._open(STATE_FILE)), blank_trajectory, settings
+            arrays = upgrade.replay_arrays(
+                self._version, self._read_replay, self._read_state, blank_trajectory, settings
             )
             if not arrays:
                 return None
-            steps = blank_trajectory(len(arrays["replay/rewards"]))
+            (rewards,) = state.required(arrays, ["replay/rewards"])
+            steps = blank_trajectory(len(rewards))
             for name, array in state.replay_arrays(steps).items():
-                array[...] = arrays.pop(name)
+                (array[...],) = state.required(arrays, [name])
+                del arrays[name]  # A large buffer may not fit into memory twice.
             return steps
 
     def policy_config(self) -> Any:
         """Keras's description of the policy's layers. Reading it builds none of them."""
         with self.reading(), zipfile.ZipFile(self._open(POLICY_FILE)) as archive:
-            return json.loads(archive.read("config.json"))
+            return json.loads(zipfile.Path(archive, "config.json").read_bytes())
 
     def load_policy(self) -> keras.Model:
         """The policy, without any loss or optimizer that it was once compiled with."""
@@ -96,7 +103,7 @@ class Checkpoint:
                 copy = Path(folder, POLICY_FILE)
                 copy.write_bytes(self._open(POLICY_FILE).getvalue())
                 return load_uncompiled(copy)
-        except _READ_ERRORS as error:
+        except (*_READ_ERRORS, KeyError, TypeError) as error:  # Keras raises these two as well.
             raise ValueError(
                 f"Can't load {self.path / POLICY_FILE}: {error}\nA model with layers of your own "
                 "must be exported from Python, with those layers imported."
@@ -113,15 +120,25 @@ class Checkpoint:
                 "before."
             ) from error
 
+    def _read_state(self) -> Arrays:
+        return _load(self._open(STATE_FILE))
+
+    def _read_replay(self, prefix: str = "") -> Arrays:
+        if not (path := self.path / REPLAY_FILE).is_file():
+            return {}
+        with path.open("rb") as file:
+            return {f"replay/{name}": x for name, x in _load(file, f"{prefix}replay/").items()}
+
     def _open(self, name: str) -> io.BytesIO:
         if name not in self._contents:
             raise FileNotFoundError(f"it has no {name}")
         return io.BytesIO(self._contents[name])
 
 
-def _load(file: IO[bytes]) -> Arrays:
+def _load(file: IO[bytes], prefix: str = "") -> Arrays:
+    """The arrays whose names start with `prefix`, by the rest of their names."""
     with np.load(file) as archive:
-        return dict(archive)
+        return {x.removeprefix(prefix): archive[x] for x in archive if x.startswith(prefix)}
 
 
 def newest_checkpoint(base: Path) -> Checkpoint | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,12 +20,10 @@ Arrays = dict[str, np.ndarray]
 WINDOW = "window"
 
 
-class SelfPlayState(pydantic.BaseModel):
-    """How far one behaviour's self-play has come. The snapshots' weights are in `state.npz`.
+class SelfPlayCounters(pydantic.BaseModel):
+    """What decides when one behaviour next takes a snapshot, swaps one, or changes its role.
 
     Attributes:
-        elo: The rating of the latest policy.
-        snapshot_elos: That of each snapshot in the window, oldest first.
         saved_at: The behaviour's step count at its newest snapshot.
         learning_team: The team that is learning, whichever behaviours it has.
         team_changes: How often the learning team has changed.
@@ -33,15 +31,18 @@ class SelfPlayState(pydantic.BaseModel):
         opponent_steps: Its steps as an opponent since the last swap.
     """
 
-    model_config = pydantic.ConfigDict(frozen=True, allow_inf_nan=False)
+    saved_at: int = 0
+    learning_team: int | None = None
+    team_changes: int = 0
+    team_changed_at: int = 0
+    opponent_steps: int = 0
 
-    elo: float
-    snapshot_elos: list[float]
-    saved_at: int
-    learning_team: int | None
-    team_changes: int
-    team_changed_at: int
-    opponent_steps: int
+
+class SelfPlayState(SelfPlayCounters):
+    """The counters, and the ratings of the latest policy and of each snapshot, oldest first."""
+
+    elo: pydantic.FiniteFloat
+    snapshot_elos: list[pydantic.FiniteFloat]
 
 
 class Header(pydantic.BaseModel):
@@ -87,6 +88,13 @@ def assign(variables: Variables, values: Mapping[str, np.ndarray]) -> None:
     """Sets each variable that has a value of its name."""
     for name in variables.keys() & values.keys():
         variables[name].assign(values[name])
+
+
+def required(arrays: Mapping[str, np.ndarray], names: Collection[str]) -> list[np.ndarray]:
+    """The stored arrays of these `names`. Raises `ValueError` if one is missing."""
+    if missing := [name for name in names if name not in arrays]:
+        raise ValueError(f"it has no array {missing[0]}")
+    return [arrays[name] for name in names]
 
 
 def replay_arrays(steps: Trajectory) -> Arrays:

@@ -1,4 +1,4 @@
-"""Turns what earlier releases stored into today's format. No other module knows of those formats.
+"""Turns what earlier releases stored into today's format.
 
 Everything is upgraded in memory as it is read, and the files stay as they are.
 
@@ -6,13 +6,16 @@ Everything is upgraded in memory as it is read, and the files stay as they are.
   `state.npz`. Its runs have no `run.json`.
 - Format 1 also stored variables by position, and replay steps as rows of bytes.
 
-Settings need no upgrade: a key that a run didn't record takes the default of its class.
+Two things need no upgrade. A setting that a run didn't record takes the default of its class. And
+a run's networks are always built by the rules that it began with, which `NetworkDesign` holds.
 """
 
 from __future__ import annotations
 
 import collections
+import json
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,6 +29,9 @@ from tf_policy_dists.training.networks.variable_names import Variables
 from tf_policy_dists.training.run_record import RunRecord
 from tf_policy_dists.training.settings.behavior import BehaviorSettings
 from tf_policy_dists.training.settings.file import load_settings
+
+# Earlier networks had Keras's InputLayer and Silu, where today's have SpaceInput and Activation.
+_SAME_CLASSES = {"SpaceInput": "InputLayer", "Silu": "Activation"}
 
 
 def header(stored: dict[str, Any]) -> Header:
@@ -42,10 +48,24 @@ def header(stored: dict[str, Any]) -> Header:
             "model_normalizers": ModelNormalizers.NEW if may_wrap else ModelNormalizers.NONE,
             "is_unity": is_unity,
         }
+    result = Header.model_validate(
+        {"network_settings": {}} | stored | {"format_version": FORMAT_VERSION}
+    )
     # A header without `points_at` had none, so a resume that adds it is refused by name.
-    network = {"points_at": None} | stored.get("network_settings", {})
-    stored = stored | {"format_version": FORMAT_VERSION, "network_settings": network}
-    return Header.model_validate(stored)
+    result.network_settings.setdefault("points_at", None)
+    return result
+
+
+def comparable_config(config: Any) -> Any:
+    """A Keras config as JSON data, in which a layer has the same name as the one it replaced."""
+
+    def renamed(part: dict[str, Any]) -> Any:
+        if part.get("config") in ("silu", "tf_policy_dists>silu"):
+            return "silu"
+        same_class = _SAME_CLASSES.get(str(part.get("class_name")))
+        return part | {"class_name": same_class} if same_class else part
+
+    return json.loads(json.dumps(config), object_hook=renamed)
 
 
 def state_arrays(version: int, stored: Arrays, variables: Variables) -> Arrays:
@@ -60,9 +80,16 @@ def state_arrays(version: int, stored: Arrays, variables: Variables) -> Arrays:
 
 
 def replay_arrays(
-    stored: Arrays, blank_trajectory: Callable[[int], Trajectory], settings: BehaviorSettings
+    version: int,
+    read_replay: Callable[[], Arrays],
+    read_state: Callable[[], Arrays],
+    blank_trajectory: Callable[[int], Trajectory],
+    settings: BehaviorSettings,
 ) -> Arrays:
-    """What `replay.npz` would hold today, from the arrays of a `state.npz`."""
+    """The replay buffer of a checkpoint of format `version`, given a reader for each .npz file."""
+    if version >= 3:
+        return read_replay()
+    stored = read_state()
     if not len(records := stored.get("replay", np.zeros(0))):
         return {name: array for name, array in stored.items() if name.startswith("replay/")}
     # Each row of bytes holds the inputs, a seed, the actions, the raw actions, the reward times
@@ -85,11 +112,11 @@ def replay_arrays(
     return state.replay_arrays(steps)
 
 
-def missing_record(settings_yaml: str, headers: Iterable[Header]) -> RunRecord:
-    """The record of a run without a `run.json`, from its settings and its behaviours' headers.
-
-    Only one argument left a trace: evaluation without its setting came from `eval_env`.
-    """
+def run_record(path: Path, settings_yaml: str, headers: Iterable[Header]) -> RunRecord:
+    """The record in a `run.json`, or else what the run's settings and `headers` show of it."""
+    if path.is_file():
+        return RunRecord.read(path)
+    # Only one argument left a trace: evaluation without its setting came from `eval_env`.
     settings = load_settings(None, resumed=settings_yaml)
     entries = filter(None, [settings.default_settings, *settings.behaviors.values()])
     had_eval_env = any(x.is_evaluated for x in headers) and not any(x.evaluation for x in entries)

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tf_policy_dists.training.envs.environment import GameResult, Steps, compare_returns
-from tf_policy_dists.training.self_play.window import Rating
+from tf_policy_dists.training.runs.policy_window import Rating
 from tf_policy_dists.training.sides import Side, Sides
 
 # Who played: a behaviour, with the rating of its snapshot, or with None if it is learning.

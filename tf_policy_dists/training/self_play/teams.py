@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 from tf_policy_dists.training.cluster import Cluster
-from tf_policy_dists.training.data.actor import Actor
 from tf_policy_dists.training.data.collector import Collector
-from tf_policy_dists.training.data.recorded_statistics import RecordedStatistics
 from tf_policy_dists.training.envs.environment import (
     Aggregation,
     GameResult,
     Statistic,
     Steps,
 )
+from tf_policy_dists.training.runs.behavior_run import BehaviorRun
+from tf_policy_dists.training.runs.policy_window import PolicyWindow, Rating, rate_game
 from tf_policy_dists.training.self_play.referee import Referee, Verdict
-from tf_policy_dists.training.self_play.window import PolicyWindow, Rating, rate_game
 
 logger = logging.getLogger(__name__)
 
@@ -27,24 +26,11 @@ ELO = "Self-play/ELO"
 STEPS_TO_APPEAR = 1000
 
 
-class Run(Protocol):
-    """What self-play needs of a `BehaviorRun`."""
-
-    steps: int
-    settings: Any
-    actor: Actor
-    random: Any
-    statistics: RecordedStatistics
-
-    @property
-    def is_done(self) -> bool: ...
-
-
 class _Member(NamedTuple):
     """One of the environment's behaviours. Those of a symmetric game have the same run."""
 
     team: int
-    run: Run
+    run: BehaviorRun
     window: PolicyWindow
 
 
@@ -76,11 +62,12 @@ class SelfPlay:
         self._referee = Referee(self._teams, self._drawn)
         self.wants_reset = False
 
-    def add(self, name: str, team: int, run: Run, window: PolicyWindow) -> None:
+    def add(self, name: str, team: int, run: BehaviorRun, window: PolicyWindow) -> None:
         """Adds one of the environment's behaviours. In a new run, the first one's team learns."""
         if self._learning_team is None:
             self._learning_team = team
-        if (window.learning_team, window.team_changes) != (self._learning_team, self._team_changes):
+        saved_turn = window.counters.learning_team, window.counters.team_changes
+        if saved_turn != (self._learning_team, self._team_changes):
             self._record_team(run, window)
         window.save_if_due(run.steps)
         self._members[name], self._teams[name] = _Member(team, run, window), team
@@ -137,18 +124,22 @@ class SelfPlay:
         windows = {name: self._members[name].window for name in self.opponents}
         for name, opponent in self.opponents.items():
             # Each worker takes an equal share of `swap_steps`.
-            windows[name].opponent_steps += opponent.step_count * self._cluster.size
+            windows[name].counters.opponent_steps += opponent.step_count * self._cluster.size
             opponent.step_count = 0
-        due = [name for name, x in windows.items() if x.opponent_steps >= x.settings.swap_steps]
+        due = [
+            name
+            for name, x in windows.items()
+            if x.counters.opponent_steps >= x.settings.swap_steps
+        ]
         for name in due:
-            windows[name].opponent_steps = 0
+            windows[name].counters.opponent_steps = 0
             self._draw(name)
 
     def _is_turn_over(self, learning: list[_Member]) -> bool:
         if not learning:  # A resumed run's learning team has yet to appear.
             return self._time >= STEPS_TO_APPEAR
         return all(member.run.is_done for member in learning) or any(
-            run.steps - window.team_changed_at >= window.settings.team_change_steps
+            run.steps - window.counters.team_changed_at >= window.settings.team_change_steps
             for _, run, window in learning
         )
 
@@ -164,9 +155,10 @@ class SelfPlay:
                 self._record_team(run, window)
             logger.debug("Team %d is now learning.", self._learning_team)
 
-    def _record_team(self, run: Run, window: PolicyWindow) -> None:
-        window.learning_team, window.team_changes = self._learning_team, self._team_changes
-        window.team_changed_at, window.opponent_steps = run.steps, 0
+    def _record_team(self, run: BehaviorRun, window: PolicyWindow) -> None:
+        counters = window.counters
+        counters.learning_team, counters.team_changes = self._learning_team, self._team_changes
+        counters.team_changed_at, counters.opponent_steps = run.steps, 0
 
     def _step_counts(self) -> list[int]:
         return [member.run.steps for member in self._members.values()]

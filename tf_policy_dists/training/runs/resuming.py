@@ -1,35 +1,22 @@
-"""What a run takes over from checkpoints: by `resume`, `initialize_from` or `init_path`."""
+"""Finds the checkpoint to start from, by `resume`, `initialize_from` or `init_path`."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import keras
 
 from tf_policy_dists.storage import local_path
-from tf_policy_dists.training.behavior_run import BehaviorPlan, BehaviorRun
-from tf_policy_dists.training.checkpoints import state
-from tf_policy_dists.training.checkpoints.architecture import (
-    Difference,
-    fitting_arrays,
-    mismatch,
-    signal_difference,
-)
 from tf_policy_dists.training.checkpoints.files import (
-    CHECKPOINTS,
     Checkpoint,
     final_checkpoint,
     find_checkpoint,
     furthest_checkpoint,
-    newest_checkpoint,
 )
 from tf_policy_dists.training.cluster import Cluster
-from tf_policy_dists.training.data.collector import blank_trajectory
-from tf_policy_dists.training.run_folder import RunFolder
+from tf_policy_dists.training.runs.behavior_plan import BehaviorPlan
+from tf_policy_dists.training.runs.run_folder import RunFolder
 from tf_policy_dists.training.settings.schema import Settings, without_team
-
-Restore = Callable[[BehaviorRun, Checkpoint], None]
 
 
 class EarlierRuns:
@@ -63,20 +50,23 @@ class EarlierRuns:
         )
 
     def await_only(self, plans: Sequence[BehaviorPlan]) -> None:
-        """Given all behaviours. Any other folder is a user's copy, whose behaviour never comes."""
+        """Call it with every behaviour that the environment has, so that no other is waited for.
+
+        A user may have copied a behaviour's folder, and the copy looks like another behaviour.
+        """
         for plan in plans:
             self._check_was_trained(plan)
         self.awaited &= {plan.folder for plan in plans}
 
-    def start_of(self, plan: BehaviorPlan) -> tuple[Checkpoint | None, Restore]:
-        """The checkpoint that a behaviour starts from, if any, and the function that applies it."""
+    def start_of(self, plan: BehaviorPlan) -> tuple[Checkpoint | None, bool]:
+        """The checkpoint that a behaviour starts from, if any, and whether it resumes there."""
         self._check_was_trained(plan)
         folder, learns = plan.folder, not self._settings.inference
         self.awaited.discard(folder)
         if not self._is_chief:
-            return None, _initialize
+            return None, False
         if self._resume and learns and (checkpoint := furthest_checkpoint(folder)):
-            return checkpoint, _resume
+            return checkpoint, True
         checkpoint = (final_checkpoint(folder) if self._resume else None) or self._initial(plan)
         if not learns and checkpoint is None and not isinstance(plan.custom, keras.Model):
             remedy = "Add --resume or --initialize-from, or give `model`."
@@ -89,10 +79,10 @@ class EarlierRuns:
                 f"`force` would delete {checkpoint.path}, which this run starts from. Choose "
                 "another run id."
             )
-        return checkpoint, _initialize
+        return checkpoint, False
 
     def _check_was_trained(self, plan: BehaviorPlan) -> None:
-        """Raises if the resumed run is clearly not that behaviour's."""
+        """Raises if the resumed run was trained on another environment, or `self_play` changed."""
         run, has_self_play = self._folder, plan.settings.self_play is not None
         if self.awaited and plan.folder not in self.awaited:
             other_name = plan.name if has_self_play else without_team(plan.name)
@@ -132,52 +122,3 @@ class EarlierRuns:
             f"{plan.policy_name!r}. Give the id of an earlier run in the same results folder, or "
             "set init_path."
         )
-
-
-def _resume(run: BehaviorRun, checkpoint: Checkpoint) -> None:
-    """Takes over everything in `checkpoint`, or raises and leaves the model as it was."""
-    remedy = "Resume with the environment, model and network settings that the run started with."
-    header, buffer = checkpoint.header, run.algorithm.replay_buffer
-    types = (header.trainer_type, run.header.trainer_type)
-    if types[0] != types[1]:
-        raise mismatch(checkpoint, Difference("trainer_type", *types), remedy)
-    if difference := signal_difference(header.reward_signals, run.header.reward_signals):
-        remedy = "To change the reward signals, start a new run with `initialize_from`."
-        raise mismatch(checkpoint, difference, remedy)
-    arrays = fitting_arrays(checkpoint, run.header, run.model, run.variables, remedy)
-    # A best policy is saved without the replay buffer, which the newest checkpoint has.
-    is_newest = checkpoint.path.parent.name == CHECKPOINTS
-    newest = checkpoint if is_newest else newest_checkpoint(run.folder / CHECKPOINTS)
-    if buffer is not None and newest is not None:
-        blank = functools.partial(blank_trajectory, run.actor)
-        if (steps := newest.replay_steps(blank, run.settings)) is not None:
-            buffer.add(steps)
-    run.rollout = checkpoint.replay_arrays() if run.keeps_rollout else {}
-    if run.window is not None and header.self_play is not None:
-        with checkpoint.reading():
-            run.window.restore(header.self_play, arrays)
-    state.assign(run.variables, arrays)
-    run.policy.record_training()
-    run.steps = header.steps
-    run.returns.extend(header.returns)
-    if is_newest:
-        run.mark_as_saved()
-
-
-def _initialize(run: BehaviorRun, checkpoint: Checkpoint) -> None:
-    """Takes over the networks of another run. With another algorithm or rewards, its policy."""
-    header = checkpoint.header
-    takes_all = header.trainer_type == run.header.trainer_type
-    takes_all &= not signal_difference(header.reward_signals, run.header.reward_signals)
-
-    def is_wanted(name: str) -> bool:
-        group = name.partition("/")[0]
-        return group == "policy" or (takes_all and group != "optimizer")
-
-    remedy = (
-        "To start from its weights, use its model, and the network settings in its "
-        "configuration.yaml, since defaults differ between environments and releases."
-    )
-    arrays = fitting_arrays(checkpoint, run.header, run.model, run.variables, remedy, is_wanted)
-    state.assign(run.variables, arrays)
-    run.policy.record_training()

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import filelock
-import pydantic
 
 from tf_policy_dists.storage import PathLike, local_path, version_folders, write_atomically
 from tf_policy_dists.training.checkpoints import upgrade
@@ -56,17 +55,9 @@ class RunFolder:
         """The run that is here."""
         self.check(resume=True, force=False)
         settings = self._settings_path.read_text(encoding="utf-8-sig")
-        if not self.record_path.is_file():
-            checkpoints = filter(None, map(furthest_checkpoint, self.behavior_folders()))
-            headers = (checkpoint.header for checkpoint in checkpoints)
-            return StoredRun(settings, upgrade.missing_record(settings, headers))
-        try:
-            return StoredRun(settings, RunRecord.model_validate_json(self.record_path.read_bytes()))
-        except pydantic.ValidationError as error:
-            raise ValueError(
-                f"{self.record_path} is damaged, or from a newer release. Upgrade tf_policy_dists, "
-                "or delete the file and give the run's arguments again."
-            ) from error
+        checkpoints = filter(None, map(furthest_checkpoint, self.behavior_folders()))
+        headers = (checkpoint.header for checkpoint in checkpoints)
+        return StoredRun(settings, upgrade.run_record(self.record_path, settings, headers))
 
     def has_run(self) -> bool:
         return self._settings_path.is_file()

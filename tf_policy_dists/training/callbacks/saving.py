@@ -1,4 +1,4 @@
-"""Exports trained policies. This is the only part of the trainer that knows about serving."""
+"""Saves checkpoints at intervals, and exports the policy at the end."""
 
 from __future__ import annotations
 
@@ -7,19 +7,33 @@ from pathlib import Path
 
 import keras
 
-from tf_policy_dists.serving.export.checks import check_weights
-from tf_policy_dists.serving.export.litert import export_litert
-from tf_policy_dists.serving.export.onnx import export_onnx
 from tf_policy_dists.serving.export.saved_model import (
     check_exportable,
     export_saved_model,
     versions_folder,
 )
-from tf_policy_dists.storage import replace_safely
-from tf_policy_dists.training.behavior_run import BehaviorRun
-from tf_policy_dists.training.callbacks.callback import Callback
+from tf_policy_dists.training.callbacks.callback import Callback, Interval
+from tf_policy_dists.training.checkpoints.files import CHECKPOINTS
 from tf_policy_dists.training.envs.environment import Behavior
-from tf_policy_dists.training.run_folder import folder_name
+from tf_policy_dists.training.runs.behavior_run import BehaviorRun
+from tf_policy_dists.training.runs.run_folder import folder_name
+
+
+class Checkpointing(Callback):
+    """Follows the settings `checkpoint_interval`, `even_checkpoints` and `keep_checkpoints`."""
+
+    def on_start(self, run: BehaviorRun) -> None:
+        settings = run.settings
+        period = settings.checkpoint_interval
+        if settings.even_checkpoints and settings.keep_checkpoints > 0:
+            period = max(settings.max_steps // settings.keep_checkpoints, 1)
+        self._interval = Interval(period, run.steps)
+        # This folder marks the behaviour as part of the run, even before its first checkpoint.
+        (run.folder / CHECKPOINTS).mkdir(parents=True, exist_ok=True)
+
+    def on_step(self, run: BehaviorRun) -> None:
+        if self._interval.has_passed(run.steps):
+            run.save_checkpoint()
 
 
 class Export(Callback):
@@ -55,19 +69,3 @@ class Export(Callback):
         run.export_path = export_saved_model(run.model, base)
         if self._write_extras is not None:
             self._write_extras(run.model, run.export_path)
-
-
-def export_policy(model: keras.Model, output: Path) -> Path:
-    """Writes `model` in the format that `output`'s suffix names."""
-    match output.suffix.lower():
-        case ".onnx":
-            export_onnx(model, output)
-        case ".tflite":
-            export_litert(model, output)
-        case ".keras":
-            check_weights(model)
-            # Saved anew, because the checkpoint's file may name a loss that can't be loaded.
-            replace_safely(output, model.save)
-        case _:
-            return export_saved_model(model, output)
-    return output

@@ -10,7 +10,14 @@ from typing import NamedTuple
 import keras
 import numpy as np
 
-from tf_policy_dists.training.checkpoints.state import WINDOW, Arrays, SelfPlayState, values_of
+from tf_policy_dists.training.checkpoints.state import (
+    WINDOW,
+    Arrays,
+    SelfPlayCounters,
+    SelfPlayState,
+    required,
+    values_of,
+)
 from tf_policy_dists.training.data.actor import FrozenWeights
 from tf_policy_dists.training.networks.variable_names import name_variables
 from tf_policy_dists.training.settings.behavior import SelfPlaySettings
@@ -49,11 +56,11 @@ class PolicyWindow:
     """The latest `window` snapshots of a policy, and all else that self-play must checkpoint.
 
     Attributes:
-        rating: That of the latest policy.
-        ratings: That one, and those of all snapshots so far. Workers name a rating by its place.
+        rating: The rating of the latest policy.
+        ratings: `rating`, then the rating of every snapshot so far, even if it has left the window.
+            Workers tell each other who played by an index into this list.
         snapshots: The past policies, oldest first.
-        saved_at, learning_team, team_changes, team_changed_at, opponent_steps: See
-            `SelfPlayState`.
+        counters: The steps since the last snapshot, swap and team change.
     """
 
     def __init__(self, settings: SelfPlaySettings, model: keras.Model) -> None:
@@ -61,16 +68,15 @@ class PolicyWindow:
         self.rating = Rating(settings.initial_elo)
         self.ratings = [self.rating]
         self.snapshots: collections.deque[Snapshot] = collections.deque(maxlen=settings.window)
-        self.learning_team: int | None = None
-        self.saved_at = self.team_changes = self.team_changed_at = self.opponent_steps = 0
+        self.counters = SelfPlayCounters()
         self._latest: tuple[int, FrozenWeights] | None = None
 
     def save_if_due(self, steps: int) -> None:
         """Takes a snapshot at the start, and whenever the behaviour has had `save_steps` more."""
-        if not self.snapshots or steps - self.saved_at >= self.settings.save_steps:
+        if not self.snapshots or steps - self.counters.saved_at >= self.settings.save_steps:
             self.ratings.append(Rating(self.rating.elo))
             self.snapshots.append(Snapshot(self._weights_at(steps), self.ratings[-1]))
-            self.saved_at = steps
+            self.counters.saved_at = steps
 
     def draw(self, steps: int, random: np.random.Generator) -> Snapshot:
         """An opponent: a copy of the latest policy, or else any snapshot with equal chance."""
@@ -80,15 +86,8 @@ class PolicyWindow:
 
     def state(self) -> SelfPlayState:
         """What a checkpoint's header holds."""
-        return SelfPlayState(
-            elo=self.rating.elo,
-            snapshot_elos=[snapshot.rating.elo for snapshot in self.snapshots],
-            saved_at=self.saved_at,
-            learning_team=self.learning_team,
-            team_changes=self.team_changes,
-            team_changed_at=self.team_changed_at,
-            opponent_steps=self.opponent_steps,
-        )
+        elos = [snapshot.rating.elo for snapshot in self.snapshots]
+        return SelfPlayState(elo=self.rating.elo, snapshot_elos=elos, **dict(self.counters))
 
     def arrays(self) -> Arrays:
         """The snapshots' weights, under their names in a checkpoint."""
@@ -102,19 +101,17 @@ class PolicyWindow:
         """Takes over a checkpoint's window. A smaller `window` keeps the newest snapshots.
 
         Raises:
-            KeyError, ValueError: If a snapshot lacks a weight, or has one of another shape.
+            ValueError: If a snapshot lacks a weight, or has one of another shape.
         """
         snapshots = []
         for index, elo in enumerate(state.snapshot_elos):
-            values = [arrays[f"{WINDOW}/{index}/{name}"] for name in self._variables]
+            values = required(arrays, [f"{WINDOW}/{index}/{name}" for name in self._variables])
             if [x.shape for x in values] != [tuple(x.shape) for x in self._variables.values()]:
                 raise ValueError(f"snapshot {index} doesn't have the policy's shapes")
             snapshots.append(Snapshot(FrozenWeights(values), Rating(elo)))
         self.snapshots.extend(snapshots)
         self.ratings += [snapshot.rating for snapshot in self.snapshots]
-        self.rating.elo, self.saved_at = state.elo, state.saved_at
-        self.learning_team, self.team_changes = state.learning_team, state.team_changes
-        self.team_changed_at, self.opponent_steps = state.team_changed_at, state.opponent_steps
+        self.rating.elo, self.counters = state.elo, SelfPlayCounters.model_validate(dict(state))
 
     def _weights_at(self, steps: int) -> FrozenWeights:
         """The policy's weights, which change only when its behaviour has had more steps."""

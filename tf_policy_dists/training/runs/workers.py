@@ -8,18 +8,16 @@ update on every worker.
 from __future__ import annotations
 
 import io
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+import itertools
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from tf_policy_dists.training.algorithms.table import ALGORITHMS
-from tf_policy_dists.training.behavior_run import BehaviorPlan, BehaviorRun, first_masks
-from tf_policy_dists.training.checkpoints import state
 from tf_policy_dists.training.checkpoints.state import Header, SelfPlayState
 from tf_policy_dists.training.cluster import Cluster
-from tf_policy_dists.training.envs.environment import Environment, Steps
-from tf_policy_dists.training.self_play.teams import STEPS_TO_APPEAR, check_teams
+from tf_policy_dists.training.runs.behavior_plan import BehaviorPlan
+from tf_policy_dists.training.runs.behavior_run import BehaviorRun
 
 _ONE_PROCESS = "unset TF_CONFIG and raise num_envs"
 
@@ -50,41 +48,11 @@ def late_behavior(name: str) -> ValueError:
     )
 
 
-def find_behaviors(
-    environment: Environment,
-    all_steps: Mapping[str, Steps],
-    plan_of: Callable[[str], BehaviorPlan],
-    cluster: Cluster,
-) -> tuple[dict[str, Any], bool]:
-    """An action mask for every behaviour, and whether finding them took steps of the environment.
-
-    A network is built for its first mask, and in a turn-based game only one team has moved at the
-    start. Untrained stand-ins then play until the other teams have appeared.
-    """
-    masks, stand_ins = dict[str, Any](), dict[str, BehaviorRun]()
-    for time in range(STEPS_TO_APPEAR):
-        masks |= {plan_of(name).policy_name: x for name, x in first_masks(all_steps).items()}
-        plans = list(map(plan_of, environment.behaviors))
-        teams = {x.name: x.behavior.team for x in plans if x.settings.self_play}
-        if masks and len(teams) != 1 and all(x.policy_name in masks for x in plans):
-            plans.sort(key=lambda plan: plan.behavior.team)  # The lowest team learns first.
-            cluster.exchange(None, f"self-play among {sorted(teams)}" if teams else "one behaviour")
-            return {plan.name: masks[plan.policy_name] for plan in plans}, time > 0
-        for name, mask in first_masks(all_steps).items():
-            if name not in stand_ins:
-                plan = plan_of(name)
-                stand_ins[name] = BehaviorRun(name, plan, mask, plan.header(), cluster)
-                stand_ins[name].begin(seed=0, keeps_steps=False)
-        actions = {}
-        for name in filter(stand_ins.__contains__, all_steps):
-            stand_ins[name].collector.receive(all_steps[name])
-            if (action := stand_ins[name].collector.act()) is not None:
-                actions[name] = action
-        all_steps = environment.step(actions)
-    check_teams(teams)
-    raise ValueError(
-        f"Several workers must start all of {list(environment.behaviors)} together, but only "
-        f"{list(masks)} acted in the first {STEPS_TO_APPEAR} steps. To train them, {_ONE_PROCESS}."
+def absent_behaviors(names: Iterable[str], seen: Iterable[str], steps: int) -> ValueError:
+    """The error for behaviours that the workers have waited for in vain."""
+    return ValueError(
+        f"Several workers must start all of {list(names)} together, but only {list(seen)} acted "
+        f"in the first {steps} steps. To train them, {_ONE_PROCESS}."
     )
 
 
@@ -95,21 +63,16 @@ def header_of_chief(header: Header, cluster: Cluster) -> Header:
 
 
 def copy_chief(run: BehaviorRun, cluster: Cluster) -> None:
-    """Gives every worker the chief's variables, step count and snapshots."""
+    """Gives every worker the chief's variables and snapshots."""
     _check_same_work(run, cluster)
-    window, file = run.window, io.BytesIO()
-    run.steps, window_state = cluster.from_chief(
-        [run.steps, window and window.state().model_dump()], "the step count"
-    )
+    (arrays, self_play), file = run.saved_state(), io.BytesIO()
+    numbers = cluster.from_chief(self_play and self_play.model_dump(), "the state of self-play")
     if cluster.is_chief:
-        arrays = state.values_of(run.variables) | (window.arrays() if window else {})
         np.savez(file, allow_pickle=False, **arrays)
     content = cluster.exchange_bytes(file.getvalue(), "the weights")[0]
     if not cluster.is_chief:
         with np.load(io.BytesIO(content)) as archive:
-            state.assign(run.variables, archive)
-            if window is not None:
-                window.restore(SelfPlayState(**window_state), archive)
+            run.load_state(dict(archive), numbers and SelfPlayState(**numbers))
 
 
 def update_together(
@@ -118,9 +81,9 @@ def update_together(
     """Waits for the others, and updates `run`. Any worker's wish to stop any of `runs` counts."""
     report = [run.collector.step_count, [each.wants_stop for each in runs]]
     counts, votes = zip(*cluster.exchange(report, "an update"), strict=True)
-    run.steps = run.first_step + sum(counts)
-    for each, is_stopped in zip(runs, np.any(votes, axis=0).tolist(), strict=True):
-        each.is_stopped = is_stopped
+    run.count_steps(sum(counts))
+    for each in itertools.compress(runs, np.any(votes, axis=0)):
+        each.stop_now()
     # If the update raises, the other workers may be in the middle of theirs.
     cluster.is_in_step = False
     metrics = run.update()
