@@ -169,6 +169,7 @@ def test_two_policies_take_turns_though_they_appear_in_another_order_on_each_wor
         ("two behaviours", "'a' and 'b' would learn at once.* unset TF_CONFIG"),
         ("other settings", "batch_size is 64 on the chief and 32 on worker 1"),
         ("the chief's run exists", "FileExistsError.* --resume"),
+        ("an early crash", "EnvironmentDiedError.*ZeroDivisionError"),
         ("a crash", "ZeroDivisionError"),
     ],
 )

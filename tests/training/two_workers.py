@@ -177,12 +177,19 @@ def asymmetric():
 
 
 def refusals():
+    class BreaksBeforeMouseMoves(Duel):
+        def step(self, actions):
+            return 1 / 0
+
     own_batches = config(hyper={"batch_size": 64 >> RANK})
     cases = {
         "sac": lambda: train(Guess, config("sac")),
         "two behaviours": lambda: train(Simultaneous("ab", [{}]), config()),
         "other settings": lambda: train(Guess, own_batches),
         "the chief's run exists": lambda: train(Guess, config(), run_id="elo"),
+        "an early crash": lambda: train(
+            BreaksBeforeMouseMoves(ASYMMETRIC), duel_config(), run_id="early"
+        ),
         "a crash": lambda: train(
             failing_at(3, lambda *_: 1 / 0) if RANK else Guess, config(), run_id="crash"
         ),

@@ -2,9 +2,12 @@ import csv
 import re
 
 import numpy as np
+import pandas as pd
 import pytest
+import tensorflow as tf
 
 from tests.training.toy_tasks import Guess, config, logged
+from tf_policy_dists import training
 from tf_policy_dists.training.callbacks.progress_table import ProgressTable
 
 
@@ -81,3 +84,30 @@ def test_a_table_that_is_saved_with_semicolons_during_the_run_is_kept_whole(tmp_
     (tmp_path / "progress.csv").write_bytes(edited := b"step;a\r\n10;1,5\r\n")
     table.append(20, {"b": 2.0})
     assert (tmp_path / "progress-1.csv").read_bytes() == edited
+
+
+def train_reporting(train, name, metrics):
+    class Reporting(training.Algorithm):
+        is_on_policy = True
+
+        def __init__(self, setup):
+            super().__init__(setup)
+            self.steps_per_update = 4
+
+        def update(self, trajectory, step, random):
+            return metrics
+
+    training.register_algorithm(name, Reporting, training.Hyperparameters)
+    train(Guess, {"default_settings": {"trainer_type": name}}, max_steps=8, num_envs=1)
+
+
+def test_a_metric_may_be_a_tensor_or_an_array(train):
+    train_reporting(train, "tensors", {"Own/a": tf.constant(1.5), "Own/b": np.array([2])})
+    table = pd.read_csv("results/Guess/Guess/progress.csv")
+    assert table[["Own/a", "Own/b"]].to_numpy().tolist() == [[1.5, 2]]
+
+
+@pytest.mark.parametrize(("name", "value"), [("row", [1, 2]), ("text", "1"), ("nothing", None)])
+def test_a_metric_that_is_not_one_number_is_refused(train, name, value):
+    with pytest.raises(ValueError, match=r"'Own/a' .* must be one number"):
+        train_reporting(train, name, {"Own/a": value})

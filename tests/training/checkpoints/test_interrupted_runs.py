@@ -22,6 +22,7 @@ from tests.training.toy_tasks import (
     file_contents,
     saved,
 )
+from tf_policy_dists import training
 from tf_policy_dists.training.envs.environment import Agents, Behavior, Steps
 
 pytestmark = pytest.mark.slow
@@ -259,3 +260,22 @@ def test_inference_plays_a_run_whose_checkpoints_are_being_replaced(train):
     finally:
         stop.set()
         writer.join()
+
+
+def test_an_on_policy_algorithm_resumes_its_rollout_and_its_replay_buffer_apart(train):
+    class Remembering(training.Algorithm):
+        is_on_policy = True
+
+        def __init__(self, setup):
+            super().__init__(setup)
+            self.steps_per_update, self.replay_buffer = 64, training.ReplayBuffer(1000)
+
+        def update(self, trajectory, step, random):
+            self.replay_buffer.add(trajectory)
+            sizes.append((trajectory.size, len(self.replay_buffer)))
+
+    sizes = []
+    training.register_algorithm("remembering", Remembering, training.Hyperparameters)
+    train(Guess, {"default_settings": {"trainer_type": "remembering"}}, max_steps=140, num_envs=1)
+    train(Guess, resume=True, max_steps=192)
+    assert sizes == [(64, 64), (64, 128), (64, 192)]
