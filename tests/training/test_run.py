@@ -67,9 +67,10 @@ def test_a_run_frees_the_graphs_and_weights_of_the_run_before(train, trainer_typ
     def graphs():
         return weakref.WeakSet(x for x in gc.get_objects() if isinstance(x, tf.Graph))
 
-    tf.function(lambda: 0)()  # TensorFlow makes its default graph on first use, and keeps it.
+    settings = config(trainer_type, max_steps=128, jit_compile=False)
+    train(Aim, settings, run_id="first")  # Later runs share a copy of its update, which stays.
     earlier = graphs()
-    model = train(Aim, config(trainer_type, max_steps=128, jit_compile=False)).model
+    model = train(Aim, settings).model
     kernel, made = weakref.ref(model.weights[0].value), graphs() - earlier
     assert made
     del model
