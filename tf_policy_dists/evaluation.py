@@ -48,8 +48,8 @@ def evaluate(
     Args:
         policy: What `load_policy` takes or gives, a `PolicyModel`, or a model that ends in heads.
             For a game, also whatever `opponent` may be.
-        env: One Gymnasium or PettingZoo environment, in any form that `train` takes. Masks are
-            found as in `train`.
+        env: One Gymnasium or PettingZoo environment, in any form that `train` takes, or an
+            adapter with one agent. Masks are found as in `train`.
         episodes: How many to play, from each seat of a game.
         seed: Episode i starts from `reset(seed=seed + i)`.
         deterministic: Whether to act greedily, or to draw each action afresh.
@@ -106,10 +106,11 @@ def evaluate(
         if isinstance(environment, PettingZooEnvironment):
             match = Match(environment.first_game(), policy, opponent, seats, deterministic)
             return match.play(episodes, seed, filming())
-        if environment.num_agents != 1:
+        if environment.num_agents != 1 or len(environment.behaviors) != 1:
             raise TypeError(
-                "`env` must be one Gymnasium or PettingZoo environment, or its id. "
-                f"Received: {env}."
+                "`env` must be one Gymnasium or PettingZoo environment, its id, or an adapter with "
+                f"one behaviour and a `num_agents` of 1. Received: {env}, whose `num_agents` is "
+                f"{environment.num_agents}. Make it with one agent."
             )
         if opponent is not None or seats:
             raise ValueError(

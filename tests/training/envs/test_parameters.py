@@ -1,5 +1,6 @@
 """Environment parameters: their settings, their samplers, and how Gymnasium gets them."""
 
+import cProfile
 import functools
 
 import gymnasium
@@ -24,7 +25,7 @@ def samplers(**parameters):
     return {name: x.curriculum[0].value for name, x in settings.environment_parameters.items()}
 
 
-@pytest.mark.parametrize(
+every_sampler = pytest.mark.parametrize(
     ("given", "cdf"),
     [
         (sampler("uniform", min_value=2, max_value=5), stats.uniform(2, 3).cdf),
@@ -35,6 +36,9 @@ def samplers(**parameters):
         ),
     ],
 )
+
+
+@every_sampler
 def test_a_sampler_follows_its_distribution(given, cdf):
     draw, random = samplers(x=given)["x"].sample, np.random.default_rng(0)
     assert_follows(np.array([draw(random) for _ in range(2000)]), cdf)
@@ -164,3 +168,72 @@ def test_a_vectorised_simulator_samples_only_into_an_array():
     assert simulator.force_mag == 3
     assert len(set(simulator.gravity)) == 3
     assert simulator.gravity.max() < 1
+
+
+class Timers(gymnasium.vector.VectorEnv):
+    """A simulator whose episodes end at random. It counts how often `mass` is written."""
+
+    metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}  # noqa: RUF012
+    single_observation_space, single_action_space = (
+        spaces.Box(-99, 99, (), float),
+        spaces.Discrete(2),
+    )
+
+    def __init__(self, count):
+        self.num_envs, self.mass, self.writes = count, np.zeros(count, int), 0
+
+    def __setattr__(self, name, value):
+        self.__dict__["writes"] = self.__dict__.get("writes", 0) + (name == "mass")
+        super().__setattr__(name, value)
+
+    def reset(self, *, seed=None, options=None):
+        self.random, self.ends = np.random.default_rng(seed), np.zeros(self.num_envs, bool)
+        return self.mass, {}
+
+    def step(self, actions):
+        self.ends = ~self.ends & (self.random.random(self.num_envs) < 0.5)
+        return self.mass, 0.0, self.ends, False, {}
+
+
+def masses(simulator, given, seed=0, steps=40):
+    """The mass in each finished episode, by copy."""
+    seen = [[] for _ in range(simulator.num_envs)]
+    with open_environment(simulator) as env:
+        env.set_parameters(samplers(mass=given))
+        ((name, (deciding, _)),) = env.reset(seed).items()
+        for _ in range(steps):
+            actions = {name: np.zeros(len(deciding.ids), int)} if deciding else {}
+            deciding, ended = env.step(actions)[name]
+            for copy, mass in zip(ended.ids, ended.observations, strict=True) if ended else ():
+                seen[copy].append(mass)
+    return seen
+
+
+@every_sampler
+def test_the_draws_of_a_simulator_are_independent_and_follow_their_distribution(given, cdf):
+    draws = np.array([each[:5] for each in masses(Timers(500), given)])
+    assert_follows(draws.ravel(), cdf)
+    for one, other in ((draws[1:], draws[:-1]), (draws[:, 1:], draws[:, :-1])):
+        assert abs(np.corrcoef(one.ravel(), other.ravel())[0, 1]) < 4 / np.sqrt(one.size)
+
+
+def test_a_seeded_sampler_gives_a_copy_the_same_draws_whenever_episodes_end():
+    first, second = (masses(Timers(8), sampler("uniform", seed=3), seed) for seed in (0, 1))
+    assert list(map(len, first)) != list(map(len, second))
+    assert [each[:5] for each in first] == [each[:5] for each in second]
+
+
+def test_a_constant_is_written_once_and_stays_an_integer():
+    assert set(np.concatenate(masses(simulator := Timers(8), 3))) == {3}
+    assert (simulator.writes, simulator.mass.dtype.kind) == (1, "i")
+
+
+def test_the_calls_that_set_parameters_do_not_grow_with_the_copies():
+    def calls(count):
+        with open_environment(Timers(count)) as env, cProfile.Profile() as profile:
+            env.set_parameters(samplers(mass=sampler("gaussian")))
+            env.reset(0)
+            env.step({env.name: np.zeros(count, int)})
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls(64) >= calls(4096)

@@ -32,7 +32,7 @@ class LocalCopies:
         return self.envs[index].ask(name, *arguments)
 
     def start(self, seed: int) -> Sequence[Any]:
-        return [env.start(seed + index) for index, env in enumerate(self.envs)]
+        return [env.start(seed, index) for index, env in enumerate(self.envs)]
 
     def advance(self, actions: Sequence[Any]) -> Sequence[Any]:
         return [env.advance(actions[index]) for index, env in enumerate(self.envs)]
@@ -81,7 +81,7 @@ class SubprocessCopies:
         return self._children[index].receive()
 
     def start(self, seed: int) -> Sequence[Any]:
-        return self._ask_each([("start", seed + index) for index in range(len(self._children))])
+        return self._ask_each([("start", seed, index) for index in range(len(self._children))])
 
     def advance(self, actions: Sequence[Any]) -> Sequence[Any]:
         return self._ask_each([("advance", action) for action in actions])
@@ -133,8 +133,8 @@ class _CopyInProcess:
 
     def ask(self, name: str, *arguments: Any) -> Any:
         if name == "start":  # Forked processes inherit one state, and would play the same episodes.
-            random.seed(arguments[0])
-            np.random.seed(arguments[0] % 2**32)
+            random.seed(seed := sum(arguments))  # The copy's own: the first seed plus its index.
+            np.random.seed(seed % 2**32)
         return self._copy.ask(name, *arguments)
 
 

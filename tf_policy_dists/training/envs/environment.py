@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import abc
 import enum
+import functools
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -180,7 +181,6 @@ class Environment(abc.ABC):
     `step` raises, the trainer saves a checkpoint and raises `EnvironmentDiedError` with the reason.
 
     Attributes:
-        name: The default run id.
         behaviors: The behaviours by name. A behaviour is here by the time that `reset` or `step`
             first reports it.
         has_fixed_behaviors: True if `behaviors` is complete from the start. Otherwise a new
@@ -197,7 +197,6 @@ class Environment(abc.ABC):
             name. A resumed run must have the same.
     """
 
-    name: str
     behaviors: Mapping[str, Behavior]
     has_fixed_behaviors: bool = False
     is_unity: bool = False
@@ -206,6 +205,11 @@ class Environment(abc.ABC):
     statistics: Sequence[Statistic] = ()
     finished_games: Sequence[GameResult] | None = None
     made_with: Mapping[str, str] = {}
+
+    @functools.cached_property
+    def name(self) -> str:
+        """The default run id. Unless a subclass sets it, it is the name of the class."""
+        return type(self).__name__
 
     @abc.abstractmethod
     def reset(self, seed: int) -> Mapping[str, Steps]:

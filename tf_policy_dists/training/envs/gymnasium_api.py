@@ -62,7 +62,7 @@ def read_number(value: Any, name: str) -> float:
 
 def read_numbers(values: Any, name: str, count: int) -> np.ndarray:
     """Returns the rewards or flags of `count` copies, as floats [count]. One value is for all."""
-    array = _numeric(values, name).astype(float)
+    array = numeric(values, name).astype(float)
     if array.ndim == 0:
         return np.full(count, array)
     if array.size != count:
@@ -113,7 +113,7 @@ def _array_reader(shape: tuple[int, ...], dtype: np.dtype, name: str) -> Reader:
     def read(value: Any) -> np.ndarray:
         if type(value) is np.ndarray and value.shape == shape and value.dtype == dtype:
             return value.copy()
-        array = _numeric(value, name)
+        array = numeric(value, name)
         if array.shape != shape and array.squeeze().shape != squeezed_shape:
             raise ValueError(
                 f"`{name}` must have shape {shape}, as its space declares, but has shape "
@@ -133,7 +133,8 @@ def _array_reader(shape: tuple[int, ...], dtype: np.dtype, name: str) -> Reader:
     return read
 
 
-def _numeric(value: Any, name: str) -> np.ndarray:
+def numeric(value: Any, name: str) -> np.ndarray:
+    """Returns `value` as an array of numbers or bools, which may share its memory."""
     try:
         array = np.asarray(value)
         if array.dtype == object:

@@ -26,6 +26,7 @@ from tf_policy_dists.training.envs.games.names import (
     maker_of_spec,
     nearest_id,
 )
+from tf_policy_dists.training.envs.outside_adapter import checked_if_outside
 from tf_policy_dists.training.envs.single import Copy, GymnasiumEnvironment
 from tf_policy_dists.training.envs.vector.adapter import GymnasiumVectorEnvironment
 from tf_policy_dists.training.envs.wrappers import fixed_reward_scale, refuse_running_statistics
@@ -150,9 +151,10 @@ def _maker(env: Any, env_kwargs: Mapping[str, Any] | None, render: bool) -> Call
     if not callable(maker):
         raise TypeError(
             "env must be a Gymnasium id, environment or vector environment, a PettingZoo id, "
-            "module or environment, a function that makes an environment, or an ML-Agents "
-            f"environment. Received: {env!r}. In place of another library's vector environment, "
-            "such as Stable-Baselines3's, give the function that makes one copy."
+            "module or environment, a function that makes an environment, an ML-Agents "
+            f"environment, or an adapter. Received: {env!r}. In place of another library's vector "
+            "environment, such as Stable-Baselines3's, give the function that makes one copy. For "
+            "another simulator, subclass tf_policy_dists.training.Environment."
         )
     keywords = dict(env_kwargs or {})
     if render and isinstance(maker, RegisteredEnv):
@@ -171,12 +173,15 @@ def _adapt_copies(copies: Copies, copier: Copier | None = None) -> Environment:
 
 def _adapt_object(env: Any, defer_resets: bool) -> Environment | None:
     if isinstance(env, Environment):
-        return env
+        return checked_if_outside(env)
     if isinstance(env, VectorEnv):
         return GymnasiumVectorEnvironment(env)
     if isinstance(env, gymnasium.Env) or is_game(env):
         return _adapt_copies(LocalCopies([_as_copy(env, defer_resets)]))
-    return next(filter(None, (adapt(env) for adapt in ADAPTERS)), None)
+    for adapt in ADAPTERS:
+        if (adapter := adapt(env)) is not None:
+            return checked_if_outside(adapter)
+    return None
 
 
 def _make(maker: Callable[..., Any], keywords: Mapping[str, Any]) -> Any:
@@ -186,8 +191,8 @@ def _make(maker: Callable[..., Any], keywords: Mapping[str, Any]) -> Any:
         return made
     raise TypeError(
         "A function given as `env` must return one gymnasium.Env or PettingZoo environment, but "
-        f"returned {made!r}. Give a vector or ML-Agents environment itself, not a function that "
-        "makes it."
+        f"returned {made!r}. Give a vector environment, an ML-Agents environment or an adapter "
+        "as an object, such as `MyAdapter()`, not as the class or function that makes it."
     )
 
 

@@ -14,24 +14,54 @@ from tf_policy_dists.training.settings.parameters import Constant, Sampler
 Samplers = Mapping[str, Sampler]
 
 
-class ParameterDraws:
-    """Draws the parameters of one copy of an environment. Each has its own random stream."""
+class _Streams:
+    """A random stream for each copy, of which any can advance together in a few NumPy calls.
 
-    def __init__(self) -> None:
-        self._seed = self._index = 0
-        self._streams: dict[tuple[str, int], np.random.Generator] = {}
+    NumPy's generators would need a Python loop over the copies, so this is SplitMix64.
 
-    def restart(self, seed: int, index: int) -> None:
-        """Restarts the streams of copy `index`, for a reset of all the copies with `seed`."""
-        self._seed, self._index, self._streams = seed, index, {}
+    Attributes:
+        rows: The streams that `uniform` and `normal` draw from, one number each.
+    """
 
-    def draw(self, name: str, sampler: Sampler, present: Any) -> float:
-        """A value to replace `present`. A whole number stays an integer if `present` is one."""
+    def __init__(self, entropy: Sequence[int], copies: np.ndarray) -> None:
+        key = np.random.SeedSequence(entropy).generate_state(1, np.uint64)
+        self._states, self.rows = _mixed(key + copies.astype(np.uint64)), copies[:0]
+
+    def uniform(self, low: Any, high: Any) -> np.ndarray:
+        self._states[self.rows] += np.uint64(0x9E3779B97F4A7C15)
+        return low + (high - low) * ((_mixed(self._states[self.rows]) >> 11) * 2.0**-53)
+
+    def normal(self, mean: float, deviation: float) -> np.ndarray:
+        radius = np.sqrt(-2 * np.log1p(-self.uniform(0, 1)))  # The Box-Muller transform.
+        return mean + deviation * radius * np.cos(self.uniform(0, 2 * np.pi))
+
+
+def _mixed(bits: np.ndarray) -> np.ndarray:
+    bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> 31)
+
+
+class _Draws:
+    """The draws since a reset with `seed`. A copy's never depend on when other copies draw."""
+
+    def __init__(self, seed: int, copies: Sequence[int]) -> None:
+        self._seed, self._copies = seed, np.array(copies)
+        self._streams: dict[tuple[str, int], _Streams] = {}
+
+    def draw(self, name: str, sampler: Sampler, rows: np.ndarray) -> np.ndarray:
+        """The next value of a parameter, for each of these rows of `copies`."""
         if (key := (name, sampler.seed)) not in self._streams:
             seed = self._seed if sampler.seed < 0 else sampler.seed
-            self._streams[key] = np.random.default_rng([seed, self._index, *name.encode()])
-        value = float(sampler.sample(self._streams[key]))
-        return int(value) if isinstance(present, numbers.Integral) and value.is_integer() else value
+            self._streams[key] = _Streams([seed, *name.encode()], self._copies)
+        self._streams[key].rows = rows
+        return np.full(len(rows), sampler.sample(self._streams[key]))  # type: ignore[arg-type]
+
+
+def _like(present: Any, value: float) -> float:
+    """`value` as a Python number. A whole number is an integer if `present` is one."""
+    value = float(value)
+    return int(value) if isinstance(present, numbers.Integral) and value.is_integer() else value
 
 
 def _missing_attribute(environment: str, name: str) -> ValueError:
@@ -43,14 +73,10 @@ def _missing_attribute(environment: str, name: str) -> ValueError:
 
 
 class CopyParameters:
-    """The parameters of one single environment.
-
-    Attributes:
-        first_seed: The seed of the first copy. Copy i is reset with `first_seed + i`.
-    """
+    """The parameters of one single environment."""
 
     def __init__(self, env: gymnasium.Env) -> None:
-        self._env, self._draws, self.first_seed = env, ParameterDraws(), 0
+        self._env = env
         self._samplers: Samplers = {}
 
     def replace(self, samplers: Samplers) -> None:
@@ -61,13 +87,15 @@ class CopyParameters:
                 raise _missing_attribute(type(env.unwrapped).__name__, name)
         self._samplers = samplers
 
-    def assign(self, seed: int | None) -> None:
-        """Sets each attribute, ahead of a reset with `seed`."""
-        if seed is not None:
-            self._draws.restart(self.first_seed, seed - self.first_seed)
+    def restart(self, seed: int, index: int) -> None:
+        """Restarts the draws of copy `index`, for a reset of all the copies with `seed`."""
+        self._draws = _Draws(seed, [index])
+
+    def assign(self) -> None:
+        """Sets each attribute, ahead of a reset."""
         for name, sampler in self._samplers.items():
-            value = self._draws.draw(name, sampler, self._env.get_wrapper_attr(name))
-            self._env.set_wrapper_attr(name, value)
+            (value,) = self._draws.draw(name, sampler, np.arange(1))
+            self._env.set_wrapper_attr(name, _like(self._env.get_wrapper_attr(name), value))
 
 
 class VectorParameters:
@@ -85,7 +113,6 @@ class VectorParameters:
     def __init__(self, layers: Sequence[Any], name: str, resets_in_same_step: bool) -> None:
         self._layers, self._base, self._name = layers, layers[-1], name
         self._resets_in_same_step = resets_in_same_step
-        self._draws = [ParameterDraws() for _ in range(self._base.num_envs)]
         self._samplers: Samplers = {}
         self._in_copies: set[str] = set()
 
@@ -109,33 +136,43 @@ class VectorParameters:
 
     def restart(self, seed: int) -> None:
         """Sets every copy's parameters, ahead of a reset with `seed`."""
-        for index, draws in enumerate(self._draws):
-            draws.restart(seed, index)
-        self.assign(range(len(self._draws)))
+        self._draws = _Draws(seed, range(self._base.num_envs))
+        self.assign(np.arange(self._base.num_envs))
 
-    def assign(self, ids: Any) -> bool:
+    def assign(self, ids: np.ndarray) -> bool:
         """Sets the parameters of the copies `ids`. Returns whether a single environment changed."""
         has_changed = False
         for name, sampler in self._samplers.items():
+            values = self._draws.draw(name, sampler, ids)
             if name in self._in_copies:
-                present = list(self._base.get_attr(name))
-                values = self._drawn(name, sampler, present, ids)
-                self._base.set_attr(name, values)
-                has_changed |= not all(np.array_equal(present[i], values[i]) for i in ids)
-            elif self._is_per_copy(present := getattr(holder := self._holder(name), name)):
-                setattr(holder, name, np.array(self._drawn(name, sampler, list(present), ids)))
+                has_changed |= self._set_in_copies(name, ids, values)
             else:
-                setattr(holder, name, self._draws[0].draw(name, sampler, present))
+                self._set_in_simulator(name, ids, values)
         return has_changed
 
-    def _drawn(self, name: str, sampler: Sampler, present: list[Any], ids: Sequence[int]) -> Any:
-        values = present.copy()
-        for index in ids:
-            values[index] = self._draws[index].draw(name, sampler, present[index])
-        return values
+    def _set_in_copies(self, name: str, ids: np.ndarray, values: np.ndarray) -> bool:
+        present = list(self._base.get_attr(name))
+        has_changed = False
+        for index, value in zip(ids, values, strict=True):
+            has_changed |= not np.array_equal(present[index], value)
+            present[index] = _like(present[index], value)
+        if has_changed:
+            self._base.set_attr(name, present)
+        return has_changed
+
+    def _set_in_simulator(self, name: str, ids: np.ndarray, values: np.ndarray) -> None:
+        present = getattr(holder := self._holder(name), name)
+        if not self._is_per_copy(present):
+            if not np.array_equal(present, values[0]):
+                setattr(holder, name, _like(present, values[0]))
+        elif (present[ids] != values).any():
+            stays_whole = present.dtype.kind in "iu" and not (values % 1).any()
+            updated = present.astype(int if stays_whole else float)
+            updated[ids] = values
+            setattr(holder, name, updated)
 
     def _holder(self, name: str) -> Any:
         return next((layer for layer in self._layers if hasattr(layer, name)), None)
 
     def _is_per_copy(self, value: Any) -> bool:
-        return isinstance(value, np.ndarray) and value.shape == (len(self._draws),)
+        return isinstance(value, np.ndarray) and value.shape == (self._base.num_envs,)

@@ -56,9 +56,6 @@ class Copy(gymnasium.Wrapper):
     def replace_parameters(self, samplers: Samplers) -> None:
         self._parameters.replace(samplers)
 
-    def note_first_seed(self, seed: int) -> None:
-        self._parameters.first_seed = seed
-
     def is_game(self) -> bool:
         return False
 
@@ -74,9 +71,13 @@ class Copy(gymnasium.Wrapper):
         found = self.get_wrapper_attr(name)
         return found(*arguments) if callable(found) else found
 
-    def start(self, seed: int | None) -> Outcome:
-        """Starts an episode."""
-        self._parameters.assign(seed)
+    def start(self, first_seed: int, index: int) -> Outcome:
+        """Starts the first episode of copy `index`."""
+        self._parameters.restart(first_seed, index)
+        return self._new_episode(first_seed + index)
+
+    def _new_episode(self, seed: int | None = None) -> Outcome:
+        self._parameters.assign()
         observation, info = api.read_reset(self.env.reset(seed=seed))
         if self._mask_source is None:
             has_method = self.env.has_wrapper_attr(MASK_METHOD)
@@ -87,7 +88,7 @@ class Copy(gymnasium.Wrapper):
     def advance(self, action: Any) -> Outcome:
         """Takes one step. If a reset was deferred, does that instead and ignores `action`."""
         if self._needs_reset:
-            return self.start(None)
+            return self._new_episode()
         given, reward, terminated, truncated, info = api.read_step(self.env.step(action))
         observation, mask = self._read_observation(given), self._mask(given, info)
         reward = api.read_number(reward, "reward")
@@ -101,7 +102,7 @@ class Copy(gymnasium.Wrapper):
         if self._defers_resets:
             self._needs_reset = True
             return None, None, reward, ending
-        return *self.start(None)[:2], reward, ending
+        return *self._new_episode()[:2], reward, ending
 
     def _final_observation(self, info: Any) -> Any:
         """The last observation of an environment that has already reset itself, or else None."""
@@ -138,7 +139,6 @@ class GymnasiumEnvironment(CopiesEnvironment):
         self._everyone = self._deciding = list(range(self._count))
 
     def reset(self, seed: int) -> Mapping[str, Steps]:
-        self._copies.ask("note_first_seed", seed)
         outcomes = self._copies.start(seed)
         self._has_masks = any(mask is not None for _, mask, _, _ in outcomes)
         self._deciding = self._everyone

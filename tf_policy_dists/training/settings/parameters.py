@@ -32,7 +32,7 @@ class Sampler(Section, abc.ABC):
 
     @abc.abstractmethod
     def sample(self, random: np.random.Generator) -> float:
-        """Draws one value."""
+        """Draws one value, with `uniform` and `normal` only: the copies' streams have no more."""
 
     def __str__(self) -> str:
         values = ", ".join(f"{key} {value}" for key, value in self if key != "seed")
@@ -99,8 +99,10 @@ class MultiRangeUniform(Sampler):
         return self
 
     def sample(self, random: np.random.Generator) -> float:
-        lengths = np.diff(self.intervals)[:, 0]
-        return random.uniform(*random.choice(self.intervals, p=lengths / lengths.sum()))
+        low, high = np.transpose(self.intervals)
+        ends = np.cumsum(high - low)
+        picked = ends[:-1].searchsorted(random.uniform(0, ends[-1]), side="right")
+        return random.uniform(low[picked], high[picked])
 
 
 _SAMPLERS: dict[str, type[Sampler]] = {

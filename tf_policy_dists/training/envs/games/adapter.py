@@ -130,7 +130,6 @@ class PettingZooEnvironment(CopiesEnvironment):
             self.map_agents(Settings())
         self._games: dict[int, _Game] = {}
         self._game_numbers = itertools.count()
-        self._copies.ask("note_first_seed", seed)
         return self._steps(self._copies.start(seed))
 
     def step(self, actions: Mapping[str, Any]) -> Mapping[str, Steps]:

@@ -54,13 +54,11 @@ class GameCopy:
     def replace_parameters(self, samplers: Samplers) -> None:
         self._parameters.replace(samplers)
 
-    def note_first_seed(self, seed: int) -> None:
-        self._parameters.first_seed = seed
-
-    def start(self, seed: int) -> list[list[Event]]:
+    def start(self, first_seed: int, index: int) -> list[list[Event]]:
         # Every game gets a seed, since many make a new generator in each `reset`, seeded or not.
-        self._seeds = np.random.default_rng(seed)
-        self._parameters.assign(seed)
+        self._seeds = np.random.default_rng(seed := first_seed + index)
+        self._parameters.restart(first_seed, index)
+        self._parameters.assign()
         return self._with_a_turn([[], self._game.reset(seed)])
 
     def advance(self, actions: Mapping[Agent, Any]) -> list[list[Event]]:
@@ -87,7 +85,7 @@ class GameCopy:
                     f"{self.label()} is over as soon as it starts, every time. Its `reset` must "
                     "fill `agents`, and clear their terminations and truncations."
                 )
-            self._parameters.assign(None)
+            self._parameters.assign()
             games.append(self._game.reset(int(self._seeds.integers(2**31))))
         return games
 
