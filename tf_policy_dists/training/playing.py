@@ -68,8 +68,8 @@ def play_episodes(
 class _CountedEpisodes:
     """Chooses the episodes that count, where games are unknown.
 
-    Of independent copies, those are the first `wanted` to start. A scene's agents may have unlike
-    parts in one game, so there every agent plays as often as the others, which may take more.
+    With independent copies, the first `wanted` episodes to start count. In a Unity scene, agents
+    may have different roles in one game, so each agent counts equally often, even beyond `wanted`.
     """
 
     def __init__(self, environment: Environment, behavior: str, wanted: int) -> None:
@@ -108,5 +108,5 @@ class _CountedEpisodes:
             # A new agent may share a game with any of the first episodes that is still running.
             return lacks_episodes or bool(self._first_running)
         is_behind = count * len(self._counts_by_agent) < self._wanted
-        # Agents that never come back leave their part to the others.
+        # If an agent never comes back, the others make up the missing episodes.
         return is_behind or (lacks_episodes and not self._running)

@@ -7,6 +7,7 @@ anything else is an error. Arrays are always copied, because an environment may 
 
 from __future__ import annotations
 
+import functools
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -24,11 +25,13 @@ Reader = Callable[[Any], Any]
 
 # Gymnasium's key for the last observation of a copy that has already reset, and its former name.
 FINAL_KEYS = ("final_obs", "final_observation")
+# Not unions written in place, which Python would build again at every step.
+_SEQUENCES, _SCALARS = (tuple, list), (float, int, np.floating, np.integer, np.bool_)
 
 
 def read_reset(result: Any) -> tuple[Any, Any]:
     """Returns the observation and info in the result of `reset`."""
-    if not (isinstance(result, tuple | list) and len(result) == 2 and _is_info(result[1])):
+    if not (isinstance(result, _SEQUENCES) and len(result) == 2 and _is_info(result[1])):
         raise ValueError(
             f"`reset` must return (observation, info), but returned {reprlib.repr(result)}. "
             "If there is no info, return {} for it."
@@ -38,26 +41,26 @@ def read_reset(result: Any) -> tuple[Any, Any]:
 
 def read_step(result: Any) -> tuple[Any, Any, Any, Any, Any]:
     """Returns the observation, reward, terminated, truncated and info in the result of `step`."""
-    if not (isinstance(result, tuple | list) and len(result) == 5 and _is_info(result[4])):
+    if not (isinstance(result, _SEQUENCES) and len(result) == 5 and _is_info(result[4])):
         raise ValueError(
             "`step` must return (observation, reward, terminated, truncated, info), but returned "
             f"{reprlib.repr(result)}. In place of the old Gym API's `done`, return two flags."
         )
-    observation, reward, terminated, truncated, info = result
-    return observation, reward, terminated, truncated, info or {}
+    return result[0], result[1], result[2], result[3], result[4] or {}
 
 
 def _is_info(value: Any) -> bool:
-    if isinstance(value, list | tuple):  # A vector environment may give a dict for each copy.
-        return all(isinstance(each, Mapping) for each in value)
-    return value is None or isinstance(value, dict | Mapping)
+    if type(value) is dict or value is None:
+        return True
+    # A vector environment may give a dict for each copy.
+    return all(
+        isinstance(x, Mapping) for x in (value if isinstance(value, _SEQUENCES) else [value])
+    )
 
 
 def read_number(value: Any, name: str) -> float:
     """Returns one copy's reward or flag as a Python number."""
-    if isinstance(value, float | int):
-        return value
-    return read_numbers(value, name, 1).item()
+    return float(value) if isinstance(value, _SCALARS) else read_numbers(value, name, 1).item()
 
 
 def read_numbers(values: Any, name: str, count: int) -> np.ndarray:
@@ -178,10 +181,10 @@ class ActionWriter:
 
     def __init__(self, space: Space) -> None:
         dict(parts_of(space, "action_space"))  # Raises for a space that no head supports.
-        self._space, self._is_array = space, space.shape is not None
+        self._is_array = space.shape is not None
         self._paths: dict[str, tuple[Any, ...]] = {}
         self._decode = action_decoder(describe_space(space), self._names(space, ()))
-        self._batch_spaces: dict[int, Space] = {}
+        self._batch_space = functools.cache(functools.partial(batch_space, space))
 
     def batch(self, samples: Any, count: int) -> Any:
         """Returns the actions of `count` copies, as a vector environment takes them."""
@@ -195,12 +198,9 @@ class ActionWriter:
 
     def members(self, samples: Any, count: int) -> Sequence[Any]:
         """Returns the actions of `count` copies, one by one."""
-        batch = self.batch(samples, count)
         if self._is_array:
-            return batch
-        if count not in self._batch_spaces:
-            self._batch_spaces[count] = batch_space(self._space, count)
-        return list(iterate(self._batch_spaces[count], batch))
+            return self._decode(dict.fromkeys(self._paths, np.array(samples)), (count,), ())
+        return list(iterate(self._batch_space(count), self.batch(samples, count)))
 
     def _names(self, space: Any, path: tuple[Any, ...]) -> Any:
         """Names each array of a head's sample, and records the path to it."""

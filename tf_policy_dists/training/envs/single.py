@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -40,6 +41,7 @@ class Ending(NamedTuple):
 # One copy's observation and mask for its next action, its reward, and any ending. It is a plain
 # tuple for speed. The observation is None while a reset is deferred.
 Outcome = tuple[Any, Any, float, Ending | None]
+_ending = operator.itemgetter(3)
 
 
 class Copy(gymnasium.Wrapper):
@@ -47,7 +49,8 @@ class Copy(gymnasium.Wrapper):
 
     def __init__(self, env: gymnasium.Env, defer_resets: bool = False) -> None:
         super().__init__(env)
-        check_observation_space(env.observation_space)  # With the mask, which a remedy must keep.
+        # Checked with its mask, so that the wrapper that an error suggests keeps the mask.
+        check_observation_space(env.observation_space)
         self._read_observation = api.observation_reader(without_mask(env.observation_space))
         self._defers_resets, self._needs_reset = defer_resets, False
         self._mask_source: MaskSource | None = None
@@ -92,6 +95,8 @@ class Copy(gymnasium.Wrapper):
         given, reward, terminated, truncated, info = api.read_step(self.env.step(action))
         observation, mask = self._read_observation(given), self._mask(given, info)
         reward = api.read_number(reward, "reward")
+        if terminated is truncated is False:  # The usual step, whose flags need no reading.
+            return observation, mask, reward, None
         terminated = api.read_number(terminated, "terminated")
         if not (terminated or api.read_number(truncated, "truncated")):
             return observation, mask, reward, None
@@ -106,7 +111,7 @@ class Copy(gymnasium.Wrapper):
 
     def _final_observation(self, info: Any) -> Any:
         """The last observation of an environment that has already reset itself, or else None."""
-        # A wrapper that changes the observation doesn't change one that is in `info`.
+        # An observation in `info` has bypassed the wrappers, so it may be of another space.
         raw_space = getattr(self.unwrapped, "observation_space", None)
         keys = api.FINAL_KEYS if self.observation_space is raw_space or "final_info" in info else ()
         return next((info[key] for key in keys if key in info), None)
@@ -153,8 +158,8 @@ class GymnasiumEnvironment(CopiesEnvironment):
         outcomes = self._copies.advance(members)
 
         self._deciding, ended = self._everyone, None
-        if ended_ids := [agent for agent, outcome in enumerate(outcomes) if outcome[3]]:
-            ended = self._ended_agents(ended_ids, outcomes)
+        if any(map(_ending, outcomes)):
+            ended = self._ended_agents(outcomes)
             self._deciding = [i for i in self._everyone if outcomes[i][0] is not None]
             outcomes = [outcomes[agent] for agent in self._deciding]
         return {self.name: Steps(self._deciding_agents(outcomes) if outcomes else None, ended)}
@@ -164,18 +169,19 @@ class GymnasiumEnvironment(CopiesEnvironment):
         return self._copies.ask("render")[0]
 
     def _deciding_agents(self, outcomes: Sequence[Outcome]) -> Agents:
-        observations, masks, rewards, _ = zip(*outcomes, strict=True)
+        observations, masks, rewards, _ = zip(*outcomes)  # noqa: B905 (`strict` is slow)
         mask = self._masks.for_deciding(masks, self._deciding) if self._has_masks else None
         self._check_indices(batch := stack(observations))
-        return Agents(self._deciding, batch, np.array(rewards, float), mask)
+        return Agents(self._deciding, batch, np.array(rewards), mask)
 
-    def _ended_agents(self, ids: list[int], outcomes: Sequence[Outcome]) -> Agents:
+    def _ended_agents(self, outcomes: Sequence[Outcome]) -> Agents:
+        ids = [agent for agent in self._everyone if _ending(outcomes[agent])]
         _, _, rewards, endings = zip(*(outcomes[agent] for agent in ids), strict=True)
         observations, masks, truncated, infos = zip(*endings, strict=True)
         batch, is_cut = stack(observations), np.array(truncated)
         self._check_indices(batch, terminated=~is_cut)
         mask = self._masks.for_ended(masks)
-        return Agents(ids, batch, np.array(rewards, float), mask, is_cut, infos)
+        return Agents(ids, batch, np.array(rewards), mask, is_cut, infos)
 
     def _common_space(self, name: str) -> Any:
         first, *others = self._copies.ask(name)

@@ -97,7 +97,7 @@ def _running_means(holder: Any) -> list[Any]:
         pattern = f"_*(obs_|observation_|running_)*({words})s?"
         return [x for key, x in fields.items() if re.fullmatch(pattern, str(key), re.IGNORECASE)]
 
-    # `std` isn't a sign: a fixed scaling keeps one too, while an update needs the squares.
+    # A `std` proves nothing, since a fixed scaling has one too. Updating needs a variance.
     is_running = named("var|variance|m2|s") and named("count|n|num_steps")
     return named("mean") if is_running else []
 

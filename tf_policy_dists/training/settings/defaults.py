@@ -84,7 +84,7 @@ def behavior_defaults(
         values["network_settings"] = values["network_settings"] | memory
     # An algorithm from outside the package may leave its sizes without defaults.
     if isinstance(sizes["batch_size"], int) and isinstance(sizes["buffer_size"], int):
-        if "buffer_size" not in changed:  # The algorithm's own default, which ours must fit.
+        if "buffer_size" not in changed:  # Our batch_size must fit the algorithm's own buffer.
             buffer_size = buffer_size or max(sizes["buffer_size"], batch_size or 1)
         wanted = max(sizes["batch_size"], _SEQUENCES_PER_BATCH * length)
         changed["batch_size"] = batch_size or min(wanted, buffer_size or wanted)

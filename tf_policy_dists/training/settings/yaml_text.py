@@ -16,7 +16,7 @@ from tf_policy_dists.training.settings.section import DOTTED_THOUSANDS
 MAX_BYTES = 256 * 1024
 MAX_VALUES = 100_000
 MAX_DEPTH = 20
-# The parser's time goes by values, and no real file has this many in MAX_BYTES.
+# Bounds the time of parsing. No real file fits this many values into MAX_BYTES.
 MAX_WRITTEN_VALUES = 30_000
 
 # The values of these keys are names, so `run_id: 007` must not become the number 7.
@@ -130,7 +130,7 @@ def _value_of(key: Any, value: Any) -> Any:
     if not isinstance(value, ScalarNode):
         return value
     if not (isinstance(key, ScalarNode) and _KEY_OF_NAME.fullmatch(key.value)):
-        # 500.000 may mean 500 or 500000. From text, a count can tell that, and refuses it.
+        # 500.000 may mean 500 or 500000. It stays text, so that an integer setting can refuse it.
         return _as_text(value) if DOTTED_THOUSANDS.match(value.value) else value
     if value.style != "'" and re.search("^[\u201c\u2018\u201e]|[\x00-\x1f]", value.value):
         raise ValueError(

@@ -44,7 +44,7 @@ class _Group:
 
 @dataclasses.dataclass(slots=True)
 class _Player:
-    """One episode of an agent. `reward` is what it has earned, and hasn't been told of yet."""
+    """One episode of an agent. `reward` is what it has earned since its last reported step."""
 
     id: int
     copy: int
@@ -185,11 +185,11 @@ class PettingZooEnvironment(CopiesEnvironment):
         if player.has_acted:
             reward, player.reward = player.reward, 0.0
         else:
-            self._take_over(game, player)
+            self._begin_episode(game, player)
         self._deciding[player.role.behavior].append((player, turn, reward))
 
-    def _take_over(self, game: _Game, player: _Player) -> None:
-        """At a first turn, reports the agent's earlier episode and the mate that waited for it."""
+    def _begin_episode(self, game: _Game, player: _Player) -> None:
+        """At a first turn, reports the held exits of this agent and of its group's last member."""
         player.has_acted, group = True, player.group
         if player.agent in game.held_exits:
             self._report_exits(game, [player.agent])

@@ -79,7 +79,7 @@ class AgentMapping:
             self._check_names(agents)
 
     def role(self, agent: Hashable) -> Role:
-        """Default teams are numbered in the order of the calls."""
+        """Where `agent` belongs. Teams that no setting gives are numbered in the order of calls."""
         entry, behavior = self._entry(agent), self._behavior(agent)
         name, team = behavior, entry.team
         if team is None and self._settings_of(behavior).self_play is not None:
@@ -149,7 +149,8 @@ class AgentMapping:
         check_names_match(self._settings.agents, agents, "the setting `agents`", self._game)
         listed = self._settings.behaviors
         unused = [key for key in listed if without_team(key) not in self._behaviors]
-        if unused and len(listed) + len(self._behaviors) > 2:  # One entry serves one behaviour.
+        # A lone entry applies to a lone behaviour, whatever their names.
+        if unused and len(listed) + len(self._behaviors) > 2:
             logger.warning(
                 "The settings for %s have no effect: the behaviours of %s are %s.",
                 *(unused, self._game, sorted(self._behaviors)),
