@@ -227,10 +227,10 @@ class _TurnBasedGame(Game):
             reported, added_up, rel_tol=1e-3, abs_tol=1e-3
         ):
             raise ValueError(
-                f"In {self.name}, last() gives {agent!r} the reward {reported}, but its `rewards` "
-                f"since its previous turn add up to {added_up}. `step` must set the mover's "
-                "_cumulative_rewards to 0, set `rewards` anew, and call _accumulate_rewards(). "
-                "pettingzoo.test.api_test checks this."
+                f"In {self.name}, last() gives {agent!r} the reward {reported:g}, but its "
+                f"`rewards` since its previous turn add up to {added_up:g}. `step` must set the "
+                "mover's _cumulative_rewards to 0, set `rewards` anew, and call "
+                "_accumulate_rewards(). pettingzoo.test.api_test checks this."
             )
 
 
