@@ -120,7 +120,8 @@ def take_agents(agents: Agents, rows: np.ndarray) -> Agents:
     arrays = {name: np.asarray(x) for name, x in lists.items() if x is not None}
     infos = agents.infos and [agents.infos[row] for row in rows]
     taken: Any = agents._replace(infos=None, **arrays)
-    return optree.tree_map(lambda array: array[rows], taken)._replace(infos=infos)
+    taken = optree.tree_map(lambda array: array[rows], taken)
+    return taken._replace(infos=infos)
 
 
 class Steps(NamedTuple):

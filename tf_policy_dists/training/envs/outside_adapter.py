@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import reprlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import optree
@@ -29,11 +29,11 @@ def checked_if_outside(adapter: Any) -> Environment:
     """Our own adapters have checked their arrays already, and don't pay for it twice."""
     if not isinstance(adapter, Environment):
         raise TypeError(
-            "A function given to `register_adapter` must return an Environment object or None, "
-            f"but returned {adapter!r}."
+            "`new_copy`, or a function given to `register_adapter`, must return an Environment "
+            f"object or None, but returned {adapter!r}."
         )
     is_ours = type(adapter).__module__.startswith("tf_policy_dists.")
-    return adapter if is_ours else _CheckedAdapter(adapter)
+    return adapter if is_ours else cast(Environment, _CheckedAdapter(adapter))
 
 
 class _CheckedAdapter(wrapt.ObjectProxy):
@@ -64,7 +64,7 @@ class _CheckedAdapter(wrapt.ObjectProxy):
 
     def new_copy(self) -> Environment | None:
         copy = self.__wrapped__.new_copy()
-        return None if copy is None else _CheckedAdapter(copy)
+        return None if copy is None else checked_if_outside(copy)
 
     def _read(self, method: str, given: Any) -> dict[str, Steps]:
         try:
@@ -126,8 +126,9 @@ class _AgentsReader:
             isinstance(agents.infos, Mapping) or len(agents.infos) != count
         ):
             raise misfit("infos", "a dict, in a list,", reprlib.repr(agents.infos))
-        if (mask := agents.action_mask) is not None:
-            mask = numeric(mask, "action_mask") if self._is_discrete else copy_of_mask(mask)
+        mask: Any = None
+        if (given := agents.action_mask) is not None:
+            mask = numeric(given, "action_mask") if self._is_discrete else copy_of_mask(given)
             if any(leaf.shape[:1] != (count,) for leaf in optree.tree_leaves(mask)):
                 raise misfit("action_mask", "a row", f"shape {optree.tree_map(np.shape, mask)}")
         observations = self._reader(count)(agents.observations)

@@ -15,9 +15,10 @@ Samplers = Mapping[str, Sampler]
 
 
 class _Streams:
-    """A random stream for each copy, of which any can advance together in a few NumPy calls.
+    """A random stream for each copy. Any number of them draw together, in a few NumPy calls.
 
-    NumPy's generators would need a Python loop over the copies, so this is SplitMix64.
+    It stands in for the generator in `Sampler.sample`. NumPy's generators would need a Python loop
+    over the copies, so this is SplitMix64.
 
     Attributes:
         rows: The streams that `uniform` and `normal` draw from, one number each.
@@ -43,7 +44,7 @@ def _mixed(bits: np.ndarray) -> np.ndarray:
 
 
 class _Draws:
-    """The draws since a reset with `seed`. A copy's never depend on when other copies draw."""
+    """The draws since a reset with `seed`. No copy's values depend on when the others draw."""
 
     def __init__(self, seed: int, copies: Sequence[int]) -> None:
         self._seed, self._copies = seed, np.array(copies)
@@ -64,27 +65,30 @@ def _like(present: Any, value: float) -> float:
     return int(value) if isinstance(present, numbers.Integral) and value.is_integer() else value
 
 
-def _missing_attribute(environment: str, name: str) -> ValueError:
-    """The error for a parameter that an environment has no attribute for."""
-    return ValueError(
-        f"environment_parameters has {name!r}, but {environment} has no data attribute of that "
-        "name. Correct the name, or create the attribute in the environment's __init__."
-    )
+def _holder(layers: Sequence[Any], name: str, environment: str) -> Any:
+    """The outermost of an environment's `layers` that has the attribute for a parameter."""
+    holder = next((layer for layer in layers if hasattr(layer, name)), None)
+    if holder is None or callable(getattr(holder, name)):
+        raise ValueError(
+            f"environment_parameters has {name!r}, but {environment} has no data attribute of that "
+            "name. Correct the name, or create the attribute in the environment's __init__."
+        )
+    return holder
 
 
 class CopyParameters:
-    """The parameters of one single environment."""
+    """The parameters of one Gymnasium environment, or of one unwrapped game."""
 
-    def __init__(self, env: gymnasium.Env) -> None:
-        self._env = env
+    def __init__(self, env: Any) -> None:
+        self._layers = [env]
+        while isinstance(self._layers[-1], gymnasium.Wrapper):
+            self._layers.append(self._layers[-1].env)
         self._samplers: Samplers = {}
 
     def replace(self, samplers: Samplers) -> None:
         """Takes the samplers for later resets, or raises if an attribute is missing."""
-        env = self._env
-        for name in samplers:
-            if not env.has_wrapper_attr(name) or callable(env.get_wrapper_attr(name)):
-                raise _missing_attribute(type(env.unwrapped).__name__, name)
+        label = type(self._layers[-1]).__name__
+        self._holders = {name: _holder(self._layers, name, label) for name in samplers}
         self._samplers = samplers
 
     def restart(self, seed: int, index: int) -> None:
@@ -95,7 +99,7 @@ class CopyParameters:
         """Sets each attribute, ahead of a reset."""
         for name, sampler in self._samplers.items():
             (value,) = self._draws.draw(name, sampler, np.arange(1))
-            self._env.set_wrapper_attr(name, _like(self._env.get_wrapper_attr(name), value))
+            setattr(self._holders[name], name, _like(getattr(self._holders[name], name), value))
 
 
 class VectorParameters:
@@ -123,9 +127,7 @@ class VectorParameters:
             if has_copies and all(self._base.call("has_wrapper_attr", name)):
                 self._in_copies.add(name)
                 continue
-            if (holder := self._holder(name)) is None or callable(getattr(holder, name)):
-                raise _missing_attribute(self._name, name)
-            is_per_copy = self._is_per_copy(getattr(holder, name))
+            is_per_copy = self._is_per_copy(getattr(_holder(self._layers, name, self._name), name))
             if not isinstance(sampler, Constant) and (self._resets_in_same_step or not is_per_copy):
                 raise ValueError(
                     f"{self._name} can't take a new {name!r} for each episode. For that, the "
@@ -161,7 +163,7 @@ class VectorParameters:
         return has_changed
 
     def _set_in_simulator(self, name: str, ids: np.ndarray, values: np.ndarray) -> None:
-        present = getattr(holder := self._holder(name), name)
+        present = getattr(holder := _holder(self._layers, name, self._name), name)
         if not self._is_per_copy(present):
             if not np.array_equal(present, values[0]):
                 setattr(holder, name, _like(present, values[0]))
@@ -170,9 +172,6 @@ class VectorParameters:
             updated = present.astype(int if stays_whole else float)
             updated[ids] = values
             setattr(holder, name, updated)
-
-    def _holder(self, name: str) -> Any:
-        return next((layer for layer in self._layers if hasattr(layer, name)), None)
 
     def _is_per_copy(self, value: Any) -> bool:
         return isinstance(value, np.ndarray) and value.shape == (self._base.num_envs,)

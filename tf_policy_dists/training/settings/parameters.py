@@ -32,7 +32,7 @@ class Sampler(Section, abc.ABC):
 
     @abc.abstractmethod
     def sample(self, random: np.random.Generator) -> float:
-        """Draws one value, with `uniform` and `normal` only: the copies' streams have no more."""
+        """Draws one value. It may call only `uniform` and `normal`: see `envs/parameters.py`."""
 
     def __str__(self) -> str:
         values = ", ".join(f"{key} {value}" for key, value in self if key != "seed")

@@ -34,7 +34,7 @@ class GameCopy:
         self.env, self.unwrapped, self.metadata = env, env.unwrapped, self._game.metadata
         self.possible_agents = self._game.possible_agents
         self._readers: dict[Agent, tuple[api.Reader, Space]] = {}
-        self._parameters = CopyParameters(self)  # type: ignore[arg-type]
+        self._parameters = CopyParameters(env.unwrapped)
 
     def ask(self, name: str, *arguments: Any) -> Any:
         """Returns the attribute `name`, or the result of calling it if it is a method."""
@@ -66,17 +66,6 @@ class GameCopy:
 
     def close(self) -> None:
         self.env.close()
-
-    # `CopyParameters` reaches attributes by Gymnasium's methods, which PettingZoo lacks.
-
-    def has_wrapper_attr(self, name: str) -> bool:
-        return hasattr(self.unwrapped, name)
-
-    def get_wrapper_attr(self, name: str) -> Any:
-        return getattr(self.unwrapped, name)
-
-    def set_wrapper_attr(self, name: str, value: Any) -> None:
-        setattr(self.unwrapped, name, value)
 
     def _with_a_turn(self, games: list[list[Event]]) -> list[list[Event]]:
         while not (games[-1] and isinstance(games[-1][-1], Turn)):
