@@ -20,6 +20,7 @@ from tf_policy_dists.training.envs.environment import Environment
 from tf_policy_dists.training.envs.opening import (
     EnvironmentSource,
     RegisteredEnv,
+    checked_env_kwargs,
     is_unity,
     open_environment,
 )
@@ -163,13 +164,11 @@ def _given(env: Any, env_kwargs: Any, eval_env: Any, model: Any, head: Any) -> G
             "`eval_env` must not be the same object as `env`: an evaluation would reset the "
             "training episodes. Make a second environment."
         )
-    if not isinstance(env_kwargs, Mapping | None):
-        raise TypeError(f"`env_kwargs` must be a dict. Received: {env_kwargs!r}.")
     wrappers: list[str] | None = [] if isinstance(env, str) else None
     if isinstance(env, RegisteredEnv):
         wrappers = [getattr(wrapper, "text", "") for wrapper in env.wrappers]
     custom: Any = "model" if model is not None else "head" if head is not None else None
-    return Given(env_kwargs or {}, is_made, wrappers, eval_env, custom)
+    return Given(checked_env_kwargs(env_kwargs), is_made, wrappers, eval_env, custom)
 
 
 def _checked_callbacks(callbacks: Any) -> list[Callback]:

@@ -9,6 +9,8 @@ from collections.abc import Mapping
 
 import numpy as np
 import tensorflow as tf
+from tensorboard.plugins.histogram.summary_v2 import histogram_pb
+from tensorboard.plugins.scalar.summary_v2 import scalar_pb
 
 from tf_policy_dists.training.callbacks.callback import Callback, Interval
 from tf_policy_dists.training.callbacks.progress_table import ProgressTable
@@ -100,11 +102,12 @@ class Summaries(Callback):
         self._evaluation = {}
         if not row:
             return
+        # Made in NumPy, since `tf.summary.histogram` alone takes as long as a small update.
+        summaries = [scalar_pb(tag, value) for tag, value in row.items()]
+        for tag, values in histograms.items():
+            summaries.append(histogram_pb(f"{tag}_hist", np.extract(np.isfinite(values), values)))
         with self._writer.as_default(step):
-            for tag, value in row.items():
-                tf.summary.scalar(tag, value)
-            for tag, values in histograms.items():
-                tf.summary.histogram(f"{tag}_hist", values)
+            tf.summary.experimental.write_raw_pb([x.SerializeToString() for x in summaries])
         self._writer.flush()
         self._table.append(step, row)
 

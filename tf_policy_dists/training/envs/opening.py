@@ -100,8 +100,7 @@ def open_environment(
             next step. That suits a caller that resets each episode itself.
         evaluates: Whether a policy only plays here, and learns nothing.
     """
-    if not isinstance(env_kwargs, Mapping | None):
-        raise TypeError(f"`env_kwargs` must be a dict. Received: {env_kwargs!r}.")
+    env_kwargs = checked_env_kwargs(env_kwargs)
     with contextlib.ExitStack() as stack:
 
         def checked(made: Any) -> Any:
@@ -146,7 +145,7 @@ def is_unity(env: Any) -> bool:
     return is_base_env(env) and not (isinstance(env, gymnasium.Env | VectorEnv) or is_game(env))
 
 
-def _maker(env: Any, env_kwargs: Mapping[str, Any] | None, render: bool) -> Callable[[], Any]:
+def _maker(env: Any, env_kwargs: Mapping[str, Any], render: bool) -> Callable[[], Any]:
     maker = RegisteredEnv(env) if isinstance(env, str | ModuleType) else maker_of_spec(env) or env
     if not callable(maker):
         raise TypeError(
@@ -156,7 +155,7 @@ def _maker(env: Any, env_kwargs: Mapping[str, Any] | None, render: bool) -> Call
             "environment, such as Stable-Baselines3's, give the function that makes one copy. For "
             "another simulator, subclass tf_policy_dists.training.Environment."
         )
-    keywords = dict(env_kwargs or {})
+    keywords = dict(env_kwargs)
     if render and isinstance(maker, RegisteredEnv):
         keywords["render_mode"] = "rgb_array"
     return functools.partial(_make, maker, keywords)
@@ -223,3 +222,10 @@ def _new_copy(
         return None
     stack.enter_context(fixed_reward_scale(env))
     return _adapt_copies(LocalCopies([_as_copy(env)]))
+
+
+def checked_env_kwargs(env_kwargs: Any) -> Mapping[str, Any]:
+    """The user's `env_kwargs`, with None as an empty dict."""
+    if not isinstance(env_kwargs, Mapping | None):
+        raise TypeError(f"`env_kwargs` must be a dict. Received: {env_kwargs!r}.")
+    return env_kwargs or {}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -45,9 +46,9 @@ def rate_game(player: Rating, opponents: Sequence[Rating], score: float, share: 
     opponents count equally, and together for the `share` of a game.
     """
     # The same logistic function as a tanh, which can't overflow.
-    leads = np.array([player.elo - opponent.elo for opponent in opponents])
-    gains = share * (score - (1 + np.tanh(leads * np.log(10) / 800)) / 2) / len(opponents)
-    for opponent, gain in zip(opponents, gains.tolist(), strict=True):
+    expected = [(1 + math.tanh((player.elo - x.elo) * math.log(10) / 800)) / 2 for x in opponents]
+    for opponent, chance in zip(opponents, expected, strict=True):
+        gain = share * (score - chance) / len(opponents)
         player.elo += gain
         opponent.elo -= gain
 
