@@ -174,6 +174,15 @@ def test_ctrl_c_twice_in_a_hung_evaluation_saves_and_exports(train, interval):
     assert saved("results/Guess")[0]["steps"] == result.steps == min(interval, 256)
 
 
+def test_an_evaluation_that_fails_after_ctrl_c_is_logged(train, caplog):
+    def die(*_):
+        signal.raise_signal(signal.SIGINT)
+        raise BrokenPipeError("the simulator has gone")
+
+    assert train(Guess, evaluated(interval=8), eval_env=failing_at(2, die)).steps == 8
+    assert "the simulator has gone" in caplog.text
+
+
 def raising(error):
     def fail(*_):
         raise error

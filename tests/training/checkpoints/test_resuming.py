@@ -91,6 +91,10 @@ def test_a_checkpoint_that_is_damaged_or_newer_is_refused(tmp_path):
     (path / "state.npz").write_bytes(b"PK\x03\x04")
     with pytest.raises(ValueError, match="is damaged"):
         Checkpoint(path).arrays({})
+    for header in ("[]", "{}", '{"format_version": "3"}', '{"format_version": 3}'):
+        (path / "checkpoint.json").write_text(header)
+        with pytest.raises(ValueError, match="is damaged"):
+            Checkpoint(path)
     (path / "checkpoint.json").write_text('{"format_version": 4}')
     with pytest.raises(ValueError, match="format version 4"):
         Checkpoint(path)
