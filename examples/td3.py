@@ -3,6 +3,7 @@
 The policy ends in a `DeterministicHead`, whose noise explores, and also smooths the target action.
 """
 
+import gymnasium
 import keras
 import numpy as np
 import tensorflow as tf
@@ -28,6 +29,8 @@ class Td3(OffPolicyAlgorithm):
     @classmethod
     def default_head(cls, behavior, **options):
         space = behavior.action_space
+        if not isinstance(space, gymnasium.spaces.Box) or not space.is_bounded():
+            raise ValueError(f"TD3 needs a bounded Box action, not {space}. Use SAC or PPO.")
         radius = float(np.min(space.high - space.low)) / 2
         usual = {"tanh_squash": True, "noise_sigma": 0.2 * radius, "noise_clip": 0.5 * radius}
         return tpd.head_for_space(space, "deterministic", **usual | options)

@@ -152,7 +152,7 @@ class Average(training.LearnedSignal):
     def __init__(self, settings, setup):
         super().__init__(settings, setup)
         self.network = self.encoder()
-        self.prepare({"network": self.network.model.weights}, ["Losses/Average"])
+        self.prepare({"network": self.network.model.weights})
 
     def steps_of(self, trajectory):
         return self.observations(trajectory.inputs)

@@ -182,3 +182,11 @@ def test_every_worker_is_told_the_cause(results, case, message):
 def test_the_chief_saves_when_another_worker_fails(results):
     chief, _ = results["refusals"]
     assert re.match(r"ConnectionError.*Worker 1.*\nA checkpoint is saved", chief["a crash"])
+
+
+@pytest.mark.slow
+def test_a_users_compiled_step_keeps_the_workers_equal(results):
+    chief, other = results["a2c"]
+    assert chief == other
+    kernel = "policy/dense/kernel"
+    assert chief["first"]["A"]["variables"][kernel] != chief["last"]["A"]["variables"][kernel]

@@ -6,6 +6,7 @@ It prints each scenario's result as JSON. The workers' environments differ on pu
 import functools
 import hashlib
 import json
+import runpy
 import sys
 import tempfile
 
@@ -14,6 +15,7 @@ import tensorflow as tf
 from gymnasium import spaces
 
 import tf_policy_dists as tpd
+from tests.checks import ROOT
 from tests.training.demonstrations.writers import record, write_demo
 from tests.training.duels import ASYMMETRIC, Duel, duel_config
 from tests.training.envs.toy_games import Simultaneous
@@ -130,6 +132,13 @@ def poca():
     return {"last": noted.last, "odds": float(np.exp(logits[1] - logits[0]))}
 
 
+def a2c():
+    """A compiled step of a user's own, on trajectories whose size changes on worker 1 alone."""
+    runpy.run_path(ROOT / "examples/a2c.py")["A2c"].supports_workers = True
+    behavior = {"trainer_type": "a2c", "hyperparameters": {"buffer_size": 32}, "max_steps": 512}
+    return states(Squad(), {"default_settings": behavior}, run_id="a2c")
+
+
 def learning_duel(**keys):
     settings = duel_config(**keys)
     settings["default_settings"]["hyperparameters"]["learning_rate"] = 0.01
@@ -205,5 +214,5 @@ def refusals():
 
 if __name__ == "__main__":
     # The scenarios after the refusals show that the workers are still in step.
-    scenarios = [elo, refusals, ppo, signals, poca, symmetric, asymmetric]
+    scenarios = [elo, refusals, ppo, signals, poca, a2c, symmetric, asymmetric]
     print(json.dumps({scenario.__name__: scenario() for scenario in scenarios}))

@@ -4,7 +4,6 @@ from .algorithms.critic import Critic as Critic
 from .algorithms.off_policy import Batch as Batch
 from .algorithms.off_policy import OffPolicyAlgorithm as OffPolicyAlgorithm
 from .algorithms.table import register_algorithm as register_algorithm
-from .algorithms.target import Target as Target
 from .algorithms.value_function import ValueFunction as ValueFunction
 from .data.replay_buffer import ReplayBuffer as ReplayBuffer
 from .data.trajectory import Trajectory as Trajectory
@@ -17,6 +16,7 @@ from .envs.environment import GameResult as GameResult
 from .envs.environment import SensorType as SensorType
 from .envs.environment import Statistic as Statistic
 from .envs.environment import Steps as Steps
+from .gradients.weights import Target as Target
 from .rewards.learned_signal import LearnedSignal as LearnedSignal
 from .rewards.reward_signal import RewardSignal as RewardSignal
 from .rewards.reward_signal import SignalSetup as SignalSetup

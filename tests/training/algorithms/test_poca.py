@@ -16,7 +16,7 @@ from tf_policy_dists.training.data.collector import Collector
 from tf_policy_dists.training.envs.environment import Agents, Behavior, Environment, Steps
 from tf_policy_dists.training.networks.builder import NetworkBuilder
 from tf_policy_dists.training.networks.policy_network import PolicyNetwork
-from tf_policy_dists.training.rewards.extrinsic import ExtrinsicReward
+from tf_policy_dists.training.rewards.reward_signal import ExtrinsicReward
 from tf_policy_dists.training.settings import rewards
 from tf_policy_dists.training.settings.networks import NetworkSettings
 
@@ -69,7 +69,14 @@ def test_returns_and_advantages_follow_the_group_past_an_agent_that_leaves(monke
         ExtrinsicReward(rewards.ExtrinsicSettings(gamma=0.5), None),
         Endless(rewards.ExtrinsicSettings(gamma=1, strength=2), None),
     ]
-    setup = Setup(None, None, policy, NetworkBuilder(NetworkSettings()), signals, Cluster())
+    setup = Setup(
+        settings=None,
+        action_space=None,
+        policy=policy,
+        builder=NetworkBuilder(NetworkSettings()),
+        reward_signals=signals,
+        cluster=Cluster(),
+    )
     estimates = poca.GroupValueFunction(setup, lambd=0.5).estimate(trajectory)
 
     values, baselines = [30, 30, 21, 22], [30 - 20, 30 - 10, 21, 22]
@@ -165,7 +172,14 @@ def test_the_baseline_reads_the_actions_of_every_head(case):
     trajectory = collected(collector, [Steps(group)] * 9)
     builder = NetworkBuilder(NetworkSettings(hidden_units=8, num_layers=0))
     signals = [ExtrinsicReward(rewards.ExtrinsicSettings(), None)]
-    setup = Setup(None, case.action_space, policy, builder, signals, Cluster())
+    setup = Setup(
+        settings=None,
+        action_space=case.action_space,
+        policy=policy,
+        builder=builder,
+        reward_signals=signals,
+        cluster=Cluster(),
+    )
     function = poca.GroupValueFunction(setup, 0.5)
     members = tf.nest.map_structure(tf.constant, trajectory.group.members)
     values, baselines = function(members).numpy()[:8].T

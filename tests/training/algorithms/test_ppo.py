@@ -14,7 +14,7 @@ from tf_policy_dists.training.data.actor import Actor
 from tf_policy_dists.training.data.collector import Collector
 from tf_policy_dists.training.envs.environment import Agents, Steps
 from tf_policy_dists.training.networks.policy_network import PolicyNetwork
-from tf_policy_dists.training.rewards.extrinsic import ExtrinsicReward
+from tf_policy_dists.training.rewards.reward_signal import ExtrinsicReward
 from tf_policy_dists.training.settings import rewards
 
 pytestmark = pytest.mark.slow
@@ -43,7 +43,14 @@ def test_a_trajectory_cut_at_the_time_horizon_bootstraps_each_signal_from_the_cu
         ExtrinsicReward(rewards.ExtrinsicSettings(gamma=gamma, strength=strength), None)
         for gamma, strength in [(0.5, 1), (1, 2)]
     ]
-    setup = Setup(None, None, policy, None, signals, Cluster())
+    setup = Setup(
+        settings=None,
+        action_space=None,
+        policy=policy,
+        builder=None,
+        reward_signals=signals,
+        cluster=Cluster(),
+    )
     estimates = ValueFunction(setup, lambd=1.0).estimate(collector.drain())
 
     first = [1 + 0.5 + 0.25 * 20, 1 + 0.5 * 20, 1 + 0.5 + 0.25 * 40, 1 + 0.5 * 40, 1]

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tf_policy_dists.training.gradients.adam import Adam
-from tf_policy_dists.training.gradients.compilation import shared_program
+from tf_policy_dists.training.gradients.compilation import compiled
+from tf_policy_dists.training.gradients.gradient_step import Adam
 
 
 @pytest.mark.parametrize(("jit_compile", "limit"), [(False, None), (False, 0.5), (True, 0.5)])
@@ -24,7 +24,7 @@ def test_its_steps_and_state_are_those_of_keras(jit_compile, limit):
             step([random.normal(size=x.shape).astype("f") for x in variables], rate)
         return [x.numpy() for x in (*variables, *optimizer.variables)]
 
-    ours = trained(Adam(limit), lambda step: shared_program(step, jit_compile))
+    ours = trained(Adam(limit), lambda step: compiled(step, in_xla=jit_compile))
     expected = trained(keras.optimizers.Adam(global_clipnorm=limit), lambda step: step)
     for found, wanted in zip(ours, expected, strict=True):
         # In float32, 1 - 0.999 is off by 1.3e-5 of itself. Keras subtracts in float64.

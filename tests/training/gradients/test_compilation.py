@@ -13,7 +13,7 @@ import tf_policy_dists as tpd
 from tests.training.demonstrations.writers import write_minari
 from tests.training.toy_tasks import Aim, Guess, config, saved, sequential
 from tf_policy_dists.training.gradients import compilation
-from tf_policy_dists.training.gradients.compilation import XLA_MIN_ROWS, shared_program
+from tf_policy_dists.training.gradients.compilation import XLA_MIN_ROWS, compiled
 
 
 def repeated(variable, operation, factor, jit_compile):
@@ -27,7 +27,7 @@ def repeated(variable, operation, factor, jit_compile):
         tf.while_loop(lambda index, _: index < 3, body, (0, steps["x"]))
         return {"value": variable + 0, "absent": steps["absent"]}
 
-    return shared_program(function, jit_compile)
+    return compiled(function, in_xla=jit_compile)
 
 
 @pytest.mark.parametrize("jit_compile", [False, True])
@@ -51,7 +51,7 @@ def test_each_function_keeps_its_own_variables_operations_and_constants(jit_comp
 def test_the_same_operations_on_a_variable_of_another_shape_see_that_shape():
     def shape_of(variable):
         # Unlike tf.shape, the raw op isn't replaced by a constant when it is traced.
-        return shared_program(lambda: tf.raw_ops.Shape(input=variable + 1), jit_compile=True)()
+        return compiled(lambda: tf.raw_ops.Shape(input=variable + 1), in_xla=True)()
 
     for size in (2, 3):
         assert shape_of(tf.Variable(tf.zeros(size))).numpy().tolist() == [size]
@@ -68,7 +68,7 @@ def test_without_xla_a_sum_keeps_its_order_whichever_term_is_free():
 
     terms = [tf.constant([value] * 8) for value in (1e8, -1e8, 1.0)]
     for function in (total, in_a_loop):
-        assert shared_program(function, jit_compile=False)(*terms).numpy().tolist() == [1] * 8
+        assert compiled(function, in_xla=False)(*terms).numpy().tolist() == [1] * 8
 
 
 def test_a_function_is_traced_once_for_each_shape_and_may_call_python():
@@ -78,7 +78,7 @@ def test_a_function_is_traced_once_for_each_shape_and_may_call_python():
         shapes.append(x.shape)
         return tf.numpy_function(lambda array: 2 * array, [x], tf.float64)
 
-    program = shared_program(doubled, jit_compile=False)
+    program = compiled(doubled, in_xla=False)
     for size in (1, 2, 1, 2):
         assert program(np.ones(size)).numpy().tolist() == [2] * size
         gc.collect()
@@ -127,7 +127,7 @@ def test_only_a_run_that_learns_from_250_000_rows_is_compiled(
 ):
     class Probe(keras.Layer):
         def call(self, x):
-            return tf.reshape(tf.numpy_function(lambda: np.float32(0), [], tf.float32), []) + x
+            return through_text(x)
 
         def compute_output_shape(self, shape):
             return shape
@@ -139,8 +139,8 @@ def test_only_a_run_that_learns_from_250_000_rows_is_compiled(
     monkeypatch.setattr(compilation, "XLA_MIN_ROWS", XLA_MIN_ROWS)
     model = sequential(1, Probe(), tpd.MultiCategoricalHead([2]))
     settings = config(hyper={"num_epoch": 4}, max_steps=max_steps)
-    # XLA can't call Python.
-    with pytest.raises(Exception, match="XLA") if in_xla else contextlib.nullcontext():
+    refusal = pytest.raises(ValueError, match=r"XLA can't compile.*`jit_compile: false`.*AsString")
+    with refusal if in_xla else contextlib.nullcontext():
         train(Guess, settings, model=model, callbacks=[StopAfterAnUpdate()])
 
 
@@ -193,3 +193,33 @@ def test_a_layer_that_xla_cannot_compile_trains_clones_and_is_evaluated(train, t
     )
     train(Guess, settings, **{part: custom})
     assert saved("results/Guess", "best")[0]["mean_return"] == 1
+
+
+class CallsPython(keras.Layer):
+    def call(self, x):
+        return tf.ensure_shape(tf.numpy_function(np.negative, [x], tf.float32), x.shape)
+
+
+class Noisy(keras.Layer):
+    def call(self, x):
+        return x + tf.random.normal(tf.shape(x))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layer", [CallsPython, Noisy])
+def test_a_policy_with_an_op_that_is_unfit_for_xla_trains_and_repeats(train, layer):
+    def weights(run_id):
+        keras.utils.set_random_seed(0)
+        model = sequential(1, layer(), tpd.MultiCategoricalHead([2]))
+        return train(Guess, config(max_steps=128), model=model, run_id=run_id).model.get_weights()
+
+    np.testing.assert_equal(weights("first"), weights("again"))
+
+
+@pytest.mark.slow
+def test_a_float64_layer_trains_with_clipped_gradients(train):
+    layer = keras.layers.Dense(2, kernel_initializer="zeros", dtype="float64")
+    model = sequential(1, layer, tpd.MultiCategoricalHead([2]))
+    settings = config(hyper={"max_gradient_norm": 0.1}, max_steps=128, jit_compile=False)
+    train(Guess, settings, model=model)
+    assert layer.kernel.numpy().all()

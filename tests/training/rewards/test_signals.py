@@ -24,7 +24,7 @@ from tests.training.toy_tasks import (
 )
 from tf_policy_dists.training.data.collector import blank_trajectory
 from tf_policy_dists.training.gradients.gradient_loop import GradientLoop
-from tf_policy_dists.training.rewards.extrinsic import ExtrinsicReward
+from tf_policy_dists.training.rewards.reward_signal import ExtrinsicReward
 from tf_policy_dists.training.rewards.table import REWARD_SIGNALS
 
 pytestmark = pytest.mark.slow

@@ -22,14 +22,9 @@ from tf_policy_dists.training.demonstrations.matching import (
     require_unchanged_actions,
     steps_for,
 )
-from tf_policy_dists.training.gradients.compilation import xla_pays
-from tf_policy_dists.training.gradients.gradient_loop import (
-    GradientLoop,
-    Metrics,
-    RowScorer,
-    shuffled_minibatches,
-)
-from tf_policy_dists.training.networks.variable_names import name_variables, trainable
+from tf_policy_dists.training.gradients.compilation import score_rows
+from tf_policy_dists.training.gradients.gradient_loop import GradientLoop, shuffled_minibatches
+from tf_policy_dists.training.gradients.gradient_step import Adam, Metrics
 from tf_policy_dists.training.settings.networks import Memory
 
 logger = logging.getLogger(__name__)
@@ -56,7 +51,7 @@ class BehavioralCloning:
         recording = read_recording(self._settings.demo_path)
         expert = steps_for(recording, self._policy, describe_space(setup.action_space))
         steps = {"inputs": expert.inputs, "actions": expert.actions}
-        *by_cause, is_kept = RowScorer(self._fates)(steps).T
+        *by_cause, is_kept = score_rows(self._fates)(steps).T
         dropped = dict(zip(Cause, by_cause, strict=True))
         counts = {cause: rows.sum() for cause, rows in dropped.items()}
         if notice := report_dropped(is_kept.sum(), counts, f"actions in {recording.source}"):
@@ -82,9 +77,9 @@ class BehavioralCloning:
         if limit := self._settings.samples_per_update:
             self._minibatches = min(self._minibatches, max(limit // (per_batch * length), 1))
         self._per_worker = max(per_batch // setup.cluster.size, 1)
-        trained = trainable(name_variables("policy", self._policy.model.weights))
-        in_xla = xla_pays(settings, setup.policy.model)
-        self._loop = GradientLoop(self._loss, [LOSS], trained, setup.cluster, in_xla)
+        optimizer, trained = Adam(), [x for x in self._policy.model.weights if x.trainable]
+        optimizer.build(trained)
+        self._loop = GradientLoop(self._loss, optimizer, trained, setup)
 
     def update(self, step: int, random: np.random.Generator) -> dict[str, float]:
         """Makes `num_epoch` passes over the demonstrations, at the learning rate of `step`."""

@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import functools
+import numbers
 from collections.abc import Mapping
 from typing import Any
 
 import keras
 
 from tf_policy_dists.layers.head import PolicyHead
-from tf_policy_dists.model.sublayers import with_sublayers
 from tf_policy_dists.training.algorithms.algorithm import Algorithm, Setup
 from tf_policy_dists.training.algorithms.table import ALGORITHMS
 from tf_policy_dists.training.cluster import Cluster
 from tf_policy_dists.training.envs.environment import Behavior
-from tf_policy_dists.training.gradients.compilation import xla_pays
+from tf_policy_dists.training.gradients.compilation import should_use_xla
+from tf_policy_dists.training.gradients.weights import SavedVariables
 from tf_policy_dists.training.networks.builder import NetworkBuilder
 from tf_policy_dists.training.networks.design import ModelNormalizers, NetworkDesign
 from tf_policy_dists.training.networks.pointing import head_for_entities
 from tf_policy_dists.training.networks.policy_network import PolicyNetwork
 from tf_policy_dists.training.networks.user_model import adopt_model
+from tf_policy_dists.training.rewards.learned_signal import LearnedSignal
 from tf_policy_dists.training.rewards.reward_signal import SignalSetup
 from tf_policy_dists.training.rewards.table import REWARD_SIGNALS
 from tf_policy_dists.training.settings.behavior import BehaviorSettings
@@ -62,13 +64,36 @@ def build_algorithm(
             f"{settings.trainer_type.upper()} can't train a recurrent policy. Remove `memory` from "
             "the settings or the state from `model`, or use PPO."
         )
-    # As in Keras, one layer that XLA can't compile turns XLA off.
-    if not all(x.supports_jit for x in with_sublayers(policy.model)):
-        settings = settings.model_copy(update={"jit_compile": False})
-    in_xla = xla_pays(settings, policy.model)
-    setup = SignalSetup(behavior.action_space, policy, builder, cluster, in_xla)
+    shared: dict[str, Any] = {
+        "action_space": behavior.action_space,
+        "policy": policy,
+        "builder": builder,
+        "cluster": cluster,
+        "in_xla": should_use_xla(settings, policy, cluster),
+        "saved": SavedVariables(),
+    }
+    setup = SignalSetup(**shared)
     signals = [REWARD_SIGNALS[key](block, setup) for key, block in signal_settings.items()]
-    return algorithm(Setup(settings, behavior.action_space, policy, builder, signals, cluster))
+    built = algorithm(Setup(settings=settings, reward_signals=signals, **shared))
+    setup.saved.is_closed = True
+    _check_complete(built)
+    return built
+
+
+def _check_complete(algorithm: Algorithm) -> None:
+    """Raises if the constructor of a user's algorithm or signal has left something out."""
+    steps = getattr(algorithm, "steps_per_update", None)
+    if not isinstance(steps, numbers.Real) or not steps > 0:  # type: ignore[operator]
+        raise ValueError(
+            f"{type(algorithm).__name__} must set `steps_per_update` to a positive number, not "
+            f"{steps!r}. Set it in __init__, for example to the `buffer_size`."
+        )
+    for signal in algorithm.setup.reward_signals:
+        if isinstance(signal, LearnedSignal) and not hasattr(signal, "gradient_loop"):
+            raise ValueError(
+                f"{type(signal).__name__} has no weights to train. At the end of its __init__, "
+                'call self.prepare({"name": network.weights}).'
+            )
 
 
 def _default_head(

@@ -16,7 +16,7 @@ class Critic:
 
     Args:
         setup: The algorithm's.
-        name: Tells the critics of one algorithm apart, such as "q1".
+        name: Tells the critics of one algorithm apart, such as "q1". A lone one needs none.
         outputs: How many values it gives for each row.
         action_size: The width of the action that it reads; 0 for none.
         per_entity: Whether it gives `outputs` values for each of the N entities that `points_at`
@@ -29,15 +29,18 @@ class Critic:
     def __init__(
         self,
         setup: Setup,
-        name: str,
+        name: str | None = None,
         outputs: int = 1,
         action_size: int = 0,
         per_entity: bool = False,
     ) -> None:
         self._input_names = list(setup.policy.input_specs)
         self._model = setup.builder.critic(setup.policy, outputs, action_size, per_entity)
-        self.weights = name_variables("critic", self._model.non_trainable_weights)
-        self.weights |= name_variables(f"critic/{name}", self._model.trainable_weights)
+        # The weights that aren't trainable are the normalisers', which all critics share.
+        shared = self._model.weights if name is None else self._model.non_trainable_weights
+        self.weights = name_variables("critic", shared)
+        if name is not None:
+            self.weights |= name_variables(f"critic/{name}", self._model.trainable_weights)
 
     def __call__(self, inputs: Tensors, action: tf.Tensor | None = None) -> tf.Tensor:
         """Float32 [B, outputs], for a trajectory's `inputs` and any `action` [B, action_size]."""

@@ -19,10 +19,9 @@ from tf_policy_dists.training.algorithms.algorithm import Setup
 from tf_policy_dists.training.algorithms.ppo import Ppo
 from tf_policy_dists.training.algorithms.value_function import Estimates, Returns
 from tf_policy_dists.training.data.trajectory import Trajectory, take_rows
-from tf_policy_dists.training.gradients.gradient_loop import RowScorer
+from tf_policy_dists.training.gradients.compilation import score_rows
 from tf_policy_dists.training.networks.group_critic import GroupCritic, member_rows
-from tf_policy_dists.training.networks.variable_names import Variables, name_variables
-from tf_policy_dists.training.rewards.action_features import ActionFeatures
+from tf_policy_dists.training.networks.variable_names import name_variables
 
 logger = logging.getLogger(__name__)
 
@@ -37,21 +36,16 @@ class GroupValueFunction(Returns):
             logger.warning(
                 "POCA has a critic of its own, so it doesn't train the output 'value' of `model`."
             )
-        self._action_features = ActionFeatures(
-            policy, setup.action_space, setup.builder.design.pads_one_hots
-        )
+        self._action_features = setup.action_features
         self.critic = GroupCritic(setup.builder, policy, self._action_features.size, count)
-        self._evaluate = RowScorer(self)
-        self._evaluate_next = RowScorer(lambda x: self.critic.values(x.inputs, x.is_present))
+        self.weights |= name_variables("critic", self.critic.weights)
+        self._evaluate = score_rows(self)
+        self._evaluate_next = score_rows(lambda x: self.critic.values(x.inputs, x.is_present))
 
     def __call__(self, members: Any, run: Any = None) -> tf.Tensor:
         """The values and baselines [B, 2 * S] of `Members` that are tensors."""
         actions = self._action_features(tf.nest.map_structure(member_rows, members.actions))
         return self.critic.values_and_baselines(members.inputs, actions, members.is_present)
-
-    def critic_variables(self) -> Variables:
-        """The weights of the critic."""
-        return name_variables("critic", self.critic.weights)
 
     def estimate(self, trajectory: Trajectory) -> Estimates:
         """The values and baselines, their targets, and the advantages of a group's trajectory."""

@@ -12,21 +12,17 @@ import tensorflow as tf
 from tf_policy_dists import losses
 from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.structured.composite import Composite
-from tf_policy_dists.training.algorithms.algorithm import Algorithm, Setup, entropy_of
+from tf_policy_dists.training.algorithms.algorithm import (
+    Algorithm,
+    Setup,
+    entropy_of,
+    sequence_length_within,
+)
 from tf_policy_dists.training.algorithms.recurrence import with_recomputed_states
 from tf_policy_dists.training.algorithms.value_function import ValueFunction
 from tf_policy_dists.training.data.trajectory import Trajectory, sequences, take_rows
-from tf_policy_dists.training.gradients.compilation import xla_pays
-from tf_policy_dists.training.gradients.gradient_loop import (
-    GRADIENT_NORM,
-    GradientLoop,
-    Metrics,
-    shuffled_minibatches,
-)
-from tf_policy_dists.training.networks.variable_names import (
-    name_optimizer_variables,
-    trainable,
-)
+from tf_policy_dists.training.gradients.gradient_loop import GradientLoop, shuffled_minibatches
+from tf_policy_dists.training.gradients.gradient_step import Adam, Metrics
 
 # Where ML-Agents' linear schedules end.
 FINAL_EPSILON, FINAL_BETA = 0.1, 1e-5
@@ -82,24 +78,21 @@ class Ppo(Algorithm):
         self.require_density()
         hyper, workers = self.hyperparameters, setup.cluster.size
         batch_size = max(hyper.batch_size // workers, 1)
-        self.sequence_length = self.sequence_length_within(batch_size)
+        self.sequence_length = sequence_length_within(setup, batch_size)
         self._sequences_per_minibatch = batch_size // self.sequence_length
         self._minibatch_capacity = 0
         self.steps_per_update = max(hyper.buffer_size // workers, batch_size)
 
-        self._value_function = self.critic_class(setup, hyper.lambd, hyper.normalize_rewards)
-        weights = self.policy_weights | self._value_function.critic_variables()
-        self._loop = GradientLoop(
-            self._loss,
-            (*_TAGS, *self.critic_losses, GRADIENT_NORM),
-            trainable(weights),
-            setup.cluster,
-            xla_pays(setup.settings, self.policy.model),
-            max_gradient_norm=hyper.max_gradient_norm,
-            goes_on=hyper.target_kl and (lambda x: x[_KL] <= KL_TOLERANCE * hyper.target_kl),
+        self._value_function = critic = self.critic_class(
+            setup, hyper.lambd, hyper.normalize_rewards
         )
-        self._keep(weights | name_optimizer_variables(self._loop.optimizer, trainable(weights)))
-        self._keep(self._value_function.statistics_variables())
+        optimizer = Adam(hyper.max_gradient_norm)
+        # A resume may turn `normalize_rewards` on, so checkpoints always hold its statistics.
+        trained = self.build_optimizer(optimizer, critic.weights | critic.statistics)
+        goes_on = hyper.target_kl and (lambda x: x[_KL] <= KL_TOLERANCE * hyper.target_kl)
+        self._loop = GradientLoop(
+            self._loss, optimizer, trained, setup, reports_norm=True, goes_on=goes_on
+        )
 
     def update(
         self, trajectory: Trajectory, step: int, random: np.random.Generator

@@ -12,7 +12,7 @@ from tf_policy_dists.training.algorithms.off_policy import Batch, OffPolicyAlgor
 from tf_policy_dists.training.algorithms.recurrence import with_recomputed_states
 from tf_policy_dists.training.algorithms.sac_actions import ActionParts
 from tf_policy_dists.training.algorithms.sac_critics import RecurrentTwinCritics, TwinCritics
-from tf_policy_dists.training.gradients.adam import Adam
+from tf_policy_dists.training.gradients.gradient_step import Adam
 from tf_policy_dists.training.networks.policy_network import Tensors
 from tf_policy_dists.training.networks.variable_names import trainable
 

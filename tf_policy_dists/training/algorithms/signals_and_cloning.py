@@ -1,22 +1,24 @@
-"""The learning that goes on beside an algorithm: of reward signals, and by cloning."""
+"""What learns beside an algorithm: the normalisers, the reward signals, and cloning."""
 
 from __future__ import annotations
 
 import collections
+import math
+from typing import Any
 
 import numpy as np
 import optree
 
 from tf_policy_dists.training.algorithms.algorithm import Algorithm
 from tf_policy_dists.training.algorithms.behavioral_cloning import DEFAULT_EPOCHS, BehavioralCloning
+from tf_policy_dists.training.algorithms.off_policy import OffPolicyAlgorithm, replayed
 from tf_policy_dists.training.data.episodes import EpisodeSums
 from tf_policy_dists.training.data.trajectory import Trajectory, take_rows
 from tf_policy_dists.training.gradients.gradient_loop import shuffled_minibatches
-from tf_policy_dists.training.networks.variable_names import Variables
-from tf_policy_dists.training.rewards.extrinsic import ExtrinsicReward
 from tf_policy_dists.training.rewards.learned_signal import LearnedSignal
+from tf_policy_dists.training.rewards.reward_signal import ExtrinsicReward, checked_rewards
 
-# An off-policy algorithm hands over a few steps at a time. They are gathered into this many.
+# An off-policy step is quicker than an update of the normalisers, so they wait for this many.
 OBSERVED_BATCH = 128
 
 
@@ -29,7 +31,7 @@ class AuxiliaryLearning:
       `reward_signal_steps_per_update` steps |
     | cloning | follows each update | follows every `steps_per_update` steps |
 
-    Call `observe` with all new steps, and `update` whenever the algorithm has learned from them.
+    Call `observe` with new steps before the algorithm gets them, and `update` once it has learned.
     """
 
     def __init__(self, algorithm: Algorithm) -> None:
@@ -37,28 +39,37 @@ class AuxiliaryLearning:
         self._hyper = algorithm.hyperparameters
         self._signals = [x for x in setup.reward_signals if not isinstance(x, ExtrinsicReward)]
         self._learned = [x for x in self._signals if isinstance(x, LearnedSignal)]
+        has_pace = algorithm.is_on_policy or isinstance(algorithm, OffPolicyAlgorithm)
+        if (self._learned or setup.settings.behavioral_cloning) and not has_pace:
+            raise ValueError(
+                f"{type(algorithm).__name__} can't train a reward signal's networks, or clone. "
+                "Remove them from the settings, or derive it from OffPolicyAlgorithm."
+            )
+        builders = [setup.builder, *(x.builder for x in self._learned if x.updates_normalizers)]
+        self._builders = [builder for builder in builders if builder.normalizers]
         self._cloning = BehavioralCloning(setup) if setup.settings.behavioral_cloning else None
         self._unobserved: list[Trajectory] = []
         self._running_sums = [EpisodeSums() for _ in self._signals]
         self._episode_sums: dict[str, list[float]] = collections.defaultdict(list)
         self._last_step: int | None = None
 
-    def variables(self) -> Variables:
-        """The variables that a checkpoint must hold, by name."""
-        return {name: x for signal in self._signals for name, x in signal.variables().items()}
-
     def observe(self, trajectory: Trajectory) -> None:
-        """Adds new steps to the signals' normalisers, and to each episode's sum of rewards."""
-        if not self._signals:
+        """Shows new steps to the signals, the normalisers, and each episode's sum of rewards."""
+        for signal in self._signals:
+            signal.observe(trajectory)
+        if not self._signals and not self._builders:
             return
         self._unobserved.append(trajectory)
-        if self._algorithm.is_on_policy or sum(x.size for x in self._unobserved) >= OBSERVED_BATCH:
-            if len(self._unobserved) > 1:
-                trajectory = optree.tree_map(lambda *x: np.concatenate(x), *self._unobserved)  # type: ignore[arg-type,assignment]
-            self._unobserved.clear()
-            for signal in self._signals:
-                signal.observe(trajectory)
-            self._sum_rewards(trajectory)
+        cluster = self._algorithm.setup.cluster
+        may_wait = not self._algorithm.is_on_policy and cluster.size == 1
+        if may_wait and sum(x.size for x in self._unobserved) < OBSERVED_BATCH:
+            return
+        waiting, self._unobserved = self._unobserved, []
+        inputs = _joined([steps.inputs for steps in waiting])
+        for builder in self._builders:
+            builder.update_normalizers(inputs, cluster.sum)
+        if self._signals:
+            self._sum_rewards(_joined(waiting))
 
     def update(
         self, trajectory: Trajectory, step: int, random: np.random.Generator
@@ -92,24 +103,34 @@ class AuxiliaryLearning:
             return []
         # The same number of steps in every update and worker keeps the compiled shapes fixed.
         # With memory, padding counts towards an update, so there may be fewer and some repeat.
-        count = self._algorithm.steps_per_update
+        count = math.ceil(self._algorithm.steps_per_update)
         steps = take_rows(trajectory, np.resize(random.permutation(trajectory.size), count))
-        size = max(self._hyper.batch_size // self._algorithm.setup.cluster.size, 1)
+        size = min(max(self._hyper.batch_size // self._algorithm.setup.cluster.size, 1), count)
         epochs = getattr(self._hyper, "num_epoch", DEFAULT_EPOCHS)
         schedule = shuffled_minibatches(count, count // size, size, epochs, random)
-        return [signal.learn(steps, schedule, random) for signal in self._learned]
+        return self._learn(steps, schedule, random)
 
     def _learn_from_replay(self, random: np.random.Generator) -> list[dict[str, float]]:
         if not self._learned:
             return []
-        steps = self._algorithm.replayed(self._hyper.batch_size, random)
+        assert isinstance(self._algorithm, OffPolicyAlgorithm)
+        steps = replayed(self._algorithm, random)
         schedule = np.arange(steps.size, dtype=np.int32)[None]
-        return [signal.learn(steps, schedule, random) for signal in self._learned]
+        return self._learn(steps, schedule, random)
+
+    def _learn(
+        self, steps: Trajectory, schedule: np.ndarray, random: np.random.Generator
+    ) -> list[dict[str, float]]:
+        """Trains each learned signal on the minibatches `schedule` [M, B], and returns metrics."""
+        return [
+            x.gradient_loop(x.steps_of(steps), schedule, x.settings.learning_rate, random)
+            for x in self._learned
+        ]
 
     def _sum_rewards(self, trajectory: Trajectory) -> None:
         ends = trajectory.ends_episode
         for signal, running in zip(self._signals, self._running_sums, strict=True):
-            rewards = signal.rewards(trajectory) * signal.strength
+            rewards = checked_rewards(signal, trajectory) * signal.strength
             sums = running.add(rewards, trajectory.agent_ids, ends)
             self._episode_sums[f"Policy/{signal.name} Reward"] += sums[ends].tolist()
 
@@ -120,6 +141,11 @@ class AuxiliaryLearning:
             for tag, value in result.items():
                 values[tag].append(value)
         return {tag: sum(each) / len(each) for tag, each in values.items() if each}
+
+
+def _joined(nests: list[Any]) -> Any:
+    """Nests of arrays, end to end."""
+    return nests[0] if len(nests) == 1 else optree.tree_map(lambda *x: np.concatenate(x), *nests)
 
 
 def _multiples_between(last_step: int, step: int, period: float) -> int:

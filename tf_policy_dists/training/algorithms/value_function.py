@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,12 +11,13 @@ import tensorflow as tf
 from tf_policy_dists import losses
 from tf_policy_dists.layers.normalization import RunningNormalizer
 from tf_policy_dists.training.algorithms.algorithm import Setup
+from tf_policy_dists.training.algorithms.critic import Critic
 from tf_policy_dists.training.data.episodes import EpisodeSums
 from tf_policy_dists.training.data.trajectory import Trajectory, take_rows
-from tf_policy_dists.training.gradients.gradient_loop import RowScorer
+from tf_policy_dists.training.gradients.compilation import compiled, score_rows
 from tf_policy_dists.training.networks.policy_network import Tensors
-from tf_policy_dists.training.networks.variable_names import Variables, name_variables
-from tf_policy_dists.training.rewards.reward_signal import RewardSignal
+from tf_policy_dists.training.networks.variable_names import Variables
+from tf_policy_dists.training.rewards.reward_signal import RewardSignal, checked_rewards
 
 # In standard deviations of the return. It bounds the first reward of a sparse task.
 REWARD_CLIP = 10.0
@@ -42,28 +42,24 @@ class Estimates(NamedTuple):
 class Returns:
     """Estimates each reward signal's lambda-returns and advantages, from a critic's values.
 
-    Args:
-        setup: The algorithm's.
-        lambd: The lambda of generalised advantage estimation.
-        normalize_rewards: Whether to divide rewards by the standard deviation of their return.
+    The arguments are those of `ValueFunction`.
+
+    Attributes:
+        statistics: The variables that hold the running statistics of each signal's return.
+        weights: Those, if `normalize_rewards` uses them. A subclass adds its critic's.
     """
 
     def __init__(self, setup: Setup, lambd: float, normalize_rewards: bool = False) -> None:
         self._signals = setup.reward_signals
         self._lambd, self._normalize_rewards = lambd, normalize_rewards
         self._scalers = [_RewardScaler(signal.gamma, setup.cluster.sum) for signal in self._signals]
-        floats, flags = tf.TensorSpec([None], tf.float64), tf.TensorSpec([None], tf.bool)
-        self._advantages = tf.function(
-            functools.partial(losses.generalized_advantages), autograph=False
-        ).get_concrete_function(*[floats] * 3, *[flags] * 2, *[tf.TensorSpec([], tf.float64)] * 2)
-
-    def statistics_variables(self) -> Variables:
-        """The running statistics of each signal's return."""
-        return {
+        self._advantages = compiled(losses.generalized_advantages, any_rows=True)
+        self.statistics = {
             f"returns/{signal.name.lower()}/{variable.name}": variable
             for signal, scaler in zip(self._signals, self._scalers, strict=True)
             for variable in scaler.statistics.weights
         }
+        self.weights: Variables = dict(self.statistics) if normalize_rewards else {}
 
     def from_values(
         self,
@@ -87,7 +83,7 @@ class Returns:
 
         advantages, metrics = np.empty_like(values), self.summaries("Value Estimate", values)
         for column, (signal, scaler) in enumerate(zip(self._signals, self._scalers, strict=True)):
-            arguments = (
+            advantages[:, column] = self._advantages(
                 self._rewards(signal, scaler, trajectory),
                 values[:, column],
                 next_values[:, column],
@@ -96,7 +92,6 @@ class Returns:
                 np.float64(signal.gamma),
                 np.float64(self._lambd),
             )
-            advantages[:, column] = self._advantages(*map(tf.constant, arguments))
         targets = advantages + values
         if variance := targets.var():
             metrics["Policy/Explained Variance"] = float(1 - advantages.var() / variance)
@@ -114,7 +109,7 @@ class Returns:
     def _rewards(
         self, signal: RewardSignal, scaler: _RewardScaler, trajectory: Trajectory
     ) -> np.ndarray:
-        rewards = signal.rewards(trajectory).astype(np.float64)
+        rewards = checked_rewards(signal, trajectory).astype(np.float64)
         if self._normalize_rewards:
             scaler.update(rewards, trajectory)
             rewards = np.clip(rewards / scaler.scale(), -REWARD_CLIP, REWARD_CLIP)
@@ -124,7 +119,13 @@ class Returns:
 class ValueFunction(Returns):
     """One value for each reward signal: the policy's output "value", or else a separate critic's.
 
-    The arguments are those of `Returns`.
+    Args:
+        setup: The algorithm's.
+        lambd: The lambda of generalised advantage estimation.
+        normalize_rewards: Whether to divide rewards by the standard deviation of their return.
+
+    Attributes:
+        weights: Its variables by name, for `build_optimizer`.
     """
 
     def __init__(self, setup: Setup, lambd: float, normalize_rewards: bool = False) -> None:
@@ -133,7 +134,8 @@ class ValueFunction(Returns):
         contract, count = setup.policy.contract, len(self._signals)
         self._critic = None
         if contract.roles.value is None:
-            self._critic = setup.builder.critic(setup.policy, count)
+            self._critic = Critic(setup, outputs=count)
+            self.weights |= self._critic.weights
         elif (
             shape := contract.output_specs[contract.roles.value].shape[1:]
         ).num_elements() != count:
@@ -141,19 +143,19 @@ class ValueFunction(Returns):
                 f"The output 'value' of `model` must hold {count} number(s) for each row, one per "
                 f"reward signal, but its rows have shape {shape}. Resize it, or rename it."
             )
-        self._evaluate = RowScorer(self)
+        self._evaluate = score_rows(self)
 
     def __call__(self, inputs: Tensors, run: Any = None) -> tf.Tensor:
         """The values [B, S] of `inputs`. Pass the policy's `run` on them, if there is one."""
         if self._critic is not None:
-            values = self._critic([inputs[name] for name in self._policy.input_specs])
+            values = self._critic(inputs)
         else:
             values = (run or self._policy.contract.run(inputs, deterministic=True)).value
         return tf.cast(tf.reshape(values, [-1, len(self._signals)]), tf.float32)
 
     def critic_variables(self) -> Variables:
-        """The weights of the separate critic, if there is one."""
-        return name_variables("critic", self._critic.weights if self._critic else [])
+        """The same as `weights`."""
+        return self.weights
 
     def estimate(self, trajectory: Trajectory) -> Estimates:
         """The values, targets and advantages of a collector's trajectory."""

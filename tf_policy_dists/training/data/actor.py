@@ -6,7 +6,7 @@ import functools
 import logging
 import math
 import weakref
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -31,8 +31,8 @@ from tf_policy_dists.training.networks.policy_network import PolicyNetwork, nest
 
 logger = logging.getLogger(__name__)
 
-# Past these numbers of weights, rows, or both multiplied, TensorFlow's faster arithmetic makes up
-# for its slower call.
+# LiteRT is quicker to call, and TensorFlow quicker to compute. TensorFlow wins above these numbers
+# of weights, of rows, and of weights times rows.
 _LITERT_MAX_WEIGHTS = 300_000
 _LITERT_MAX_ROWS = 512
 _LITERT_MAX_PRODUCTS = 8_000_000
@@ -56,6 +56,18 @@ class Decision(NamedTuple):
     log_probs: Any
     next_states: dict[str, Any]
     has_no_action: Any
+
+
+class _Outline(NamedTuple):
+    """What only a trace of the policy tells. See `Actor`'s attributes.
+
+    `positions` has, for each flat part of a `Decision`, its place among the trace's outputs.
+    """
+
+    specs: Any
+    layout: optree.PyTreeSpec
+    noise_width: int
+    positions: list[int]
 
 
 class FrozenWeights:
@@ -92,10 +104,6 @@ class Actor:
         noise_width: How many uniform numbers each row needs.
     """
 
-    specs: Decision
-    layout: optree.PyTreeSpec
-    noise_width: int
-
     def __init__(
         self,
         policy: PolicyNetwork,
@@ -106,23 +114,32 @@ class Actor:
         self.policy = policy
         self._with_log_probs, self._deterministic = with_log_probs, deterministic
         self._weights = weights = policy.model.weights
-        # The noise's width is open too, since only a trace tells it.
+        # The last argument is the noise. Its width is open, since only a trace tells it.
         self._argument_specs = [*policy.input_specs.values(), tf.TensorSpec([None, None])]
         self._litert: LiteRTCall | None = None
         self._litert_max_rows = 0
-        # The policy's present weights, and frozen ones, as LiteRT takes them.
+        # Copies for LiteRT, with kernels transposed: of the present weights, and of frozen ones.
         self._present: Arrays | None = None
         self._transposed: MutableMapping[FrozenWeights, Arrays] = weakref.WeakKeyDictionary()
 
         count = sum(math.prod(weight.shape) for weight in weights)
         is_small = count <= _LITERT_MAX_WEIGHTS and all(weight.ndim <= 2 for weight in weights)
-        # Either trace sets the attributes.
+        outlines: list[_Outline] = []
+
+        def decide(arguments: Any, values: Any = None) -> list[tf.Tensor]:
+            tensors, outline = self._decide(arguments, values)
+            outlines.append(outline)
+            return tensors
+
+        # Tracing is slow, so only the version that will probably act is traced now.
+        self._with_own_weights: Program | None = None
         if jit_compile and HAS_LITERT and is_small:
-            self._for_litert = self._trace_for_litert()
+            self._for_litert = self._trace_for_litert(decide)
             if is_convertible(self._for_litert):
                 self._litert_max_rows = min(_LITERT_MAX_ROWS, _LITERT_MAX_PRODUCTS // (count or 1))
         else:
-            _ = self._with_own_weights
+            self._with_own_weights = Program(lambda *x: decide(x), self._argument_specs)
+        self.specs, self.layout, self.noise_width, self._positions = outlines[0]
 
     def __call__(
         self, inputs: Arrays, noise: np.ndarray, weights: FrozenWeights | None = None
@@ -135,9 +152,15 @@ class Actor:
             weights: What to act with, in place of the policy's own weights.
         """
         arguments = [*inputs, noise]
-        if len(noise) <= self._litert_max_rows and (litert := self._ready(arguments, weights)):
+        if len(noise) <= self._litert_max_rows and (
+            litert := self._loaded_litert(arguments, weights)
+        ):
             outputs = litert(arguments)
         elif weights is None:
+            if self._with_own_weights is None:
+                self._with_own_weights = Program(
+                    lambda *x: self._decide(x)[0], self._argument_specs
+                )
             outputs = [x.numpy() for x in self._with_own_weights(*arguments)]
         else:
             outputs = [x.numpy() for x in self._with_given_weights(*arguments, *weights.tensors)]
@@ -159,8 +182,16 @@ class Actor:
                     f"space {space}. Use head_for_space."
                 )
 
-    def _decide(self, *arguments: tf.Tensor) -> list[tf.Tensor]:
-        """The distinct tensors of a `Decision`, given the inputs and then the noise."""
+    def _decide(self, arguments: Any, values: Any = None) -> tuple[list[tf.Tensor], _Outline]:
+        """A `Decision`'s tensors, each only once, and how to arrange them.
+
+        Args:
+            arguments: The policy's inputs, and then the noise.
+            values: Tensors to use in place of the policy's weights.
+        """
+        if values is not None:
+            with keras.StatelessScope(list(zip(self._weights, values, strict=True))):
+                return self._decide(arguments)
         *inputs, block = arguments
         contract, noise = self.policy.contract, BlockNoise(block)
         by_name = dict(zip(self.policy.input_specs, inputs, strict=True))
@@ -177,32 +208,24 @@ class Actor:
             run.sample, actions, run.raw_sample, log_probs, run.next_states, has_no_action
         )
 
-        tensors, self.layout = optree.tree_flatten(decision)
-        self.specs = optree.tree_map(tf.TensorSpec.from_tensor, decision)  # type: ignore[assignment]
-        self.noise_width = max(noise.columns_used, 1)
+        tensors, layout = optree.tree_flatten(decision)
+        specs = optree.tree_map(tf.TensorSpec.from_tensor, decision)
+        # Parts such as `actions` and `raw_actions` are often one tensor, and outputs take time.
         distinct = list(dict.fromkeys(tensor.ref() for tensor in tensors))
-        self._positions = [distinct.index(tensor.ref()) for tensor in tensors]
-        return [reference.deref() for reference in distinct]
-
-    def _decide_with(self, arguments: Sequence[tf.Tensor], values: Sequence[tf.Tensor]) -> Any:
-        """`_decide`, with `values` in place of the policy's weights."""
-        with keras.StatelessScope(list(zip(self._weights, values, strict=True))):
-            return self._decide(*arguments)
-
-    @functools.cached_property
-    def _with_own_weights(self) -> Program:
-        return Program(self._decide, self._argument_specs)
+        positions = [distinct.index(tensor.ref()) for tensor in tensors]
+        outline = _Outline(specs, layout, max(noise.columns_used, 1), positions)
+        return [reference.deref() for reference in distinct], outline
 
     @functools.cached_property
     def _with_given_weights(self) -> Program:
         count = len(self._argument_specs)
         specs = self._argument_specs + [tf.TensorSpec(x.shape, x.dtype) for x in self._weights]
-        return Program(lambda *x: self._decide_with(x[:count], x[count:]), specs)
+        return Program(lambda *x: self._decide(x[:count], x[count:])[0], specs)
 
-    def _trace_for_litert(self) -> Any:
-        """The policy as a function of its arguments, and then of weights with kernels transposed.
+    def _trace_for_litert(self, decide: Callable[..., Any]) -> Any:
+        """Traces `decide`, with the weights as further arguments and their kernels transposed.
 
-        That is how LiteRT multiplies. Given plain kernels, it would transpose them at every step.
+        LiteRT multiplies by transposed kernels. Given plain ones, it would transpose at every step.
         """
         count = len(self._argument_specs)
         specs = [
@@ -210,10 +233,10 @@ class Actor:
             for x in self._weights
         ]
         return as_tf_function(
-            lambda *x: self._decide_with(x[:count], self._with_kernels_transposed(x[count:]))
+            lambda *x: decide(x[:count], self._with_kernels_transposed(x[count:]))
         ).get_concrete_function(*self._argument_specs, *specs)
 
-    def _ready(self, arguments: Arrays, weights: FrozenWeights | None) -> LiteRTCall | None:
+    def _loaded_litert(self, arguments: Arrays, weights: FrozenWeights | None) -> LiteRTCall | None:
         """The policy in LiteRT, with `weights` loaded. None if it can't be converted after all."""
         if weights is not None:
             if weights not in self._transposed:
@@ -256,6 +279,6 @@ def _is_kernel(weight: keras.Variable) -> bool:
 
 
 def _always_has_action(call: HeadCall) -> bool:
-    """Whether nothing can forbid a head's actions: no mask, given logit or rule of its own."""
+    """Whether a head is a built-in one that gets no mask, and no logits that could be -inf."""
     is_plain = type(call.head) in (MultiCategoricalHead, GaussianHead)
     return is_plain and call.head.project and call.action_mask is None

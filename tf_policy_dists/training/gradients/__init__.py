@@ -1,1 +1,1 @@
-"""Compiled gradient steps: the minibatch loop, its optimizer, and how a function is compiled."""
+"""Compiled gradient steps: the weights, one step, the minibatch loop, and how they compile."""

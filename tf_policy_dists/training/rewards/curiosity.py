@@ -7,8 +7,8 @@ from typing import Any
 import tensorflow as tf
 
 from tf_policy_dists.training.data.trajectory import Trajectory
-from tf_policy_dists.training.gradients.gradient_loop import Metrics
-from tf_policy_dists.training.rewards.learned_signal import LearnedSignal, Steps, dense
+from tf_policy_dists.training.gradients.gradient_step import Metrics
+from tf_policy_dists.training.rewards.learned_signal import LearnedSignal, SignalInputs, built_dense
 from tf_policy_dists.training.rewards.reward_signal import SignalSetup
 
 # ML-Agents' constants.
@@ -40,23 +40,23 @@ class CuriosityReward(LearnedSignal):
             "forward": self._forward.weights,
             "inverse": self._inverse.weights,
         }
-        self.prepare(weights, [FORWARD_LOSS, INVERSE_LOSS])
+        self.prepare(weights)
 
-    def steps_of(self, trajectory: Trajectory) -> Steps:
+    def steps_of(self, trajectory: Trajectory) -> SignalInputs:
         return {
             "before": self.observations(trajectory.inputs),
             "actions": trajectory.actions,
             "after": self.observations(trajectory.next_inputs),
         }
 
-    def score(self, steps: Steps) -> tf.Tensor:
+    def score(self, steps: SignalInputs) -> tf.Tensor:
         before, after = self._encoder(steps["before"]), self._encoder(steps["after"])
         surprise = self._surprise(before, steps["actions"], after)
         if self.strength:
             surprise = tf.minimum(surprise, 1 / abs(self.strength))
-        return tf.where(self.loop.optimizer.iterations > 0, surprise, 0.0)
+        return tf.where(self.optimizer.iterations > 0, surprise, 0.0)
 
-    def loss(self, steps: Steps, seed: tf.Tensor) -> tuple[tf.Tensor, Metrics]:
+    def loss(self, steps: SignalInputs, seed: tf.Tensor) -> tuple[tf.Tensor, Metrics]:
         before, after = self._encoder(steps["before"]), self._encoder(steps["after"])
         forward = tf.reduce_mean(self._surprise(before, steps["actions"], after))
         predicted = self._inverse(before, after)
@@ -74,8 +74,8 @@ class _Perceptron:
 
     def __init__(self, inputs: int, outputs: int) -> None:
         self._hidden, self._output = (
-            dense(inputs, HIDDEN_UNITS, "swish"),
-            dense(HIDDEN_UNITS, outputs),
+            built_dense(inputs, HIDDEN_UNITS, "swish"),
+            built_dense(HIDDEN_UNITS, outputs),
         )
         self.weights = [*self._hidden.weights, *self._output.weights]
 

@@ -20,8 +20,8 @@ from tf_policy_dists.training.demonstrations.matching import (
     require_unchanged_actions,
     steps_for,
 )
-from tf_policy_dists.training.gradients.gradient_loop import Metrics
-from tf_policy_dists.training.rewards.learned_signal import LearnedSignal, Steps, dense
+from tf_policy_dists.training.gradients.gradient_step import Metrics
+from tf_policy_dists.training.rewards.learned_signal import LearnedSignal, SignalInputs, built_dense
 from tf_policy_dists.training.rewards.reward_signal import SignalSetup
 
 # ML-Agents' constants.
@@ -56,6 +56,9 @@ class GailReward(LearnedSignal):
     2018), which keeps it from winning too easily.
     """
 
+    # As in ML-Agents, the normalisers hold the expert's statistics.
+    updates_normalizers = False
+
     def __init__(self, settings: Any, setup: SignalSetup) -> None:
         super().__init__(settings, setup)
         policy = setup.policy
@@ -82,25 +85,20 @@ class GailReward(LearnedSignal):
         self._encoder = self.encoder(list(self._boxes), sum(part.shape[-1] for part in extra))
         self._bottleneck = _Bottleneck(self._encoder.size) if settings.use_vail else None
         features = CODE_SIZE if self._bottleneck else self._encoder.size
-        self._logit = dense(features, 1, gain=0.2)
+        self._logit = built_dense(features, 1, gain=0.2)
         self._ending = keras.Variable(0.0, dtype="float32", name="offset")
         weights = {
             "encoder": self._encoder.model.weights,
             "logit": self._logit.weights,
             "ending": [self._ending],
         }
-        tags = [LOSS, PENALTY, POLICY_ESTIMATE, EXPERT_ESTIMATE]
         if self._bottleneck:
             weights["bottleneck"] = self._bottleneck.weights
-            tags += [KL_LOSS, BETA]
-        self.prepare(weights, tags)
+        self.prepare(weights)
         # Every worker holds all of the demonstrations, so there is nothing to sum.
         self.builder.update_normalizers(expert.inputs, np.asarray)
 
-    def observe(self, trajectory: Trajectory) -> None:
-        """Does nothing: as in ML-Agents, the normalisers hold the expert's statistics."""
-
-    def steps_of(self, trajectory: Trajectory | ExpertSteps) -> Steps:
+    def steps_of(self, trajectory: Trajectory | ExpertSteps) -> SignalInputs:
         steps = {
             "observations": self.observations(trajectory.inputs),
             "terminated": trajectory.terminated,
@@ -109,14 +107,14 @@ class GailReward(LearnedSignal):
             return steps
         return steps | {"actions": trajectory.actions, "ends_episode": trajectory.ends_episode}
 
-    def score(self, steps: Steps) -> tf.Tensor:
+    def score(self, steps: SignalInputs) -> tf.Tensor:
         logits, _ = self._discriminate(self._inputs(steps), seed=None)
         rewards = tf.minimum(tf.nn.softplus(logits), MAX_REWARD) - math.log(2)
         step, ending = tf.unstack(rewards, axis=1)
         ending_steps = self.gamma / max(1 - self.gamma, 1 / MAX_ENDING_STEPS)
         return step + tf.where(steps["terminated"], ending_steps * ending, 0.0)
 
-    def loss(self, steps: Steps, seed: tf.Tensor) -> tuple[tf.Tensor, Metrics]:
+    def loss(self, steps: SignalInputs, seed: tf.Tensor) -> tuple[tf.Tensor, Metrics]:
         seeds = tf.unstack(tf.random.split(seed, 5))
         count = tf.nest.flatten(steps)[0].shape[0]
         rows = tf.random.stateless_uniform([count], seeds[0], 0, self._expert_size, tf.int32)
@@ -144,7 +142,7 @@ class GailReward(LearnedSignal):
             beta = metrics[BETA] + BETA_RATE * (metrics[KL_LOSS] - TARGET_KL)
             self._bottleneck.beta.assign(tf.maximum(beta, 0.0))
 
-    def _inputs(self, steps: Steps) -> tuple[dict[str, tf.Tensor], list[tf.Tensor]]:
+    def _inputs(self, steps: SignalInputs) -> tuple[dict[str, tf.Tensor], list[tf.Tensor]]:
         """The Box observations, and a list of all else as one vector, or an empty list.
 
         All are floats in units of about 1, so that steps can be blended for the gradient penalty.
@@ -201,7 +199,7 @@ class GailReward(LearnedSignal):
         return tf.reduce_mean(tf.square(tf.sqrt(tf.maximum(tf.add_n(squares), 1.0)) - 1))
 
 
-def _cross_entropy(logits: tf.Tensor, steps: Steps) -> tf.Tensor:
+def _cross_entropy(logits: tf.Tensor, steps: SignalInputs) -> tf.Tensor:
     """The mean of -log sigmoid(`logits` [B, 2]) over steps. An ending counts if it happened."""
     step, ending = tf.unstack(tf.nn.softplus(-logits), axis=1)
     return tf.reduce_mean(step + tf.where(steps["terminated"], ending, 0.0))
@@ -211,7 +209,7 @@ class _Bottleneck:
     """VAIL's code: a Gaussian around the features. `beta` weighs its KL from a unit Gaussian."""
 
     def __init__(self, inputs: int) -> None:
-        self._mean = dense(inputs, CODE_SIZE, gain=0.1)
+        self._mean = built_dense(inputs, CODE_SIZE, gain=0.1)
         self._log_sigma = keras.Variable(np.zeros(CODE_SIZE), dtype="float32", name="log_sigma")
         self.beta = keras.Variable(0.0, dtype="float32", trainable=False, name="beta")
         self.weights = [*self._mean.weights, self._log_sigma, self.beta]

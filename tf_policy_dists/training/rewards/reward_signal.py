@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,24 +14,31 @@ import numpy as np
 
 from tf_policy_dists.training.cluster import Cluster
 from tf_policy_dists.training.data.trajectory import Trajectory
+from tf_policy_dists.training.gradients.weights import SavedVariables
 from tf_policy_dists.training.networks.builder import NetworkBuilder
 from tf_policy_dists.training.networks.policy_network import PolicyNetwork
-from tf_policy_dists.training.networks.variable_names import Variables
+from tf_policy_dists.training.rewards.action_features import ActionFeatures
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class SignalSetup:
     """What the trainer builds a reward signal from.
 
     Attributes:
         action_space: One agent's action.
+        in_xla: Whether XLA compiles this run's minibatch loops.
     """
 
     action_space: gymnasium.Space
     policy: PolicyNetwork
     builder: NetworkBuilder
     cluster: Cluster
-    jit_compile: bool
+    in_xla: bool = False
+    saved: SavedVariables = dataclasses.field(default_factory=SavedVariables)
+
+    @functools.cached_property
+    def action_features(self) -> ActionFeatures:
+        return ActionFeatures(self.policy, self.action_space, self.builder.design.pads_one_hots)
 
 
 class RewardSignal(abc.ABC):
@@ -54,7 +62,6 @@ class RewardSignal(abc.ABC):
     def __init__(self, settings: Any, setup: SignalSetup) -> None:
         self.settings, self.setup = settings, setup
         self.name: str = settings.signal_name.title()
-        self._saved_variables: Variables = {}
         self.gamma: float = settings.gamma
         self.strength: float = settings.strength
 
@@ -66,21 +73,18 @@ class RewardSignal(abc.ABC):
         """
 
     def observe(self, trajectory: Trajectory) -> None:  # noqa: B027
-        """Called once with each new step of this worker, for a signal that keeps statistics."""
+        """Sees each new step of this worker once, before `rewards` first scores it."""
 
     def observations(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The observations among a trajectory's `inputs`, without masks or recurrent state."""
         return {name: inputs[name] for name in self.setup.policy.spaces}
 
     def add_variable(self, name: str, value: Any) -> keras.Variable:
-        """A new float32 variable that starts at `value`, isn't trained, and is in checkpoints."""
-        variable = keras.Variable(np.asarray(value, np.float32), dtype="float32", trainable=False)
-        self._saved_variables[f"rewards/{self.name.lower()}/{name}"] = variable
-        return variable
+        """A new variable that starts at the finite `value`, isn't trained, and is in checkpoints.
 
-    def variables(self) -> Variables:
-        """The variables that a checkpoint must hold, by name."""
-        return dict(self._saved_variables)
+        It is float32, unless `value` has a signed NumPy integer dtype. Call it in the constructor.
+        """
+        return self.setup.saved.add(f"rewards/{self.name.lower()}/{name}", value, False)
 
     def terminated(self, trajectory: Trajectory) -> np.ndarray:
         """Bool [T]: where this signal's next value is 0."""
@@ -89,3 +93,21 @@ class RewardSignal(abc.ABC):
     def truncated(self, trajectory: Trajectory) -> np.ndarray:
         """Bool [T]: where this signal's return is bootstrapped from `next_inputs`."""
         return trajectory.truncated | (trajectory.terminated & self.ignores_termination)
+
+
+class ExtrinsicReward(RewardSignal):
+    """Passes on the reward that the environment gave."""
+
+    def rewards(self, trajectory: Trajectory) -> np.ndarray:
+        return trajectory.rewards
+
+
+def checked_rewards(signal: RewardSignal, trajectory: Trajectory) -> np.ndarray:
+    """The signal's `rewards` as an array [T]. Another shape would broadcast into wrong returns."""
+    rewards = np.asarray(signal.rewards(trajectory))
+    if rewards.shape != (trajectory.size,):
+        raise ValueError(
+            f"{type(signal).__name__} must give one reward for each step, in the shape "
+            f"({trajectory.size},), not {rewards.shape}. For a column, take [:, 0]."
+        )
+    return rewards

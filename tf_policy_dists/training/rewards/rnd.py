@@ -7,8 +7,8 @@ from typing import Any
 import tensorflow as tf
 
 from tf_policy_dists.training.data.trajectory import Trajectory
-from tf_policy_dists.training.gradients.gradient_loop import Metrics
-from tf_policy_dists.training.rewards.learned_signal import LearnedSignal, Steps
+from tf_policy_dists.training.gradients.gradient_step import Metrics
+from tf_policy_dists.training.rewards.learned_signal import LearnedSignal, SignalInputs
 from tf_policy_dists.training.rewards.reward_signal import SignalSetup
 
 LOSS = "Losses/RND Loss"
@@ -29,14 +29,14 @@ class RndReward(LearnedSignal):
         target_weights = self._target.model.trainable_weights
         for weight in target_weights:
             weight.trainable = False
-        self.prepare({"predictor": self._predictor.model.weights, "target": target_weights}, [LOSS])
+        self.prepare({"predictor": self._predictor.model.weights, "target": target_weights})
 
-    def steps_of(self, trajectory: Trajectory) -> Steps:
+    def steps_of(self, trajectory: Trajectory) -> SignalInputs:
         return self.observations(trajectory.inputs)
 
-    def score(self, steps: Steps) -> tf.Tensor:
+    def score(self, steps: SignalInputs) -> tf.Tensor:
         return tf.reduce_sum(tf.square(self._predictor(steps) - self._target(steps)), -1)
 
-    def loss(self, steps: Steps, seed: tf.Tensor) -> tuple[tf.Tensor, Metrics]:
+    def loss(self, steps: SignalInputs, seed: tf.Tensor) -> tuple[tf.Tensor, Metrics]:
         loss = tf.reduce_mean(self.score(steps))
         return loss, {LOSS: loss}

@@ -1,10 +1,9 @@
 """The reward signal for each key under `reward_signals`."""
 
 from tf_policy_dists.training.rewards.curiosity import CuriosityReward
-from tf_policy_dists.training.rewards.extrinsic import ExtrinsicReward
 from tf_policy_dists.training.rewards.gail import GailReward
 from tf_policy_dists.training.rewards.learned_signal import LearnedSignal
-from tf_policy_dists.training.rewards.reward_signal import RewardSignal
+from tf_policy_dists.training.rewards.reward_signal import ExtrinsicReward, RewardSignal
 from tf_policy_dists.training.rewards.rnd import RndReward
 from tf_policy_dists.training.settings import rewards as blocks
 from tf_policy_dists.training.settings.section import check_name, check_subclass

@@ -13,6 +13,7 @@ import keras
 import numpy as np
 
 from tf_policy_dists.training.algorithms.building import build_algorithm
+from tf_policy_dists.training.algorithms.memory_limit import require_memory
 from tf_policy_dists.training.algorithms.signals_and_cloning import AuxiliaryLearning
 from tf_policy_dists.training.checkpoints import state
 from tf_policy_dists.training.checkpoints.architecture import (
@@ -97,11 +98,11 @@ class BehaviorRun:
         )
         self.actor.check_fits(plan.behavior.action_space)
         self._auxiliary = AuxiliaryLearning(algorithm)
-        self.variables = algorithm.variables() | self._auxiliary.variables()
+        self.variables = algorithm.setup.saved.by_name
         self_play = self.settings.self_play
         self.window = None if self_play is None else PolicyWindow(self_play, self.model)
         if learns:
-            algorithm.require_memory()
+            require_memory(algorithm)
 
         # With the step count in the seed, a resumed run doesn't repeat its first noise.
         self.random = np.random.default_rng([seed, cluster.rank, header.steps, *name.encode()])
@@ -186,7 +187,6 @@ class BehaviorRun:
             FloatingPointError: If the update isn't finite. The last good weights are then restored.
         """
         trajectory = self._drain()
-        self.algorithm.observe(trajectory)
         self._auxiliary.observe(trajectory)
         if metrics := _as_floats(self.algorithm.update(trajectory, self.steps, self.random)):
             metrics |= self._auxiliary.update(trajectory, self.steps, self.random)

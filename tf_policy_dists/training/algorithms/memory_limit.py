@@ -10,20 +10,28 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from tf_policy_dists.training.networks.policy_network import PolicyNetwork
+from tf_policy_dists.training.algorithms.algorithm import Algorithm
+from tf_policy_dists.training.algorithms.off_policy import OffPolicyAlgorithm, batches_per_call
 
 # A container's limit, in versions 2 and 1 of Linux's control groups.
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+# With one agent, a step that waits in a collector is several small arrays, about this size in all.
+WAITING_STEP_BYTES = 500
 
 
-def bytes_per_step(policy: PolicyNetwork) -> int:
-    """A stored step has the inputs before and after it, and the action as played and as drawn."""
+def require_memory(algorithm: Algorithm) -> None:
+    """Raises if the steps that the run will store can't fit in memory."""
+    policy, hyper = algorithm.policy, algorithm.hyperparameters
+    max_steps = algorithm.setup.settings.max_steps
+    is_checkpointed = algorithm.replay_buffer is not None
+    # A stored step has the inputs before and after it, and the action as played and as drawn.
     specs = [*policy.input_specs.values(), *tf.nest.flatten(policy.action_specs)]
-    return 2 * sum(math.prod(spec.shape[1:]) * spec.dtype.size for spec in specs)
-
-
-def require_room(needed: int, step_bytes: int, is_checkpointed: bool) -> None:
-    """Raises if a buffer of `needed` bytes can't fit."""
+    step_bytes = 2 * sum(math.prod(spec.shape[1:]) * spec.dtype.size for spec in specs)
+    if isinstance(algorithm, OffPolicyAlgorithm):
+        stored = min(hyper.buffer_size, max_steps) * (2 if is_checkpointed else 1)
+        needed = (stored + batches_per_call(algorithm.setup) * hyper.batch_size) * step_bytes
+    else:  # An update copies the steps that were collected.
+        needed = min(algorithm.steps_per_update, max_steps) * (2 * step_bytes + WAITING_STEP_BYTES)
     if needed > (limit := _memory_limit()):
         remedy = "Lower `buffer_size`, or use smaller observations."
         if is_checkpointed:
