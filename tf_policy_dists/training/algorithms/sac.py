@@ -39,10 +39,10 @@ class Sac(OffPolicyAlgorithm):
         start = np.full(len(parts.is_branch), np.log(self.hyperparameters.init_entcoef))
         name = "entropy/log_coefficients"
         self._log_coefficients = self.add_variable(name, start)
-        # The critics come first, as the oldest checkpoints hold Adam's state by position.
-        weights = self._critics.weights | self.policy_weights | {name: self._log_coefficients}
         self._optimizer = Adam()
-        self.build_optimizer(self._optimizer, weights, with_policy=False)
+        self.build_optimizer(
+            self._optimizer, self._critics.weights | {name: self._log_coefficients}
+        )
 
     def gradient_step(self, batch: Batch) -> dict[str, tf.Tensor]:
         """Updates the critics, the policy and the coefficients on one loss, then the targets."""

@@ -127,8 +127,18 @@ def _names_by_position(names: Iterable[str]) -> dict[str, str]:
     """Maps "policy/0", "policy/1" and so on to the `names` of each group, in order."""
     counts: collections.Counter[str] = collections.Counter()
     by_position = {}
-    for name in names:
+    for name in _in_order_of_format_1(list(names)):
         group = name.partition("/")[0]
         by_position[f"{group}/{counts[group]}"] = name
         counts[group] += 1
     return by_position
+
+
+def _in_order_of_format_1(names: list[str]) -> list[str]:
+    """SAC's Adam had the critics' slots before the policy's. Each kind of slot keeps its places."""
+    if "entropy/log_coefficients" in names:
+        for slot in ("/momentum", "/velocity"):
+            slots = [x for x in names if x.startswith("optimizer/") and x.endswith(slot)]
+            ordered = iter(sorted(slots, key=lambda x: not x.startswith("optimizer/critic/")))
+            names = [next(ordered) if name in slots else name for name in names]
+    return names
