@@ -188,5 +188,5 @@ def test_the_chief_saves_when_another_worker_fails(results):
 def test_a_users_compiled_step_keeps_the_workers_equal(results):
     chief, other = results["a2c"]
     assert chief == other
-    kernel = "policy/dense/kernel"
-    assert chief["first"]["A"]["variables"][kernel] != chief["last"]["A"]["variables"][kernel]
+    bias = "policy/dense/bias"
+    assert chief["first"]["A"]["variables"][bias] != chief["last"]["A"]["variables"][bias]
