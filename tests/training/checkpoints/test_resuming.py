@@ -47,6 +47,9 @@ def resume_without_an_update(train, stored, run_id, task):
 def test_a_run_of_format_1_resumes_with_all_its_state(train, run_id, task):
     old, new = resume_without_an_update(train, "runs_v1", run_id, task)
     records = old.pop("replay", None)
+    if run_id == "sac":  # Its optimizer held the critics' slots before the others.
+        later = ("optimizer/policy/", "optimizer/entropy/")
+        new = dict(sorted(new.items(), key=lambda entry: entry[0].startswith(later)))
     for group in {name.partition("/")[0] for name in old}:
         in_order = [
             [x for k, x in state.items() if k.startswith(f"{group}/")] for state in (old, new)
