@@ -112,7 +112,8 @@ class BehaviorRun:
             self.random,
             self.settings.time_horizon,
             self.settings.network_settings.seed_hold_steps,
-            algorithm.sequence_length,
+            # A replay buffer packs its sequences, so off-policy there is no padding to count.
+            algorithm.sequence_length if algorithm.is_on_policy else 1,
             algorithm.needs_groups,
         )
         self.collector.keeps_steps = learns
