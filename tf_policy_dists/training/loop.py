@@ -6,18 +6,14 @@ import contextlib
 import gc
 import itertools
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
 from tf_policy_dists.training.data.collector import Collector
-from tf_policy_dists.training.envs.environment import (
-    EnvironmentDiedError,
-    Statistic,
-    Steps,
-)
+from tf_policy_dists.training.envs.environment import EnvironmentDiedError, Statistic, Steps
 from tf_policy_dists.training.runs import workers
 from tf_policy_dists.training.runs.behavior_run import BehaviorRun
 from tf_policy_dists.training.runs.interrupts import StopRequest
@@ -43,12 +39,15 @@ class Loop:
         # Every worker, and every resumption, plays different episodes.
         entropy = [seed, job.cluster.rank, self._behaviors.earlier.times_started]
         self._episode_seed = int(np.random.default_rng(entropy).integers(2**30))
+        if next(_RUN_NUMBERS):
+            # An earlier run's graphs are reference cycles, which Python seldom collects by itself.
+            gc.collect()
         keras.utils.set_random_seed(seed)
 
     def run(self) -> list[BehaviorRun]:
         """Trains, and returns each policy's run. However that ends, a checkpoint is saved."""
         behaviors = self._behaviors
-        with _collecting_only_new_garbage(), self._stop, self._resources:
+        with self._stop, self._resources:
             try:
                 if self._job.environment.has_fixed_behaviors:
                     behaviors.check_all()
@@ -186,22 +185,6 @@ class Loop:
             for run in runs:
                 each_in_turn.callback(run.save_checkpoint)
         return bool(runs)
-
-
-@contextlib.contextmanager
-def _collecting_only_new_garbage() -> Iterator[None]:
-    """Hides all present objects from Python's garbage collector, for the length of a run.
-
-    Tracing sets off full collections, and each would search all that TensorFlow's import made.
-    """
-    if next(_RUN_NUMBERS):
-        # An earlier run's graphs are reference cycles, which Python seldom collects by itself.
-        gc.collect()
-    with contextlib.ExitStack() as stack:
-        if not gc.get_freeze_count():  # `unfreeze` would also undo a `freeze` of the user's.
-            gc.freeze()
-            stack.callback(gc.unfreeze)
-        yield
 
 
 def _act(all_steps: Mapping[str, Steps], collectors: Mapping[str, Collector]) -> dict[str, Any]:

@@ -16,9 +16,7 @@ from tf_policy_dists.training.callbacks.saving import Checkpointing, Export
 from tf_policy_dists.training.callbacks.summaries import Summaries
 from tf_policy_dists.training.cluster import Cluster
 from tf_policy_dists.training.data.collector import Collector
-from tf_policy_dists.training.envs.environment import (
-    Environment,
-)
+from tf_policy_dists.training.envs.environment import Environment
 from tf_policy_dists.training.run_record import RunRecord
 from tf_policy_dists.training.runs import workers
 from tf_policy_dists.training.runs.behavior_plan import BehaviorPlan

@@ -76,6 +76,18 @@ def test_a_best_policy_ahead_of_the_newest_checkpoint_resumes_with_its_replay_bu
     assert (header["steps"], len(state["replay/rewards"])) == (104, 64 + 8)
 
 
+def test_a_stopped_sac_run_loses_none_of_the_steps_that_awaited_an_update(train):
+    class StopAt21(tpd.Callback):
+        def on_step(self, run):
+            if run.steps == 21:
+                run.stop()
+
+    settings = config("sac", max_steps=50, jit_compile=False)
+    train(Aim, settings, num_envs=1, callbacks=[StopAt21()])
+    train(Aim, resume=True)
+    assert len(saved("results/Aim")[1]["replay/rewards"]) == 50
+
+
 def test_inference_without_trained_weights_is_refused(train):
     with pytest.raises(ValueError, match=r"no trained weights for Guess\. Add --resume"):
         train(Guess, PLAIN, inference=True)

@@ -109,3 +109,15 @@ def test_a_failed_conversion_is_reported_once_and_training_goes_on(train, monkey
     (warning,) = [record.message for record in notices.records if record.levelname == "WARNING"]
     assert "no such kernel" in warning
     assert "jit_compile: false" in warning
+
+
+@pytest.mark.slow
+def test_a_large_batch_that_is_padded_for_xla_keeps_its_rows():
+    x, head = keras.Input((3,)), tpd.MultiCategoricalHead([3], project=False)
+    actor = Actor(
+        PolicyNetwork(keras.Model(x, head(x)), BOX, None), False, False, True, in_xla=True
+    )
+    logits = np.random.default_rng(0).normal(size=(700, 3)).astype("f")
+    for rows in (600, 570, 700, 5):
+        actions = decide(actor, logits[:rows]).actions
+        np.testing.assert_array_equal(actions[:, 0], logits[:rows].argmax(axis=1))

@@ -26,7 +26,7 @@ from tf_policy_dists.training.data.litert_call import (
     LiteRTError,
     is_convertible,
 )
-from tf_policy_dists.training.gradients.compilation import Program, as_tf_function
+from tf_policy_dists.training.gradients.compilation import Program, as_tf_function, compiled
 from tf_policy_dists.training.networks.policy_network import PolicyNetwork, nested_spaces
 
 logger = logging.getLogger(__name__)
@@ -89,14 +89,14 @@ class Actor:
     """Runs a policy on NumPy arrays. Its actions are a pure function of the inputs and the noise.
 
     A small policy runs a small batch in LiteRT on the CPU, on a copy of the weights that `refresh`
-    renews. All else runs in TensorFlow, on the device that trains. No trace depends on the number
-    of rows.
+    renews. All else runs in TensorFlow, on the device that trains.
 
     Args:
         policy: The policy.
         jit_compile: Whether LiteRT may be used.
         with_log_probs: Whether decisions include log-probs.
         deterministic: Whether to take the greedy action.
+        in_xla: Whether XLA may compile the policy for one size of batch: the first large one.
 
     Attributes:
         specs: A `Decision` of `tf.TensorSpec`s.
@@ -110,8 +110,11 @@ class Actor:
         jit_compile: bool,
         with_log_probs: bool = False,
         deterministic: bool = False,
+        in_xla: bool = False,
     ) -> None:
         self.policy = policy
+        self._in_xla = compiled(lambda *x: self._decide(x)[0], in_xla=True) if in_xla else None
+        self._xla_rows = 0
         self._with_log_probs, self._deterministic = with_log_probs, deterministic
         self._weights = weights = policy.model.weights
         # The last argument is the noise. Its width is open, since only a trace tells it.
@@ -152,10 +155,12 @@ class Actor:
             weights: What to act with, in place of the policy's own weights.
         """
         arguments = [*inputs, noise]
-        if len(noise) <= self._litert_max_rows and (
-            litert := self._loaded_litert(arguments, weights)
-        ):
+        count = len(noise)
+        if count <= self._litert_max_rows and (litert := self._loaded_litert(arguments, weights)):
             outputs = litert(arguments)
+        elif weights is None and self._in_xla and self._suits_xla(count):
+            padded = [np.concatenate([x, x[: self._xla_rows - count]]) for x in arguments]
+            outputs = [x.numpy()[:count] for x in self._in_xla(*padded)]
         elif weights is None:
             if self._with_own_weights is None:
                 self._with_own_weights = Program(
@@ -181,6 +186,12 @@ class Actor:
                     f"The head's samples, of shapes {list(shapes.values())}, don't fit the action "
                     f"space {space}. Use head_for_space."
                 )
+
+    def _suits_xla(self, count: int) -> bool:
+        """A vector environment's batches are all its copies, less the few that are resetting."""
+        if not self._xla_rows and count > _LITERT_MAX_ROWS:
+            self._xla_rows = count
+        return 0.75 * self._xla_rows <= count <= self._xla_rows
 
     def _decide(self, arguments: Any, values: Any = None) -> tuple[list[tf.Tensor], _Outline]:
         """A `Decision`'s tensors, each only once, and how to arrange them.

@@ -77,7 +77,7 @@ class StepLog:
             terminated=terminated,
             truncated=is_cut & ~terminated,
             ends_episode=is_ending[ends - first],
-            group=groups and groups.drain(starts, self._inputs_at, self._decisions_at),
+            group=groups.drain(starts, self._inputs_at, self._decisions_at) if groups else None,
         )
 
     def compact(self, latest: np.ndarray) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from tf_policy_dists.training.algorithms.building import build_algorithm
 from tf_policy_dists.training.algorithms.memory_limit import require_memory
@@ -35,6 +36,7 @@ from tf_policy_dists.training.data.episodes import Episodes
 from tf_policy_dists.training.data.recorded_statistics import RecordedStatistics
 from tf_policy_dists.training.data.trajectory import Trajectory
 from tf_policy_dists.training.envs.environment import Steps
+from tf_policy_dists.training.gradients.compilation import compiled
 from tf_policy_dists.training.runs.behavior_plan import BehaviorPlan
 from tf_policy_dists.training.runs.policy_window import PolicyWindow
 
@@ -94,11 +96,17 @@ class BehaviorRun:
         self.model: keras.Model = self.policy.model
         is_greedy = self.settings.network_settings.deterministic
         self.actor = Actor(
-            self.policy, self.settings.jit_compile, algorithm.is_on_policy, is_greedy
+            self.policy,
+            self.settings.jit_compile,
+            algorithm.is_on_policy,
+            is_greedy,
+            algorithm.setup.in_xla,
         )
         self.actor.check_fits(plan.behavior.action_space)
         self._auxiliary = AuxiliaryLearning(algorithm)
-        self.variables = algorithm.setup.saved.by_name
+        self.variables = variables = algorithm.setup.saved.by_name
+        # They are read after every update, and one call is quicker than one for each.
+        self._read_variables = compiled(lambda: list(map(tf.convert_to_tensor, variables.values())))
         self_play = self.settings.self_play
         self.window = None if self_play is None else PolicyWindow(self_play, self.model)
         if learns:
@@ -123,10 +131,11 @@ class BehaviorRun:
         self.statistics, self.has_lessons_left = RecordedStatistics(), False
         self.wants_stop = self._is_stopped = False
         self._updates, self._good_values = 0, state.values_of(self.variables)
-        # The steps that were too few for an on-policy update when the run last ended. Several
+        # The steps that were too few for an update when the run last ended. Several
         # workers end only at an update, so they never have any.
         self._rollout: state.Arrays = {}
-        self._keeps_rollout = algorithm.is_on_policy and cluster.size == 1
+        keeps_steps = algorithm.is_on_policy or algorithm.replay_buffer is not None
+        self._keeps_rollout = keeps_steps and cluster.size == 1
         # A replay buffer is saved in the same file, so beside one the rollout needs other names.
         self._rollout_prefix = "" if algorithm.replay_buffer is None else "rollout/"
         self._saved_progress: tuple[int, int, SelfPlayState | None] | None = None
@@ -287,7 +296,8 @@ class BehaviorRun:
         return self.steps, self.rollout_size, None if self.window is None else self.window.state()
 
     def _finite_values(self) -> state.Arrays:
-        values = state.values_of(self.variables)
+        arrays = (np.asarray(tensor.numpy()) for tensor in self._read_variables())
+        values = dict(zip(self.variables, arrays, strict=True))
         if faults := [name for name, value in values.items() if not np.isfinite(value).all()]:
             raise self._rolled_back(f"the variable {faults[0]} is not finite")
         return values

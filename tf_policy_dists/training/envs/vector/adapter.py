@@ -242,7 +242,7 @@ class GymnasiumVectorEnvironment(Environment):
         """Whether `mask` is a tuple of each copy's mask, as from `call`, not of batched parts."""
         if not (isinstance(mask, tuple) and len(mask) == self._count):
             return False
-        shapes = map(np.shape, optree.tree_leaves(mask))  # type: ignore[arg-type,var-annotated]
+        shapes = map(np.shape, optree.tree_leaves(mask))  # type: ignore[arg-type]
         return not all(len(shape) > 1 and shape[0] == self._count for shape in shapes)
 
     def _mask(self, holder: Any, ids: np.ndarray | None = None, has_ended: bool = False) -> Any:
