@@ -148,8 +148,10 @@ def main():
     parser.add_argument("--first-seed", action="store_true", help="run only the cold runs")
     parser.add_argument("--jobs", type=int, default=1, help="how many rows run at a time")
     parser.add_argument("--report", action="store_true", help="only print the stored results")
-    parser.add_argument("--output", type=Path, default=HERE.parent / "results" / "mlagents")
+    parser.add_argument("--output", type=Path, help="by default, a folder in benchmarks/results")
     arguments = parser.parse_args()
+    folder = "mlagents_first_seed" if arguments.first_seed else "mlagents"
+    arguments.output = arguments.output or HERE.parent / "results" / folder
     libraries = () if arguments.report else arguments.libraries
     if PEER in libraries and not arguments.peer_python:
         parser.error("Running ML-Agents needs --peer-python. See --help for how to install it.")
