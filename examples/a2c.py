@@ -29,7 +29,7 @@ class A2c(Algorithm):
         self.steps_per_update = self.hyperparameters.buffer_size
         self.critic = ValueFunction(setup, self.hyperparameters.lambd)
         self.optimizer = keras.optimizers.Adam(global_clipnorm=0.5)
-        self.build_optimizer(self.optimizer, self.critic.weights)
+        self.build_optimizer(self.optimizer, self.critic.critic_variables())
         self.compiled_step = self.compiled(self.gradient_step)
 
     def update(self, trajectory, step, random):

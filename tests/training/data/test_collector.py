@@ -152,3 +152,21 @@ def test_the_replay_buffer_keeps_only_the_newest(actor):
 def test_two_agents_that_decide_under_one_id_are_refused(actor):
     with pytest.raises(ValueError, match="one id to two agents"):
         make_collector(actor).receive(Steps(agents([(5, 0, 0), (2, 0, 0), (5, 0, 0)])))
+
+
+def test_a_long_stretch_of_the_same_agents_keeps_every_step_across_a_drain_and_a_reset(actor):
+    collector, parts, episodes = make_collector(actor), [], []
+    for time in range(41):
+        step = agents([(9, time, time), (4, 100 + time, 1)])
+        episodes += collector.receive(Steps(None, step) if time == 40 else Steps(step))
+        step.rewards[:] = np.nan  # The environment may reuse its arrays.
+        if time in (9, 40):
+            parts.append(collector.drain())
+        if time == 19:
+            collector.abandon_episodes()
+        collector.act()
+    steps = optree.tree_map(lambda *arrays: np.concatenate(arrays), *parts)
+    times = [time for time in range(40) if time != 19]
+    expected = [(t, t + 1, t + 1) for t in times] + [(100 + t, 1, 101 + t) for t in times]
+    assert [row[:3] for row in described(steps)] == expected
+    assert [(x.reward, x.length) for x in episodes] == [(sum(range(21, 41)), 20), (20, 20)]

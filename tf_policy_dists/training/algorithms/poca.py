@@ -38,7 +38,7 @@ class GroupValueFunction(Returns):
             )
         self._action_features = setup.action_features
         self.critic = GroupCritic(setup.builder, policy, self._action_features.size, count)
-        self.weights |= name_variables("critic", self.critic.weights)
+        self._variables |= name_variables("critic", self.critic.weights)
         self._evaluate = score_rows(self)
         self._evaluate_next = score_rows(lambda x: self.critic.values(x.inputs, x.is_present))
 

@@ -88,7 +88,7 @@ class Ppo(Algorithm):
         )
         optimizer = Adam(hyper.max_gradient_norm)
         # A resume may turn `normalize_rewards` on, so checkpoints always hold its statistics.
-        trained = self.build_optimizer(optimizer, critic.weights | critic.statistics)
+        trained = self.build_optimizer(optimizer, critic.critic_variables() | critic.statistics)
         goes_on = hyper.target_kl and (lambda x: x[_KL] <= KL_TOLERANCE * hyper.target_kl)
         self._loop = GradientLoop(
             self._loss, optimizer, trained, setup, reports_norm=True, goes_on=goes_on

@@ -46,7 +46,6 @@ class Returns:
 
     Attributes:
         statistics: The variables that hold the running statistics of each signal's return.
-        weights: Those, if `normalize_rewards` uses them. A subclass adds its critic's.
     """
 
     def __init__(self, setup: Setup, lambd: float, normalize_rewards: bool = False) -> None:
@@ -59,7 +58,11 @@ class Returns:
             for signal, scaler in zip(self._signals, self._scalers, strict=True)
             for variable in scaler.statistics.weights
         }
-        self.weights: Variables = dict(self.statistics) if normalize_rewards else {}
+        self._variables: Variables = dict(self.statistics) if normalize_rewards else {}
+
+    def critic_variables(self) -> Variables:
+        """For `build_optimizer`: the critic's weights, and what `normalize_rewards` tracks."""
+        return self._variables
 
     def from_values(
         self,
@@ -123,9 +126,6 @@ class ValueFunction(Returns):
         setup: The algorithm's.
         lambd: The lambda of generalised advantage estimation.
         normalize_rewards: Whether to divide rewards by the standard deviation of their return.
-
-    Attributes:
-        weights: Its variables by name, for `build_optimizer`.
     """
 
     def __init__(self, setup: Setup, lambd: float, normalize_rewards: bool = False) -> None:
@@ -135,7 +135,7 @@ class ValueFunction(Returns):
         self._critic = None
         if contract.roles.value is None:
             self._critic = Critic(setup, outputs=count)
-            self.weights |= self._critic.weights
+            self._variables |= self._critic.weights
         elif (
             shape := contract.output_specs[contract.roles.value].shape[1:]
         ).num_elements() != count:
@@ -152,10 +152,6 @@ class ValueFunction(Returns):
         else:
             values = (run or self._policy.contract.run(inputs, deterministic=True)).value
         return tf.cast(tf.reshape(values, [-1, len(self._signals)]), tf.float32)
-
-    def critic_variables(self) -> Variables:
-        """The same as `weights`."""
-        return self.weights
 
     def estimate(self, trajectory: Trajectory) -> Estimates:
         """The values, targets and advantages of a collector's trajectory."""

@@ -20,6 +20,9 @@ from tf_policy_dists.training.data.step_log import StepLog
 from tf_policy_dists.training.data.trajectory import NO_SIGHTING, Trajectory
 from tf_policy_dists.training.envs.environment import Agents, Steps, take_agents
 
+# After this many steps of the same agents, a collector expects more, and books them together.
+_CALM_STEPS = 4
+
 
 class Collector:
     """Follows one behaviour's agents, which may come, go and decide at any step.
@@ -96,12 +99,18 @@ class Collector:
         # The ids of the latest deciding agents, as bytes, and their rows.
         self._latest_ids, self._rows = b"", np.empty(0, np.intp)
         self._deciding_inputs: list[np.ndarray] | None = None
+        # Groups, padding and held noise need the agents' rows up to date at every step.
+        self._may_defer = not with_groups and sequence_length == seed_hold_steps == 1
+        self._calm_steps, self._deferred_rewards = 0, list[np.ndarray]()
 
     def receive(self, steps: Steps) -> Episodes:
         """Records the rewards and observations of one step, and returns the episodes that ended."""
         deciding, ended = steps
         episodes, self._deciding_inputs = NO_EPISODES, None
         leaving = staying = None
+        if ended is None and deciding is not None and self._defer(deciding):
+            return episodes
+        self._book_deferred()
         if ended is not None and len(ended.ids) and (ending := self._end_episodes(ended)):
             episodes, leaving = ending
         if deciding is not None and len(deciding.ids):
@@ -126,6 +135,8 @@ class Collector:
 
     def drain(self) -> Trajectory:
         """Hands over the completed steps. An action that awaits its reward stays behind."""
+        self._book_deferred()
+        self._calm_steps = 0
         trajectory = self._log.drain(self._time_horizon)
         self._log.compact(self._agents["sighting"])
         if self._sequence_length > 1:
@@ -135,12 +146,50 @@ class Collector:
 
     def abandon_episodes(self) -> None:
         """Forgets every episode, before a reset. Their steps are kept, but none counts as ended."""
+        self._book_deferred()
         self._table.free(slice(None))
-        self._deciding_inputs = None
+        self._deciding_inputs, self._calm_steps = None, 0
         if self._groups is not None:
             self._groups.abandon_episodes()
 
+    def _defer(self, deciding: Agents) -> bool:
+        """Takes a step of the same agents as before, without touching their rows, if it can.
+
+        With few agents, a step's time is mostly its number of NumPy calls, and this halves it.
+        """
+        is_usual = self._may_defer and self.keeps_steps and deciding.group_rewards is None
+        is_usual = is_usual and len(self._rows) > 0
+        if not (is_usual and np.asarray(deciding.ids, np.int64).tobytes() == self._latest_ids):
+            self._calm_steps = 0
+            return False
+        self._calm_steps += 1
+        if self._calm_steps <= _CALM_STEPS:
+            return False
+        inputs = self._deciding_inputs = self._decision_inputs(deciding)
+        self._deferred_rewards.append(self._finite(deciding.rewards, None, deciding, "agent"))
+        count = len(self._rows)
+        self._log.count += count
+        self._log.add_inputs(inputs)
+        self.step_count += count
+        self.waiting += count
+        return True
+
+    def _book_deferred(self) -> None:
+        """Does what `_record` would have done for each deferred step."""
+        if not self._deferred_rewards:
+            return
+        agents, rows, rewards = self._agents, self._rows, np.array(self._deferred_rewards)
+        self._deferred_rewards.clear()
+        sightings = np.arange(self._log.count - rewards.size, self._log.count)
+        previous = np.concatenate([agents["sighting"][rows], sightings[: -len(rows)]])
+        episodes = np.tile(agents["episode"][rows], len(rewards))
+        self._log.add_steps(previous, rewards.ravel(), episodes)
+        agents["sighting"][rows] = sightings[-len(rows) :]
+        agents["return"][rows] += rewards.sum(axis=0)
+        agents["length"][rows] += len(rewards)
+
     def _end_episodes(self, ended: Agents) -> tuple[Episodes, Report] | None:
+        self._calm_steps = 0
         rows, is_known = self._table.find(np.asarray(ended.ids, np.int64))
         is_playing = is_known & (self._agents["sighting"][rows] != NO_SIGHTING)
         if np.count_nonzero(is_playing) < len(rows) or _has_repeats(rows):
@@ -166,16 +215,12 @@ class Collector:
         return episodes, report
 
     def _await_decisions(self, deciding: Agents) -> Report:
-        if (deciding.action_mask is None) == self._policy.has_masks:
-            raise ValueError(
-                f"{self._name} must give an action mask with every decision or with none."
-            )
         ids = np.asarray(deciding.ids, np.int64)
         if (as_bytes := ids.tobytes()) != self._latest_ids:
             if _has_repeats(ids):
                 raise ValueError(f"{self._name} gave one id to two agents that decide: {ids}.")
             self._rows, self._latest_ids = self._table.rows_for(ids), as_bytes
-        self._deciding_inputs = self._inputs(deciding, self._rows)
+        self._deciding_inputs = self._decision_inputs(deciding)
         return self._record(deciding, self._rows, self._deciding_inputs, has_ended=False)
 
     def _record(
@@ -183,7 +228,8 @@ class Collector:
     ) -> Report:
         """Logs a sighting of each agent, which completes its last step or starts its episode."""
         agents = self._agents
-        previous, sightings = agents["sighting"][rows], self._log.number(len(rows))
+        previous, sightings = agents["sighting"][rows], self._log.count + np.arange(len(rows))
+        self._log.count += len(rows)
         agents["sighting"][rows] = sightings
         is_new = previous == NO_SIGHTING
         if newcomers := int(np.count_nonzero(is_new)):
@@ -204,7 +250,8 @@ class Collector:
             agents["group_return"][rows] = np.nan_to_num(agents["group_return"][rows]) + shared
             rewards = rewards + shared
         if self.keeps_steps:
-            self._log.add(report, inputs, rewards)
+            self._log.add_inputs(inputs)
+            self._log.add_steps(previous, rewards, report.episodes)
             self.waiting += completed
             if self._sequence_length > 1:
                 self.padding += self._padding_of(rows[~is_new], has_ended)
@@ -228,8 +275,8 @@ class Collector:
             )
 
     def _finite(self, given: Any, is_new: Any, step: Agents, receiver: str) -> np.ndarray:
-        """Checked rewards, in float64. Those at the start of an episode are ignored, and so 0."""
-        rewards = np.asarray(given if is_new is None else np.where(is_new, 0, given), np.float64)
+        """A checked float64 copy of rewards. Those at an episode's start become 0."""
+        rewards = np.array(given if is_new is None else np.where(is_new, 0, given), np.float64)
         if np.count_nonzero(is_finite := np.isfinite(rewards)) < len(rewards):
             row = int(is_finite.argmin())
             raise FloatingPointError(
@@ -237,6 +284,13 @@ class Collector:
                 f"{rewards[row]}."
             )
         return rewards
+
+    def _decision_inputs(self, deciding: Agents) -> list[np.ndarray]:
+        if (deciding.action_mask is None) == self._policy.has_masks:
+            raise ValueError(
+                f"{self._name} must give an action mask with every decision or with none."
+            )
+        return self._inputs(deciding, self._rows)
 
     def _inputs(self, step: Agents, rows: np.ndarray) -> list[np.ndarray]:
         """A new array for each input of the policy, with a row for each agent."""

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tf_policy_dists.training.data.groups import Groups, Report
+from tf_policy_dists.training.data.groups import Groups
 from tf_policy_dists.training.data.trajectory import NO_SIGHTING, Trajectory, places_in_runs
 
 _FEWEST_TO_COMPACT = 64
@@ -20,9 +20,12 @@ class StepLog:
     """A row for each sighting: the inputs, the step that led to it, and the decision.
 
     Args:
-        input_names: The policy's inputs, in the order that `add` gets them.
+        input_names: The policy's inputs, in the order that `add_inputs` gets them.
         decision_layout: Nests a decision's arrays as (actions, raw actions, log-probs).
         groups: Gives trajectories their `group`.
+
+    Attributes:
+        count: The number of the next sighting. The collector advances it.
     """
 
     def __init__(self, input_names: list[str], decision_layout: Any, groups: Groups | None) -> None:
@@ -31,36 +34,33 @@ class StepLog:
         self._inputs, self._steps, self._decisions = _Columns(), _Columns(), _Columns()
         self._endings: list[tuple[np.ndarray, Any]] = []
         # How many sightings there are, were at the last drain, and were kept by `compact`.
-        self._count = self._drained = self._kept = 0
+        self.count = self._drained = self._kept = 0
 
-    def number(self, size: int) -> np.ndarray:
-        """The numbers of a new batch of sightings."""
-        self._count += size
-        return np.arange(self._count - size, self._count)
+    def add_inputs(self, inputs: Sequence[np.ndarray]) -> None:
+        """Stores what was seen at the latest batch of sightings."""
+        self._inputs.write(self.count - len(inputs[0]), inputs)
 
-    def add(self, report: Report, inputs: Sequence[np.ndarray], rewards: np.ndarray) -> None:
-        """Stores the latest batch of sightings."""
-        start = self._count - len(rewards)
-        self._inputs.write(start, inputs)
-        self._steps.write(start, (report.previous, rewards, report.episodes))
+    def add_steps(self, previous: np.ndarray, rewards: np.ndarray, episodes: np.ndarray) -> None:
+        """Stores the steps that led to the latest sightings, each from a `previous` one."""
+        self._steps.write(self.count - len(rewards), (previous, rewards, episodes))
 
     def add_endings(self, sightings: np.ndarray, terminated: Any) -> None:
         self._endings.append((sightings, terminated))
 
     def add_decisions(self, arrays: Sequence[np.ndarray]) -> None:
         """Stores what was decided at the latest batch of sightings."""
-        self._decisions.write(self._count - len(arrays[0]), arrays)
+        self._decisions.write(self.count - len(arrays[0]), arrays)
 
     def drain(self, time_horizon: int) -> Trajectory:
         """Takes out every step, and truncates each episode after every `time_horizon` of them."""
-        first, self._drained = self._drained, self._count
-        is_ending, is_terminal = np.zeros((2, self._count - first), bool)
+        first, self._drained = self._drained, self.count
+        is_ending, is_terminal = np.zeros((2, self.count - first), bool)
         for sightings, terminated in self._endings:
             is_ending[sightings - first], is_terminal[sightings - first] = True, terminated
         self._endings.clear()
 
         previous, _, episodes = self._steps.arrays
-        ends = first + np.flatnonzero(previous[first : self._count] != NO_SIGHTING)
+        ends = first + np.flatnonzero(previous[first : self.count] != NO_SIGHTING)
         ends = ends[episodes[ends].argsort(kind="stable")]
         starts, rewards, episodes = self._steps.take(ends)
         is_cut = np.ones(len(starts), bool)
@@ -86,7 +86,7 @@ class StepLog:
         Args:
             latest: Each agent's latest sighting, or `NO_SIGHTING`. It gets the new numbers.
         """
-        if self._count < 2 * self._kept + _FEWEST_TO_COMPACT:
+        if self.count < 2 * self._kept + _FEWEST_TO_COMPACT:
             return
         in_use = [latest, *(self._groups.sightings_in_use() if self._groups else ())]
         needed = np.unique(np.concatenate([numbers[numbers != NO_SIGHTING] for numbers in in_use]))
@@ -94,7 +94,7 @@ class StepLog:
             columns.write(0, columns.take(needed))
         for numbers in in_use:
             numbers[...] = np.where(numbers == NO_SIGHTING, numbers, needed.searchsorted(numbers))
-        self._count = self._drained = self._kept = len(needed)
+        self.count = self._drained = self._kept = len(needed)
 
     def _inputs_at(self, sightings: np.ndarray) -> dict[str, np.ndarray]:
         return dict(zip(self._input_names, self._inputs.take(sightings), strict=True))
