@@ -187,7 +187,7 @@ def keys_of(section):
 
 
 def test_the_manual_names_every_setting():
-    sections = [Settings, *(x for x in TRAINER_TYPES.values() if "settings" in x.__module__)]
+    sections = [Settings, *(TRAINER_TYPES[name] for name in ("ppo", "sac", "poca"))]
     code = " ".join(re.findall(r"`+[^`]+`+", " ".join(map(text, PAGES))))
     keys = {key for section in sections for key in keys_of(section)}
     assert keys - set(re.findall(r"\w+", code)) == set()

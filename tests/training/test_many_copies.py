@@ -150,5 +150,5 @@ def test_an_envpool_resumes_with_other_threads_but_not_on_another_problem(train)
 def test_an_asynchronous_envpool_or_a_function_that_makes_a_pool_is_refused(train):
     with pytest.raises(ValueError, match="without `batch_size`"):
         train(TimersGymnasiumEnvPool(4, batch_size=2))
-    with pytest.raises(TypeError, match="Give a vector or ML-Agents environment itself"):
+    with pytest.raises(TypeError, match="not as the class or function that makes it"):
         train(lambda: TimersGymnasiumEnvPool(4))

@@ -147,9 +147,9 @@ def test_nan_that_also_reaches_another_layer_is_refused():
         policy.act(observation["offers"], allowed)
 
 
-def test_unity_refuses_a_pointer(tmp_path):
+def test_unity_refuses_a_slate(tmp_path):
     query = keras.Input((2,))
-    model = keras.Model(query, tpd.PointerHead()([query, keras.ops.expand_dims(query, -1)]))
+    model = keras.Model(query, tpd.PointerHead(2)([query, keras.ops.expand_dims(query, -1)]))
     with pytest.raises(ValueError, match="for Unity takes one tensor"):
         tpd.mlagents.export_onnx(model, tmp_path / "model.onnx")
 

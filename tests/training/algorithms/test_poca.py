@@ -35,7 +35,7 @@ class SumCritic:
     """V is the sum of the members' observations, and Q is V plus the sum of the mates' actions."""
 
     def __init__(self, builder, policy, action_size, outputs):
-        self._outputs = outputs
+        self._outputs, self.weights = outputs, []
 
     def values(self, inputs, is_present):
         return self._sum(inputs["x"][..., 0], is_present)
