@@ -18,7 +18,7 @@ from tf_policy_dists.training.data.episodes import NO_EPISODES, Episodes
 from tf_policy_dists.training.data.groups import Groups, Report
 from tf_policy_dists.training.data.step_log import StepLog
 from tf_policy_dists.training.data.trajectory import NO_SIGHTING, Trajectory
-from tf_policy_dists.training.envs.environment import Agents, Steps, take_agents
+from tf_policy_dists.training.envs.environment import Agents, Steps
 
 # After this many steps of the same agents, a collector expects more, and books them together.
 _CALM_STEPS = 4
@@ -197,7 +197,7 @@ class Collector:
             _, first = np.unique(rows[is_playing], return_index=True)
             if not len(kept := np.flatnonzero(is_playing)[np.sort(first)]):
                 return None
-            ended, rows = take_agents(ended, kept), rows[kept]
+            ended, rows = _take_agents(ended, kept), rows[kept]
         report = self._record(ended, rows, self._inputs(ended, rows), has_ended=True)
         if self.keeps_steps:
             terminated = np.logical_not(False if ended.truncated is None else ended.truncated)
@@ -350,6 +350,16 @@ class Collector:
             is_left[rows] = False
         assert outputs is not None
         return outputs
+
+
+def _take_agents(agents: Agents, rows: np.ndarray) -> Agents:
+    """The agents in these `rows`."""
+    lists = {name: getattr(agents, name) for name in ("ids", "truncated", "groups", "games")}
+    arrays = {name: np.asarray(x) for name, x in lists.items() if x is not None}
+    infos = agents.infos and [agents.infos[row] for row in rows]
+    taken: Any = agents._replace(infos=None, **arrays)
+    taken = optree.tree_map(lambda array: array[rows], taken)
+    return taken._replace(infos=infos)
 
 
 def _has_repeats(values: np.ndarray) -> bool:

@@ -22,12 +22,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-import optree
-
 if TYPE_CHECKING:
     import gymnasium
     import keras
+    import numpy as np
 
     from tf_policy_dists.specs.names import TreePath
     from tf_policy_dists.training.settings.environment import EngineSettings, EnvSettings
@@ -112,16 +110,6 @@ class Agents(NamedTuple):
     group_rewards: np.ndarray | None = None
     games: Sequence[int] | np.ndarray | None = None
     group_totals: np.ndarray | None = None
-
-
-def take_agents(agents: Agents, rows: np.ndarray) -> Agents:
-    """The agents in these `rows`."""
-    lists = {name: getattr(agents, name) for name in ("ids", "truncated", "groups", "games")}
-    arrays = {name: np.asarray(x) for name, x in lists.items() if x is not None}
-    infos = agents.infos and [agents.infos[row] for row in rows]
-    taken: Any = agents._replace(infos=None, **arrays)
-    taken = optree.tree_map(lambda array: array[rows], taken)
-    return taken._replace(infos=infos)
 
 
 class Steps(NamedTuple):
