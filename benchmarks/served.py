@@ -1,7 +1,8 @@
 """Times an export as TF Serving runs it, beside the same policy in TensorFlow Probability (TFP).
 
 Each SavedModel has an open batch size, and runs through the C++ loader and `Session::Run`, without
-XLA. A request fetches `sample` and `total_log_probs`. TFP's policy is saved by
+XLA. The session has the default options, as TF Serving's has: a thread for each core, both between
+ops and within one. A request fetches `sample` and `total_log_probs`. TFP's policy is saved by
 `tf.saved_model.save`. A small export of ours also stores its weights as constants, and computes
 only the outputs that are fetched. So TFP's is timed a second time in that form, to show how much of
 the lead is the heads'.
@@ -11,6 +12,7 @@ Run it on an idle machine: python -m benchmarks.served
 
 import argparse
 import contextlib
+import dataclasses
 import statistics
 import tempfile
 import time
@@ -25,31 +27,64 @@ import tf_policy_dists as tpd
 from benchmarks.contenders.problems import CELL_BRANCHES, ITEM_FEATURES, actions_and_mask
 from benchmarks.contenders.tensorflow_steps import pointer_scores
 from benchmarks.contenders.tfp import Branches, squashed_draw
-from benchmarks.heads_report import beside_for_sets, store
+from benchmarks.heads_report import print_table, store
 from tests.serving.c_api import Session
 from tf_policy_dists.serving.export.session_graph import optimize_for_sessions
 
 RESULTS = Path(__file__).parent / "results" / "served.json"
-# Branch sizes, or the size of a squashed Gaussian.
-WORKLOADS = {
-    "6 actions": [6],
-    "branches 3, 3, 2": [3, 3, 2],
-    "20 branches of 3 to 13": [3 + 5 * i % 11 for i in range(20)],
-    "362 actions": [362],
-    "squashed Gaussian, 6": 6,
-}
-BATCHES = [1, 64, 1024]
-# These have a table of their own, each with its batch sizes. One export serves every size.
-SET_WORKLOADS = {
-    "pointer, 10 candidates": ({"candidates": 10}, [1, 64, 1024]),
-    "pointer, 300 candidates": ({"candidates": 300}, [1, 64]),
-    "pointer, 10,000 candidates": ({"candidates": 10_000}, [1, 16]),
-    "16x16 grid": ({"side": 16}, [1, 16, 64]),
-}
-OBSERVATION_SIZE, HIDDEN_UNITS = 32, 128
+OBSERVATION_SIZE = 32
 FETCHED = ["sample", "total_log_probs"]
-NAMES = {"network": "network alone", "tfp": "TFP", "tfp_constants": "TFP on constants"}
-TURNS, SECONDS_A_TURN = 61, 0.015
+PEERS = {"tfp": "TFP", "tfp_constants": "TFP on constants"}
+COLUMNS = {"network": "network alone", **PEERS, "ours": "ours", "everything": "ours, every output"}
+TURNS, SECONDS_A_TURN, WARM_UP_CALLS, MOST_WARM_UP_SECONDS = 41, 0.01, 200, 0.2
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """A policy, whose one export serves each of `batches`.
+
+    `head` is branch sizes, the size of a squashed Gaussian, or a dict for a pointer or a grid.
+    """
+
+    name: str
+    head: list | int | dict
+    batches: tuple = (1, 64, 1024)
+    mask_dtype: str = "float32"
+    has_zero_biases: bool = False
+    hidden_units: int = 128
+
+
+HEADS = [
+    Case("6 actions", [6]),
+    Case("branches 3, 3, 2", [3, 3, 2]),
+    Case("20 branches of 3 to 13", [3 + 5 * i % 11 for i in range(20)]),
+    Case("362 actions", [362]),
+    Case("squashed Gaussian, 6", 6),
+]
+TABLES = {
+    "float masks": HEADS,
+    "bool masks": [dataclasses.replace(case, mask_dtype="bool") for case in HEADS],
+    # As a model has them before training. A session optimises a constant zero away.
+    "zero biases": [dataclasses.replace(case, has_zero_biases=True) for case in HEADS],
+    # Each pair lies on both sides of a size at which the export's graph changes.
+    "thresholds": [
+        Case("64 actions", [64]),
+        Case("65 actions", [65]),
+        Case("200 actions", [200]),
+        Case("4 branches of 5", [5] * 4),
+        Case("5 branches of 5", [5] * 5),
+        Case("5 branches of 32", [32] * 5),
+        Case("5 branches of 33", [33] * 5),
+        Case("6 actions, 3.9 MB of weights", [6], (1, 64), hidden_units=992),
+        Case("6 actions, 4.2 MB of weights", [6], (1, 64), hidden_units=1024),
+    ],
+    "pointer": [
+        Case("10 candidates", {"candidates": 10}),
+        Case("300 candidates", {"candidates": 300}, (1, 64)),
+        Case("10,000 candidates", {"candidates": 10_000}, (1, 16)),
+    ],
+    "grid": [Case("16x16 grid", {"side": 16}, (1, 16, 64))],
+}
 
 
 def make_head(workload):
@@ -71,21 +106,21 @@ def make_head(workload):
     return tpd.MultiCategoricalHead(workload, **options), workload, shapes
 
 
-def make_models(workload):
+def make_models(case):
     """Our policy, and a model with the same weights that stops at the head's dense product."""
-    head, _, shapes = make_head(workload)
+    head, _, shapes = make_head(case.head)
     inputs = {
-        name: keras.Input(shape, dtype="bool" if name == "action_mask" else None, name=name)
+        name: keras.Input(shape, dtype=case.mask_dtype if "mask" in name else None, name=name)
         for name, shape in shapes.items()
     }
     features = inputs["observation"]
     # A grid's network runs for each of its cells, so it is smaller.
-    for units in [HIDDEN_UNITS] * 2 if features.ndim == 2 else [ITEM_FEATURES]:
+    for units in [case.hidden_units] * 2 if features.ndim == 2 else [ITEM_FEATURES]:
         features = keras.layers.Dense(units, "tanh")(features)
     head_inputs = [features, inputs["candidates"]] if "candidates" in inputs else features
     policy = keras.Model(inputs, head(head_inputs, action_mask=inputs.get("action_mask")))
     for weight in policy.weights:
-        if weight.ndim == 1:  # Biases start at zero, and a session would optimise those away.
+        if weight.ndim == 1 and not case.has_zero_biases:
             weight.assign(keras.random.normal(weight.shape, stddev=0.1))
     dense = keras.layers.Dense(head.projection_size)
     network = keras.Model(inputs["observation"], dense(features))
@@ -98,14 +133,14 @@ def act_with_tfp(params, action_mask, sizes):
     if sizes is None:
         sample, log_prob = squashed_draw(params)
     else:
-        branches = Branches(params, action_mask, sizes)
+        branches = Branches(params, tf.cast(action_mask, tf.bool), sizes)
         actions = branches.sample()
         sample, log_prob = tf.stack(actions, -1), branches.log_prob(actions)
     return {"sample": sample, "total_log_probs": log_prob[:, None]}
 
 
-def start_servers(workload, folder):
-    (policy, network), sizes = make_models(workload), make_head(workload)[1]
+def start_servers(case, folder):
+    (policy, network), sizes = make_models(case), make_head(case.head)[1]
     specs = {name: tf.TensorSpec(x.shape, x.dtype, name) for name, x in policy.input.items()}
 
     def serve(name, function, on_constants=False):
@@ -134,16 +169,17 @@ def start_servers(workload, folder):
     }
 
 
-def make_inputs(workload, batch):
+def make_inputs(case, batch):
     rng = np.random.default_rng(0)
-    _, sizes, shapes = make_head(workload)
+    _, sizes, shapes = make_head(case.head)
     inputs = {
         name: rng.standard_normal([batch, *(size or sizes[0] for size in shape)], np.float32)
         for name, shape in shapes.items()
         if name != "action_mask"
     }
     if sizes:
-        inputs["action_mask"] = actions_and_mask(rng, sizes, inputs["observation"].shape[:-1])[1]
+        _, mask = actions_and_mask(rng, sizes, inputs["observation"].shape[:-1])
+        inputs["action_mask"] = mask.astype(case.mask_dtype)
     return inputs
 
 
@@ -161,11 +197,11 @@ def check_agreement(servers, inputs):
         np.testing.assert_allclose(scored[is_exact], log_prob[is_exact], 1e-4, 5e-3, err_msg=name)
 
 
-def time_in_turns(requests, turns, seconds_a_turn):
+def time_in_turns(requests, turns):
     """The median seconds of each request. Taking turns spreads the machine's drift over all."""
 
     def median_seconds(request):
-        times, end = [], time.perf_counter() + seconds_a_turn
+        times, end = [], time.perf_counter() + SECONDS_A_TURN
         while len(times) < 3 or time.perf_counter() < end:
             start = time.perf_counter()
             request()
@@ -173,65 +209,65 @@ def time_in_turns(requests, turns, seconds_a_turn):
         return statistics.median(times)
 
     for request in requests.values():
-        request()  # The first run optimises the graph.
+        # The first run optimises the graph. The next hundred tell the session which ops are too
+        # quick to hand to another thread.
+        request()
+        end = time.perf_counter() + MOST_WARM_UP_SECONDS
+        for _ in range(WARM_UP_CALLS):
+            if time.perf_counter() < end:
+                request()
     rounds = [{name: median_seconds(r) for name, r in requests.items()} for _ in range(turns)]
     return {name: statistics.median(each[name] for each in rounds) for name in requests}
 
 
-def measure(workloads, turns, seconds_a_turn):
-    rows = []
-    for name, (workload, batches) in workloads.items():
-        with tempfile.TemporaryDirectory() as folder:
-            servers = start_servers(workload, Path(folder))
-        check_agreement(servers, make_inputs(workload, min(max(batches), 256)))
-        for batch in batches:
-            inputs = make_inputs(workload, batch)
-            with contextlib.ExitStack() as stack:
-                requests = {}
-                for label, server in servers.items():
-                    outputs = ["params"] if label == "network" else FETCHED
-                    request = server.request("serving_default", inputs, outputs)
-                    requests[label] = stack.enter_context(request)
-                seconds = time_in_turns(requests, turns, seconds_a_turn)
-            rows.append({"workload": name, "batch": batch, "seconds": seconds})
-    return rows
+def measure(case, turns):
+    """Yields a row for each batch size."""
+    with tempfile.TemporaryDirectory() as folder:
+        servers = start_servers(case, Path(folder))
+    check_agreement(servers, make_inputs(case, min(max(case.batches), 256)))
+    fetches = {label: (server, FETCHED) for label, server in servers.items()}
+    fetches["network"] = (servers["network"], ["params"])
+    every_output = list(servers["ours"].signatures["serving_default"].outputs)
+    fetches["everything"] = (servers["ours"], every_output)
+    for batch in case.batches:
+        inputs = make_inputs(case, batch)
+        with contextlib.ExitStack() as stack:
+            requests = {
+                label: stack.enter_context(server.request("serving_default", inputs, outputs))
+                for label, (server, outputs) in fetches.items()
+            }
+            yield {"workload": case.name, "batch": batch, "seconds": time_in_turns(requests, turns)}
 
 
-def print_table(rows):
-    peers = ("tfp", "tfp_constants")
-    ratios = {
-        peer: [row["seconds"][peer] / row["seconds"]["ours"] for row in rows] for peer in peers
-    }
-    header = [
-        "head",
-        "batch",
-        *NAMES.values(),
-        "ours",
-        *(f"{NAMES[peer]} / ours" for peer in peers),
-    ]
-    print(f"| {' | '.join(header)} |\n" + "| --- " * len(header) + "|")
-    for index, row in enumerate(rows):
-        cells = [f"{1e6 * row['seconds'][name]:,.0f}" for name in (*NAMES, "ours")]
-        cells += [f"{ratios[peer][index]:.2f}" for peer in peers]
-        print(f"| {row['workload']} | {row['batch']} | {' | '.join(cells)} |")
-    print("\nTimes are median microseconds.")
-    for peer in peers:
-        mean, worst = statistics.geometric_mean(ratios[peer]), min(ratios[peer])
-        print(f"{NAMES[peer]} / ours: geometric mean {mean:.2f}, worst row {worst:.2f}.")
+def report(title, rows):
+    def ratio(row, peer):
+        return row["seconds"][peer] / row["seconds"]["ours"]
+
+    def cells(row):
+        times = [f"{1e6 * row['seconds'][label]:,.0f}" for label in COLUMNS]
+        return [row["workload"], str(row["batch"]), *times, *(f"{ratio(row, x):.2f}" for x in PEERS)]
+
+    print(f"{title}, in median microseconds:\n")
+    header = ["head", "batch", *COLUMNS.values(), *(f"{name} / ours" for name in PEERS.values())]
+    print_table(header, map(cells, rows))
+    for peer, name in PEERS.items():
+        ratios = [ratio(row, peer) for row in rows]
+        mean = statistics.geometric_mean(ratios)
+        print(f"{name} / ours: geometric mean {mean:.2f}, worst row {min(ratios):.2f}.")
+    print(flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=TURNS)
     parser.add_argument("--output", type=Path, default=RESULTS)
-    parser.add_argument("--sets-only", action="store_true", help="only the pointer and the grid")
+    parser.add_argument("--tables", nargs="+", choices=TABLES, help="time these, and store nothing")
     options = parser.parse_args()
     keras.utils.set_random_seed(0)
-    versions = {"tensorflow": tf.__version__, "tensorflow_probability": tfp.__version__}
-    tables = {beside_for_sets(options.output): SET_WORKLOADS}
-    if not options.sets_only:
-        tables[options.output] = {name: (each, BATCHES) for name, each in WORKLOADS.items()}
-    for path, workloads in tables.items():
-        rows = measure(workloads, options.turns, SECONDS_A_TURN)
-        store({"versions": versions, "rows": rows}, path)
-        print_table(rows)
+    tables = {}
+    for title in options.tables or TABLES:
+        tables[title] = [row for case in TABLES[title] for row in measure(case, options.turns)]
+        report(title, tables[title])
+    if not options.tables:
+        versions = {"tensorflow": tf.__version__, "tensorflow_probability": tfp.__version__}
+        store({"versions": versions, "tables": tables}, options.output)
