@@ -53,9 +53,12 @@ class Block:
 
     def cap(self, logits: tf.Tensor) -> tf.Tensor:
         """`logits` with -inf in the padding and the largest float for +inf. NaN stays NaN."""
-        largest = logits.dtype.max
-        cap = np.where(self.padding, -np.inf, largest) if self.padding.any() else largest
-        return tf.minimum(logits, tf.constant(cap, logits.dtype))
+        return tf.minimum(logits, self.ceiling(logits.dtype))
+
+    def ceiling(self, dtype: tf.DType) -> tf.Tensor:
+        """The largest logit of each cell: -inf in the padding, and the largest float elsewhere."""
+        largest = np.where(self.padding, -np.inf, dtype.max) if self.padding.any() else dtype.max
+        return tf.constant(largest, dtype)
 
     def sum(self, values: tf.Tensor) -> tf.Tensor:
         """The sum over each branch."""

@@ -50,11 +50,15 @@ class Branches:
         self._branch_of_action = np.repeat(np.arange(self.count), size)
         self.index_in_branch = np.arange(self.total) - starts[self._branch_of_action]
 
+    def cut(self, flat: tf.Tensor) -> list[tf.Tensor]:
+        """Cuts `flat` [..., N] into one tensor per block. Padding copies a branch's last entry."""
+        return self._actions.cut(flat)
+
     def split(self, flat: tf.Tensor, fill: Any) -> list[tf.Tensor]:
-        """Cuts `flat` [..., N] into one tensor per block, padded with `fill`."""
+        """`cut`, with `fill` in the padding."""
         return [
             choose(block.padding, fill, part) if block.padding.any() else part
-            for block, part in zip(self.blocks, self._actions.cut(flat), strict=True)
+            for block, part in zip(self.blocks, self.cut(flat), strict=True)
         ]
 
     def split_logits(
@@ -71,9 +75,9 @@ class Branches:
 
     def _split_logits(self, logits: tf.Tensor, allowed: tf.Tensor | None) -> list[tf.Tensor]:
         if allowed is None:
-            parts = self._actions.cut(logits)
+            parts = self.cut(logits)
         else:
-            pairs = zip(self._actions.cut(logits), self._actions.cut(allowed), strict=True)
+            pairs = zip(self.cut(logits), self.cut(allowed), strict=True)
             parts = [keep_where(mask, part, -math.inf) for part, mask in pairs]
         return [block.cap(part) for block, part in zip(self.blocks, parts, strict=True)]
 

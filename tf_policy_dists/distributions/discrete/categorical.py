@@ -18,6 +18,7 @@ from tf_policy_dists.arguments import (
     with_width,
 )
 from tf_policy_dists.distributions.base import Distribution
+from tf_policy_dists.distributions.discrete import served
 from tf_policy_dists.distributions.discrete.branches import (
     OptionalBranches,
     branch_sizes,
@@ -148,7 +149,8 @@ class MultiCategorical(Distribution):
         is_large = large_batches.expects_many_rows(self._logits)
         if isinstance(noise, StatefulNoise):
             is_grid = is_large and len(self._optional) == len(self.branches)
-            return self._served_grid_draw(noise) if is_grid else self._served_draw(noise, is_large)
+            draw = served.grid_draw if is_grid else served.branches_draw
+            return draw(self._logits, self.branches, self._temperature, noise)
         layout = self._layout
         levels = [
             noise.uniform(self._logits, layout.count)
@@ -159,20 +161,6 @@ class MultiCategorical(Distribution):
         by_block = zip(*(layout.split_branches(level) for level in levels), strict=True)
         pairs = zip(dist._softmaxes, by_block, strict=True)
         return dist._as_draw([softmax.draw(uniforms, is_large) for softmax, uniforms in pairs])
-
-    def _served_draw(self, noise: StatefulNoise, is_large: bool) -> Draw:
-        return self._as_draw([each.draw_stateful(noise, is_large) for each in self._softmaxes])
-
-    def _served_grid_draw(self, noise: StatefulNoise) -> Draw:
-        """Draws only in the cells that have a branch in play, since most of a grid is empty."""
-        cells = tf.where(tf.reduce_any(tf.not_equal(self._logits, -math.inf), -1))
-        occupied = copy.copy(self)
-        occupied._normalize(tf.gather_nd(self._logits, cells), None)
-        draw = occupied._served_draw(noise, is_large=True)
-        shape = [*leading_shape(self._logits), len(self.branches)]
-        cells = tf.cast(cells, tf.int32)
-        sample, terms = (tf.scatter_nd(cells, x, shape) for x in (draw.sample, draw.log_prob_terms))
-        return Draw(sample, sample, terms)
 
     def deterministic_draw(self) -> Draw:
         return self._as_draw([softmax.greedy() for softmax in self._softmaxes])

@@ -3,14 +3,14 @@
 import math
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists.arguments import last_size, leading_shape
+from tf_policy_dists.distributions.discrete import served
 from tf_policy_dists.distributions.discrete.blocks import Block
 from tf_policy_dists.distributions.discrete.softmax import BlockSoftmax, invert_cdf
 from tf_policy_dists.distributions.draw import Draw
-from tf_policy_dists.distributions.math.numerics import choose, with_gradient
+from tf_policy_dists.distributions.math.numerics import choose
 from tf_policy_dists.distributions.math.rows import gather_in_rows, pad_rows
 from tf_policy_dists.distributions.random.noise import Noise
 from tf_policy_dists.distributions.random.runtime_noise import StatefulNoise
@@ -49,7 +49,6 @@ class ListSoftmax(BlockSoftmax):
     """
 
     def __init__(self, logits: tf.Tensor) -> None:
-        self._uncapped = logits
         self._logits = logits = tf.minimum(logits, logits.dtype.max)
         if not logits.shape[-1]:  # The list may be empty, so give the gathers an item to read.
             logits = pad_rows(logits, 1, -math.inf)
@@ -62,7 +61,7 @@ class ListSoftmax(BlockSoftmax):
         at the same items in any list, so masked items at its end change nothing.
         """
         if isinstance(noise, StatefulNoise) and self._logits.shape.rank == 2:
-            return _served_draw(self._logits)
+            return served.list_draw(self._logits)
         weights, size = tf.stop_gradient(self._weights), self.block.width
         of_chunk, of_item = tf.split(noise.uniform(weights, 2), 2, -1)
         if isinstance(size, int) and size <= _CHUNK:
@@ -87,31 +86,6 @@ class ListSoftmax(BlockSoftmax):
         sample = choose(self.empty, -1, given)
         return Draw(sample, sample, self.log_prob(index))
 
-    def log_prob(self, action: tf.Tensor) -> tf.Tensor:
-        value = super().log_prob(action)
-        is_constant = self.empty | (value <= IMPOSSIBLE)
-        return self._with_gradient(value, _log_prob_gradient, action, is_constant)
-
-    def entropy(self) -> tf.Tensor:
-        value = super().entropy()
-        return self._with_gradient(value, _entropy_gradient, self._shifted, self._log_total - value)
-
-    def _with_gradient(self, value: tf.Tensor, gradient: Any, *needed: tf.Tensor) -> tf.Tensor:
-        """`value` [..., 1], whose gradient by the logits is `gradient`'s in a graph of known shape.
-
-        The automatic gradient is the same, but has so many ops that XLA wakes a second thread for
-        it, which slows a small batch.
-        """
-        shape = self._uncapped.shape
-        is_fixed = shape.is_fully_defined() and shape[-1] and shape[:-1] == value.shape[:-1]
-        if not (is_fixed and tf.is_symbolic_tensor(value)):
-            return value
-        return with_gradient(
-            lambda logits, value, *kept: (tf.identity(value), list(kept)),
-            lambda *kept: [gradient(*kept), *[None] * len(kept)],
-            *(self._uncapped, value, self._weights, self._total, *needed),
-        )
-
     def log_probs(self) -> tf.Tensor:
         log_probs = choose(self._impossible, IMPOSSIBLE, self._shifted - self._log_total)
         return log_probs if self._logits.shape[-1] else log_probs[..., :-1]
@@ -120,33 +94,6 @@ class ListSoftmax(BlockSoftmax):
         """`index` as floats [..., N]. They are all 0 for -1."""
         items = tf.cast(tf.range(last_size(self._logits)), index.dtype)
         return tf.cast(tf.equal(index, items), self._shifted.dtype)
-
-
-def _log_prob_gradient(
-    weights: tf.Tensor, total: tf.Tensor, action: tf.Tensor, is_constant: tf.Tensor, upstream: Any
-) -> tf.Tensor:
-    """The one-hot of the action, minus the probabilities."""
-    upstream = choose(is_constant, 0.0, upstream)
-    is_other = tf.not_equal(action, tf.range(weights.shape[-1]))
-    return choose(is_other, 0.0, upstream) - weights * (upstream / total)
-
-
-def _entropy_gradient(
-    weights: tf.Tensor, total: tf.Tensor, logits: tf.Tensor, mean_logit: tf.Tensor, upstream: Any
-) -> tf.Tensor:
-    """Each probability, times how far its logit lies below the mean logit."""
-    return weights * (mean_logit - logits) * (upstream / total)
-
-
-def _served_draw(logits: tf.Tensor) -> Draw:
-    """A draw from `logits` [B, N] in the fewest ops, which is what a server's session pays for."""
-    # A column in front stands for "none". It outweighs masked logits, and loses to any other.
-    none = np.nextafter(logits.dtype.as_numpy_dtype(IMPOSSIBLE), 0, dtype=logits.dtype.name)
-    logits = tf.pad(logits, [[0, 0], [1, 0]], constant_values=none)
-    # Its CDF is in float64. Seeds of 0 have the same meaning as in `StatefulNoise`.
-    column = tf.raw_ops.Multinomial(logits=logits, num_samples=1, seed=0, seed2=0)
-    sample = column - 1
-    return Draw(sample, sample, tf.gather(tf.nn.log_softmax(logits), column, batch_dims=1))
 
 
 def _take(chunks: tf.Tensor, index: tf.Tensor) -> tf.Tensor:

@@ -9,9 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists.distributions.discrete.blocks import SHORT_WIDTH, Block, reshape_rows
-from tf_policy_dists.distributions.math.export_ops import take_chunks, transpose
+from tf_policy_dists.distributions.math.export_ops import transpose
 from tf_policy_dists.distributions.math.numerics import choose, exp_remainder
-from tf_policy_dists.distributions.random.runtime_noise import StatefulNoise
 from tf_policy_dists.specs.numbers import IMPOSSIBLE
 
 # XLA fuses a concatenation of up to this many tensors. Past that, each gets its own kernel.
@@ -27,13 +26,7 @@ class BlockSoftmax:
 
     def __init__(self, block: Block, logits: tf.Tensor, temperature: tf.Tensor | None) -> None:
         self.block = block
-        peak = tf.stop_gradient(block.max(logits))
-        # Shifting by -inf or NaN would turn the masked logits into NaN.
-        shifted = logits - tf.where(peak > -math.inf, peak, tf.zeros((), peak.dtype))
-        if temperature is not None:
-            masked = shifted <= IMPOSSIBLE
-            shifted = choose(masked, -math.inf, choose(masked, 0.0, shifted) / temperature)
-        self._shifted = tf.maximum(shifted, IMPOSSIBLE)
+        self._shifted = tf.maximum(shifted_logits(block, logits, temperature), IMPOSSIBLE)
         self._impossible = self._shifted <= IMPOSSIBLE
         self._weights = tf.exp(self._shifted)
         total = block.sum(self._weights)
@@ -96,10 +89,16 @@ class BlockSoftmax:
         # A padding cell can be drawn if it copied a NaN from its branch's last action. Map it back.
         return tf.minimum(action, block.actions_in_range[:, -1:]) if block.padding.any() else action
 
-    def draw_stateful(self, noise: StatefulNoise, has_many_rows: bool) -> tf.Tensor:
-        """`draw`, with uniforms that are made in the block's layout and so need no rearranging."""
-        depth = search_depth(self.block.width)
-        return self.draw([noise.uniform_like(self._total) for _ in range(depth)], has_many_rows)
+
+def shifted_logits(block: Block, logits: tf.Tensor, temperature: tf.Tensor | None) -> tf.Tensor:
+    """(logits - peak) / temperature for each branch. A masked logit stays -inf."""
+    peak = tf.stop_gradient(block.max(logits))
+    # Shifting by -inf or NaN would turn the masked logits into NaN.
+    shifted = logits - tf.where(peak > -math.inf, peak, tf.zeros((), peak.dtype))
+    if temperature is None:
+        return shifted
+    masked = shifted <= IMPOSSIBLE
+    return choose(masked, -math.inf, choose(masked, 0.0, shifted) / temperature)
 
 
 def search_depth(width: int) -> int:
@@ -122,15 +121,22 @@ def _search(weights: tf.Tensor, uniforms: list[tf.Tensor], has_many_rows: bool) 
 
     if len(uniforms) == 1:
         return pick(weights)
+    chunks = chunked(weights)
+    chunk = _search(tf.reduce_sum(chunks, 2), uniforms[1:], has_many_rows)
+    _, count, size = chunks.shape
+    place = tf.range(tf.shape(chunks)[0]) * count + chunk[:, 0]
+    return chunk * size + pick(tf.gather(tf.reshape(chunks, [-1, size]), place))
+
+
+def chunked(weights: tf.Tensor) -> tf.Tensor:
+    """`weights` [M, w] as [M, count, size], padded with zeros. A chunk is a short branch."""
     width = weights.shape[1]
     # Chunks that divide the width save a padded copy.
     size = min(range(SHORT_WIDTH, SHORT_WIDTH // 2, -1), key=lambda size: width % size > 0)
     count = math.ceil(width / size)
     if width % size:
         weights = tf.pad(weights, [[0, 0], [0, count * size - width]])
-    chunks = tf.reshape(weights, [-1, count, size])
-    chunk = _search(tf.reduce_sum(chunks, 2), uniforms[1:], has_many_rows)
-    return chunk * size + pick(take_chunks(chunks, chunk))
+    return tf.reshape(weights, [-1, count, size])
 
 
 def invert_cdf(

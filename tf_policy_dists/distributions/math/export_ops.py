@@ -1,8 +1,4 @@
-"""Tells a formula which kind of export it is traced for, and moves data in the ops that suit it.
-
-A server's session gets the ops that are fastest there. Everywhere else each function uses ops that
-LiteRT and ONNX have. The values are the same.
-"""
+"""Tells a formula which kind of export it is traced for, so it can use the ops that suit it."""
 
 import contextlib
 import contextvars
@@ -41,12 +37,3 @@ def transpose(matrix: tf.Tensor) -> tf.Tensor:
         # oneDNN's Transpose wakes other threads however small the matrix is. Einsum does not.
         return tf.einsum("ij->ji", matrix)
     return tf.transpose(matrix)
-
-
-def take_chunks(chunks: tf.Tensor, index: tf.Tensor) -> tf.Tensor:
-    """For each row of `chunks` [M, count, size], the chunk at its int32 `index` [M, 1]."""
-    _, count, size = chunks.shape
-    if export_target() == "session":
-        return tf.reshape(tf.gather(chunks, index, batch_dims=1), [-1, size])
-    place = tf.range(tf.shape(chunks)[0]) * count + index[:, 0]
-    return tf.gather(tf.reshape(chunks, [-1, size]), place)

@@ -24,15 +24,13 @@ class StatefulNoise(Noise):
     """
 
     def uniform(self, like: tf.Tensor, width: int) -> tf.Tensor:
-        return _open_uniform(_shape(like, width), like.dtype)
+        if like.shape[-1] == width:  # One op, where the general case takes three.
+            return self.uniform_like(like)
+        return _open_uniform(tf.stack([*leading_shape(like), width]), like.dtype)
 
     def uniform_like(self, like: tf.Tensor) -> tf.Tensor:
         """Uniform values in the shape of `like`, whose rows may lie on any axis."""
         return _open_uniform(tf.shape(like), like.dtype)
-
-    def normal(self, like: tf.Tensor, width: int) -> tf.Tensor:
-        shape = _shape(like, width)
-        return tf.raw_ops.RandomStandardNormal(shape=shape, dtype=like.dtype, seed=0, seed2=0)
 
 
 def _open_uniform(shape: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
@@ -40,12 +38,6 @@ def _open_uniform(shape: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
     # same midpoints as seeded noise has: never 0 or 1.
     values = tf.raw_ops.RandomUniform(shape=shape, dtype=dtype, seed=0, seed2=0)
     return values + np.finfo(dtype.as_numpy_dtype).eps / 2
-
-
-def _shape(like: tf.Tensor, width: int) -> tf.Tensor:
-    if like.shape[-1] == width:  # One op, where the general case takes three.
-        return tf.shape(like)
-    return tf.stack([*leading_shape(like), width])
 
 
 class BlockNoise(Noise):
@@ -64,7 +56,7 @@ class BlockNoise(Noise):
 
     def __init__(self, block: tf.Tensor | None = None) -> None:
         self.columns_used = 0
-        self._block = block
+        self._block = None if block is None else _inside_unit_interval(block)
 
     def uniform(self, like: tf.Tensor, width: int) -> tf.Tensor:
         shape = [*leading_shape(like), width]
@@ -73,8 +65,7 @@ class BlockNoise(Noise):
         self.columns_used += len(_KEY_RANGES) if is_open else math.prod(shape[1:])
         if self._block is None:
             return tf.fill(shape, tf.constant(0.5, like.dtype))
-        columns = self._block[:, start : self.columns_used]
-        values = tf.clip_by_value(columns, _SMALLEST_UNIFORM, 1 - _SMALLEST_UNIFORM)
+        values = self._block[:, start : self.columns_used]
         if not is_open:
             return tf.cast(tf.reshape(values, [-1, *shape[1:]]), like.dtype)
         # Each outer item gets keys of its own, so that no value depends on the size of an axis.
@@ -100,5 +91,8 @@ def _hashed(keys: tf.Tensor, count: tf.Tensor | int) -> tf.Tensor:
     for addend, prime in zip(addends, _PRIMES, strict=True):
         state = (state * state + addend) % prime
     # Rounding to float32 can give 0 or 1.
-    values = tf.cast(state, tf.float32) * 2.0**-31
+    return _inside_unit_interval(tf.cast(state, tf.float32) * 2.0**-31)
+
+
+def _inside_unit_interval(values: tf.Tensor) -> tf.Tensor:
     return tf.clip_by_value(values, _SMALLEST_UNIFORM, 1 - _SMALLEST_UNIFORM)

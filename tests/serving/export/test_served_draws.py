@@ -1,0 +1,100 @@
+"""`serving_default` draws in ops of its own. They must keep the law, and each of its edges."""
+
+import functools
+import math
+
+import keras
+import numpy as np
+import pytest
+from scipy import special
+
+import tf_policy_dists as tpd
+from tests.checks import assert_close, assert_frequencies
+from tests.serving.c_api import Session
+
+pytestmark = pytest.mark.slow
+
+DRAWS = 20_000
+FETCHED = ["sample", "branch_log_probs", "valid"]
+# Branches, temperature and dtype. The widths cover one, two and three stages, with and without
+# padding, and eight or more branches are drawn with their rows innermost.
+CASES = {
+    "one short": ((5,), None, "float32"),
+    "few": ((3, 2, 110, 97), None, "float32"),
+    "few, heated": ((3, 2, 128), 2.0, "float32"),
+    "many": ((3, 2, 12, 40, 35, 7, 20, 4), None, "float32"),
+    "many, heated": ((3, 2, 1, 5) * 2, 0.5, "float64"),
+    "very wide": ((3100,), None, "float64"),
+}
+each_case = pytest.mark.parametrize(("branches", "temperature", "dtype"), CASES.values(), ids=CASES)
+
+
+@pytest.fixture(scope="module")
+def serve(tmp_path_factory):
+    @functools.cache
+    def start(branches, temperature, dtype):
+        head = tpd.MultiCategoricalHead(
+            branches, temperature=temperature, project=False, dtype=dtype
+        )
+        raw = keras.Input((sum(branches),), dtype=dtype, name="raw")
+        mask = keras.Input((sum(branches),), name="action_mask")
+        # Through a log, inputs that are numbers give logits of NaN, and of either infinity.
+        model = keras.Model([raw, mask], head(keras.ops.log(raw), action_mask=mask))
+        session = Session(tpd.export_saved_model(model, tmp_path_factory.mktemp("draws")))
+
+        def draw(weights, allowed, rows):
+            inputs = {"raw": np.asarray(weights, dtype), "action_mask": np.float32(allowed)}
+            inputs = {name: np.tile(row, (rows, 1)) for name, row in inputs.items()}
+            return session.run("serving_default", inputs, FETCHED).values()
+
+        return draw
+
+    return start
+
+
+@each_case
+def test_draws_follow_their_probabilities(serve, branches, temperature, dtype):
+    weights = np.random.default_rng(0).uniform(0.5, 2, sum(branches))
+    allowed = np.arange(len(weights)) % (3 if len(weights) < 1000 else 30) == 0
+    allowed[np.cumsum(branches) - 1] = True
+    masked = np.where(allowed, weights, -1)  # NaN under the mask is ignored.
+    sample, terms, valid = serve(branches, temperature, dtype)(masked, allowed, DRAWS)
+    logits = np.where(allowed, np.log(weights) / (temperature or 1), -math.inf)
+    for branch, part in enumerate(np.split(logits, np.cumsum(branches)[:-1])):
+        log_probs = special.log_softmax(part)
+        assert_frequencies(sample[:, branch], np.exp(log_probs))
+        assert_close(terms[:, branch], log_probs[sample[:, branch]])
+    assert valid.all()
+
+
+@each_case
+def test_edges(serve, branches, temperature, dtype):
+    draw, last = serve(branches, temperature, dtype), np.array(branches) - 1
+    is_last = np.isin(np.arange(sum(branches)), np.cumsum(branches) - 1)
+    everything = np.ones_like(is_last)
+
+    sample, terms, valid = draw(everything, ~everything, 3)
+    assert not any(each.any() for each in (sample, terms, valid))
+
+    for weights, allowed in [
+        (everything, is_last),
+        (is_last, everything),  # The others' logits are -inf.
+        (np.where(is_last, math.inf, 1), everything),
+    ]:
+        sample, terms, valid = draw(weights, allowed, 50)
+        assert (sample == last).all()
+        assert not terms.any()
+        assert valid.all()
+
+    sample, terms, valid = draw(-np.ones(len(is_last)), is_last, 50)
+    assert (sample == last).all()
+    assert np.isnan(terms).all()
+    assert not valid.any()
+
+    # NaN spreads no further than its branch.
+    sample, terms, valid = draw(np.r_[-1, np.ones(len(is_last) - 1)], everything, 50)
+    assert ((sample >= 0) & (sample <= last)).all()
+    assert np.isnan(terms[:, 0]).all()
+    assert_close(terms[:, 1:], np.tile(-np.log(branches[1:]), (50, 1)))
+
+    assert next(iter(draw(everything, everything, 0))).shape == (0, len(branches))
