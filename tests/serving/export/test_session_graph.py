@@ -47,6 +47,20 @@ def test_a_session_runs_only_what_is_fetched(tmp_path, width):
     assert ("ReadVariableOp" in for_params) == (width == 6000)
 
 
+@pytest.mark.parametrize("bias", [0.0, 0.5])
+@pytest.mark.parametrize(("actions", "is_fused"), [(128, False), (129, True)])
+def test_only_a_wide_product_is_fused_with_its_bias(tmp_path, actions, is_fused, bias):
+    head = tpd.MultiCategoricalHead([actions], bias_initializer=keras.initializers.Constant(bias))
+    model = keras.Sequential([keras.Input((128,), name="observation"), head])
+    inputs = {"observation": np.ones((2, 128), np.float32)}
+    version = tpd.export_saved_model(model, tmp_path)
+    (ops,) = ops_behind(version, inputs, ["params"])
+    assert any("FusedMatMul" in op for op in ops) == is_fused
+    expected = inputs["observation"] @ head.kernel.numpy() + bias
+    assert_close(Session(version).run("deterministic", inputs)["params"], expected)
+    assert_close(tf.saved_model.load(version).deterministic(inputs)["params"], expected)
+
+
 def test_a_function_that_a_layer_caches_during_an_export_follows_later_training(tmp_path):
     cached = []
 

@@ -1,20 +1,25 @@
-"""Edits a saved graph, so that a session computes only the outputs that a request fetches.
+"""Edits a saved graph, so that a server's session runs it faster. The values stay the same.
 
-This file is a trick, kept for its speed. TensorFlow saves a signature as one function call, and
-TF Serving's session runs the whole call whichever outputs are fetched. No option of saving changes
-that, so saved_model.pb is edited afterwards. Without the edit, a request for an action and its
-log-prob takes a quarter to a half longer on one row (`python -m benchmarks.served`).
+This file is a trick, kept for its speed: no option of saving does either of these things, so
+saved_model.pb is edited afterwards. `python -m benchmarks.served` measures both.
 
-`tf.saved_model.load` ignores the added nodes.
+- TensorFlow saves a signature as one function call, and a session runs the whole call whichever
+  outputs are fetched. Once it is edited, the session computes only those.
+- A session fuses a matrix product with its bias and activation. On CPUs where TensorFlow uses
+  oneDNN, the fused op takes twice as long for a small layer, so such a layer is kept apart. A
+  wide layer is kept fused even if its bias is zero, which a session would otherwise drop.
 """
 
 from pathlib import Path
 from typing import Any
 
+import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
 
 # Marks a function, and each call of it, that must be compiled.
 XLA_ATTRIBUTE = "_XlaMustCompile"
+# With a larger kernel, a product that isn't fused wakes other threads even for one row.
+_MOST_UNFUSED_WEIGHTS = 128 * 128
 
 
 def optimize_for_sessions(folder: Path) -> None:
@@ -25,6 +30,8 @@ def optimize_for_sessions(folder: Path) -> None:
     for name in sorted(meta_graph.signature_def):
         if name != "__saved_model_init_op":
             _separate_outputs(meta_graph, name)
+    for function in meta_graph.graph_def.library.function:
+        _choose_fusions(function)
     _drop_gpu_pins_and_xla(meta_graph.graph_def)
     file.write_bytes(saved_model.SerializeToString(deterministic=True))
 
@@ -41,6 +48,45 @@ def _separate_outputs(meta_graph: Any, name: str) -> None:
         node = add_node(name=f"session/{name}/{index}", op="Identity", input=inputs)
         node.attr["T"].type = output.dtype
         output.name = f"{node.name}:0"
+
+
+def _choose_fusions(function: Any) -> None:
+    """Parts each small `MatMul` from its bias, and keeps the bias of each wide one."""
+    nodes = {node.name: node for node in function.node_def}
+    arguments = (argument.name for argument in function.signature.input_arg)
+    shapes = dict(zip(arguments, _shapes(function, "_input_shapes"), strict=False))
+    shapes |= {name: x for name, node in nodes.items() for x in _shapes(node, "_output_shapes")[:1]}
+    for node in nodes.values():
+        product = nodes.get(_source(node, 0)) if node.op == "BiasAdd" else None
+        if product is None or product.op != "MatMul":
+            continue
+        size = tf.TensorShape(shapes.get(_source(product, 1))).num_elements()
+        if size is not None and size <= _MOST_UNFUSED_WEIGHTS:
+            # Unlike an `Identity`, this op isn't optimised away.
+            gap = _insert_before(function, node, 0, "EnsureShape", "T")
+            gap.attr["shape"].shape.CopyFrom(tf.TensorShape([None, None]).as_proto())
+        elif (bias_shape := shapes.get(_source(node, 1))) is not None:
+            # The optimiser can't see the value behind this op.
+            gap = _insert_before(function, node, 1, "PlaceholderWithDefault", "dtype")
+            gap.attr["shape"].shape.CopyFrom(bias_shape)
+
+
+def _insert_before(function: Any, node: Any, index: int, op: str, type_attribute: str) -> Any:
+    """Passes an input of `node` through a new node, which it returns."""
+    new = function.node_def.add(name=f"{node.name}/{op}", op=op, input=[node.input[index]])
+    new.attr[type_attribute].CopyFrom(node.attr["T"])
+    node.input[index] = f"{new.name}:output:0"
+    return new
+
+
+def _source(node: Any, index: int) -> str:
+    """The name of the node or argument that gives this input of `node`."""
+    return node.input[index].split(":")[0]
+
+
+def _shapes(item: Any, attribute: str) -> Any:
+    # Reading an attribute that is missing would add it.
+    return item.attr[attribute].list.shape if attribute in item.attr else []
 
 
 def _drop_gpu_pins_and_xla(graph: Any) -> None:
