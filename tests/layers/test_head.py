@@ -8,7 +8,7 @@ import mpmath as mp
 import numpy as np
 import pytest
 import tensorflow as tf
-from scipy import special
+from scipy import special, stats
 
 import tf_policy_dists as tpd
 from tests.checks import (
@@ -96,6 +96,30 @@ def test_greedy_by_row():
     sample = head(tf.tile([[0.0, 1.0]], [8000, 1]), deterministic=greedy)["sample"].numpy()
     assert np.all(sample[greedy] == 1)
     assert_frequencies(sample[~greedy], special.softmax([0, 1]))
+
+
+@pytest.mark.parametrize("rows", [4, 300])
+def test_a_gaussian_is_greedy_by_row_and_keeps_the_other_rows_draws(rows):
+    head, greedy = tpd.GaussianHead(1, project=False), np.arange(rows) % 2 == 0
+    params, seeds = tf.tile([[3.0, 0.0]], [rows, 1]), np.arange(rows)
+    out = tf.function(lambda flags: head(params, seed=seeds, deterministic=flags))(greedy)
+    sample = out["sample"].numpy()
+    assert np.all(sample[greedy] == 3)
+    assert_close(sample[~greedy], head(params, seed=seeds)["sample"].numpy()[~greedy])
+    assert_close(out["total_log_probs"], stats.norm(3).logpdf(sample))
+
+
+def test_a_gaussians_subclass_keeps_its_own_greedy_action_by_row():
+    class Cautious(tpd.Gaussian):
+        def deterministic_draw(self):
+            return self.score(self.mu / 2)
+
+    class CautiousHead(tpd.GaussianHead):
+        def make_distribution(self, params, action_mask):
+            return Cautious.from_params(params)
+
+    out = CautiousHead(1, project=False)(tf.constant([[3.0, 0.0]]), deterministic=np.array([True]))
+    assert out["sample"].numpy().item() == 1.5
 
 
 def test_temperature_anneals_without_retracing():

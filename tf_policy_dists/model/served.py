@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from tf_policy_dists import __version__
-from tf_policy_dists.distributions.math.numerics import keep_where
+from tf_policy_dists.distributions.math.numerics import is_finite, keep_where
 from tf_policy_dists.distributions.random.noise import Noise
 from tf_policy_dists.model.contract import CONTROL_NAMES, Contract, describe_specs, wire_specs
 from tf_policy_dists.model.export_adjustments import for_export
@@ -217,7 +217,7 @@ def check_inputs(
 def _is_number(contract: Contract, name: str, inputs: Tensors, convertible: bool) -> tf.Tensor:
     # LiteRT can't test float64.
     sent = tf.cast(inputs[name], tf.float32) if convertible else inputs[name]
-    return tf.math.is_finite(sent) if name in contract.finite_inputs else tf.equal(sent, sent)
+    return is_finite(sent) if name in contract.finite_inputs else tf.equal(sent, sent)
 
 
 def _only_in_rows(valid: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:

@@ -44,6 +44,14 @@ def test_threads_share_one_policy(name):
         assert all(pool.map(acts_rightly, range(1000)))
 
 
+@pytest.mark.parametrize("name", ["policy.tflite", "policy.onnx"])
+def test_a_later_call_changes_neither_a_reply_nor_its_observation(name):
+    policy, logits = tpd.load_policy(models.FORMAT_1 / name), np.eye(5, dtype=np.float32)
+    actions = [policy.act(row, [True] * 5, deterministic=True) for row in logits[:3]]
+    assert [action[0] for action in actions] == [0, 1, 2]
+    assert np.array_equal(logits, np.eye(5))
+
+
 @pytest.mark.slow
 def test_a_lookup_table_is_filled_and_no_output_shares_the_callers_memory(exports):
     policy = exports(models.lookup_model).load()

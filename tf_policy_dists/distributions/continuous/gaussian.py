@@ -17,6 +17,7 @@ from tf_policy_dists.arguments import (
 from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.draw import Draw
 from tf_policy_dists.distributions.math import large_batches
+from tf_policy_dists.distributions.math.export_ops import export_target
 from tf_policy_dists.distributions.math.numerics import (
     HALF_LOG_TWO_PI,
     choose,
@@ -27,6 +28,7 @@ from tf_policy_dists.distributions.math.numerics import (
     normal_log_density,
     normal_quadrature,
 )
+from tf_policy_dists.distributions.math.rows import select_rows
 from tf_policy_dists.distributions.math.squash import Squash
 from tf_policy_dists.distributions.off_bounds import off_ends
 from tf_policy_dists.distributions.random.noise import Noise
@@ -121,12 +123,19 @@ class Gaussian(Distribution):
     def deterministic_draw(self) -> Draw:
         return self._from_noise(tf.zeros_like(self.mu), self.reparameterize)
 
+    def draw_or_greedy(self, noise: Noise, greedy_rows: tf.Tensor) -> Draw:
+        if type(self) is not Gaussian:  # A subclass may draw, or act greedily, in another way.
+            return super().draw_or_greedy(noise, greedy_rows)
+        standard = noise.normal(self.mu, self.size)
+        standard = select_rows(greedy_rows, tf.zeros_like(self.mu), standard)
+        return self._from_noise(standard, self.reparameterize)
+
     def _from_noise(self, noise: tf.Tensor, pathwise: bool) -> Draw:
         return self._elementwise(lambda dist, noise: dist._transform(noise, pathwise), noise)
 
     def _transform(self, noise: tf.Tensor, pathwise: bool) -> Draw:
         sigma = tf.exp(self.log_sigma)
-        if not pathwise:
+        if not pathwise and export_target() != "converter":  # A converted file has no gradients.
             # Give `noise` the gradient of (raw - mu) / sigma with raw held fixed, and keep its
             # value: computing raw - mu would round it away when sigma is tiny. `limit` prevents
             # overflow. Beyond it (a float32 log-sigma of ±85) the gradient is no longer exact.
@@ -139,12 +148,12 @@ class Gaussian(Distribution):
 
     def score_raw(self, raw_sample: TensorLike) -> Draw:
         raw = self.as_action(raw_sample, self.size, "raw_sample")
-        terms = self._elementwise(Gaussian._raw_terms, large_batches.stored_transposed(raw))
+        terms = self._elementwise(Gaussian._raw_terms, raw)
         return Draw(self._squash.action(raw), raw, terms)
 
     def score(self, action: TensorLike) -> Draw:
         action = self.as_action(action, self.size)
-        return self._elementwise(Gaussian._score, large_batches.stored_transposed(action))
+        return self._elementwise(Gaussian._score, action)
 
     def _score(self, action: tf.Tensor) -> Draw:
         raw = self._squash.raw(action)

@@ -133,19 +133,6 @@ def on_transposes(function: Callable[..., Any], *tensors: tf.Tensor) -> Any:
     return tf.nest.map_structure(lambda x: tf.reshape(tf.transpose(x), [*rows, -1]), results)
 
 
-def stored_transposed(tensor: tf.Tensor) -> tf.Tensor:
-    """`tensor` [..., A] unchanged, but transposed once in memory, for `on_transposes` to read.
-
-    XLA would otherwise repeat the transpose inside each loop that uses the tensor.
-    """
-    if not transposes_vectors(tensor):
-        return tensor
-    matrix = tf.reshape(tensor, [-1, tensor.shape[-1]])
-    half = matrix.shape[0] // 2
-    stored = tf.concat([tf.transpose(matrix[:half]), tf.transpose(matrix[half:])], 1)
-    return tf.reshape(tf.transpose(stored), tensor.shape)
-
-
 def elementwise(
     formula: Callable[[tf.Tensor, tf.Tensor], tuple[tf.Tensor, list[tf.Tensor]]],
     first: tf.Tensor,

@@ -72,13 +72,14 @@ class NormalHead(PolicyHead):
     def compute_params(self, features: tf.Tensor) -> tf.Tensor:
         params = super().compute_params(features)
         widths = [self._log_sigma_start, math.prod(self._log_sigma_shape)]
+        # A smooth clip is left to `_mu_and_log_sigma`: applying it twice would change the value.
+        is_clipped = self.log_sigma_clip == "hard"
         if not self.condition_sigma:
             log_sigma = tf.reshape(keras.ops.cast(self.log_sigma, self.params_dtype), [-1])
-            rows = params if widths[0] == widths[1] else params[..., :1]
-            params = tf.concat([params, tf.zeros_like(rows) + log_sigma], -1)
-        if self.log_sigma_clip == "smooth":
-            # Leave `params` unclipped: `_mu_and_log_sigma` applies the smooth clip, and applying
-            # it twice would change the value.
+            log_sigma += tf.zeros_like(params if widths[0] == widths[1] else params[..., :1])
+            log_sigma = self._clip_log_sigma(log_sigma) if is_clipped else log_sigma
+            return tf.concat([params, log_sigma], -1)
+        if not is_clipped:
             return params
         low = np.repeat([-math.inf, self.log_sigma_min], widths).astype(self.params_dtype)
         high = np.repeat([math.inf, self.log_sigma_max], widths).astype(self.params_dtype)

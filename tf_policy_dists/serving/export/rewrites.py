@@ -128,6 +128,19 @@ def _with_new_axes(op: tf.Operation, x: tf.Tensor, *bounds: tf.Tensor) -> tf.Ten
     return functools.reduce(tf.expand_dims, new_axes, x)
 
 
+def _parts_again(op: tf.Operation, axis: tf.Tensor, joined: tf.Tensor) -> Any:
+    """Skips a split of what was just joined, so that a runtime can fold a part that is constant."""
+    while joined.op.type == "Identity":
+        joined = joined.op.inputs[0]
+    if joined.op.type != "ConcatV2":
+        return None
+    *parts, joined_axis = joined.op.inputs
+    axes = [tf.get_static_value(x) for x in (axis, joined_axis)]
+    is_last = all(x in (-1, joined.shape.rank - 1) for x in axes)
+    widths = [[x.shape[-1] for x in tensors] for tensors in (parts, op.outputs)]
+    return parts if is_last and None not in widths[0] and widths[0] == widths[1] else None
+
+
 def _split_flags(op: tf.Operation, x: tf.Tensor, sizes: tf.Tensor, axis: tf.Tensor) -> Any:
     """LiteRT can't split bools."""
     if x.dtype != tf.bool:
@@ -196,6 +209,7 @@ def _triangular_solve(op: tf.Operation, matrix: tf.Tensor, right: tf.Tensor) -> 
 ONNX_RULES: Rules = {
     **TABLE_RULES,
     "StridedSlice": _with_new_axes,
+    "Split": _parts_again,
     # The ops of a multivariate normal.
     "BroadcastArgs": _broadcast_shape,
     "MatrixBandPart": _band_part,
