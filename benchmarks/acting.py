@@ -83,6 +83,20 @@ def load_our_policies(weights, folder):
     }
 
 
+def network_alone(folder):
+    """The limit for ONNX: ONNX Runtime on the part of the file that computes `params`."""
+    import onnx.utils
+    import onnxruntime
+
+    file = str(folder / "network.onnx")
+    onnx.utils.extract_model(str(folder / "policy.onnx"), file, ["observation"], ["params"])
+    options = onnxruntime.SessionOptions()
+    batch_axis = onnxruntime.InferenceSession(file).get_inputs()[0].shape[0]
+    options.add_free_dimension_override_by_name(batch_axis, 1)
+    session = onnxruntime.InferenceSession(file, options)
+    return lambda observation: session.run(None, {"observation": np.float32(observation[None])})
+
+
 def compare(python, rounds):
     command = [python, "-m", "benchmarks.acting", "--as-peer"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
@@ -94,12 +108,14 @@ def compare(python, rounds):
         for policy in policies.values():
             greedy_action = policy.act(OBSERVATION, deterministic=True)
             np.testing.assert_allclose(greedy_action, network["greedy_action"], atol=1e-5)
-        timings = {name: [] for name in (PEER, *policies)}
+        calls = {name: policy.act for name, policy in policies.items()}
+        calls["ONNX, network alone"] = network_alone(Path(folder))
+        timings = {name: [] for name in (PEER, *calls)}
         for _ in range(rounds):
             print(file=peer.stdin, flush=True)
             timings[PEER].append(float(peer.stdout.readline()))
-            for name, policy in policies.items():
-                timings[name].append(median_microseconds(policy.act))
+            for name, call in calls.items():
+                timings[name].append(median_microseconds(call))
     medians = {name: statistics.median(values) for name, values in timings.items()}
     ours = ("tensorflow", "ai-edge-litert", "onnxruntime")
     return {
@@ -107,7 +123,7 @@ def compare(python, rounds):
         "versions": network["versions"] | {name: importlib.metadata.version(name) for name in ours},
         "rounds": rounds,
         "median_microseconds": {name: round(value, 1) for name, value in medians.items()},
-        "times_faster": {name: round(medians[PEER] / medians[name], 2) for name in policies},
+        "times_faster": {name: round(medians[PEER] / medians[name], 2) for name in calls},
     }
 
 

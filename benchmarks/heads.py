@@ -1,7 +1,8 @@
 """Times the heads beside TensorFlow Probability, Distrax and Stable-Baselines3, and compares their
 answers on hard inputs. Run it on an idle machine: python -m benchmarks.heads
 
-The pointer and the grid, in a table of their own, are timed beside TensorFlow Probability alone.
+The pointer and the grid are timed beside TensorFlow Probability alone. At small batches a call is
+mostly its dispatch, so those are also timed as steps of one compiled loop.
 """
 
 import argparse
@@ -14,13 +15,14 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import heads_report
-from benchmarks.contenders.problems import SET_WORKLOADS, WORKLOADS
+from benchmarks.contenders.problems import LOOP, SET_WORKLOADS, WORKLOADS
 from benchmarks.heads_report import store
 from benchmarks.peers import add_peer_option, peer_python
 
 ROUNDS, SECONDS_A_ROUND = 21, 0.03
 # A contender this much slower than the fastest peer can't matter, and sits out later rounds.
 HOPELESS = 4
+MOST_ROWS_IN_A_LOOP = 256
 
 
 class Contender:
@@ -71,6 +73,7 @@ def measure_speed(pythons, cases):
     """`cases` holds the name, the workload and the batch size of each."""
     contenders = [Contender(*each) for each in {"dense": sys.executable, **pythons}.items()]
     entries = {f"{c.name} {mode}": (c, mode) for c in contenders for mode in c.ask("modes")}
+    loops = {label: entries.pop(label) for label in list(entries) if label.endswith(LOOP)}
     # This also pays each library's one-off start-up, which is no part of a first call.
     prepare(entries, "acting", [4, 5], 2)
     rows = []
@@ -79,7 +82,11 @@ def measure_speed(pythons, cases):
             print(f"{name}, {task}, batch {batch}", file=sys.stderr)
             first_call = prepare(entries, task, workload, batch)
             row = {"workload": name, "task": task, "batch": batch, "first_call": first_call}
-            rows.append({**row, "seconds": time_in_turns(entries)})
+            row["seconds"] = time_in_turns(entries)
+            if batch <= MOST_ROWS_IN_A_LOOP:
+                prepare(loops, task, workload, batch)
+                row["loop_seconds"] = time_in_turns(loops)
+            rows.append(row)
     return {"versions": {c.name: c.ask("versions") for c in contenders[1:]}, "rows": rows}
 
 

@@ -26,8 +26,8 @@ def is_peer(label):
     return label.startswith(PEERS)
 
 
-def best_mode(row, library):
-    return min(seconds for label, seconds in row["seconds"].items() if label.startswith(library))
+def best_mode(row, library, kind="seconds"):
+    return min(seconds for label, seconds in row[kind].items() if label.startswith(library))
 
 
 def print_table(header, rows):
@@ -36,32 +36,34 @@ def print_table(header, rows):
     print()
 
 
-def _libraries(row):
-    return [name for name in NAMES if any(label.startswith(name) for label in row["seconds"])]
+def _print_times(rows, kind):
+    libraries = [name for name in NAMES if any(label.startswith(name) for label in rows[0][kind])]
+
+    def cells(row):
+        times = [1e6 * best_mode(row, library, kind) for library in libraries]
+        times = [f"{time:,.{int(time < 10)}f}" for time in times]
+        speed_up = best_mode(row, PEERS, kind) / best_mode(row, "ours", kind)
+        return [*_case(row), *times, f"{speed_up:.2f}"]
+
+    header = ["workload", "task", "batch", *map(NAMES.get, libraries), "fastest peer / ours"]
+    print_table(header, map(cells, rows))
 
 
-def _speed_cells(row):
-    times = [f"{best_mode(row, library) * 1e6:,.0f}" for library in _libraries(row)]
-    speed_up = best_mode(row, PEERS) / best_mode(row, "ours")
-    return [row["workload"], row["task"], str(row["batch"]), *times, f"{speed_up:.2f}"]
+def _case(row):
+    return [row["workload"], row["task"], str(row["batch"])]
 
 
 def print_speed(rows):
     print("Microseconds a call, in each library's best mode:\n")
-    header = [
-        "workload",
-        "task",
-        "batch",
-        *map(NAMES.get, _libraries(rows[0])),
-        "fastest peer / ours",
-    ]
-    print_table(header, map(_speed_cells, rows))
+    _print_times(rows, "seconds")
+    if looped := [row for row in rows if "loop_seconds" in row]:
+        print("Microseconds a step, inside one compiled loop:\n")
+        _print_times(looped, "loop_seconds")
     print("Seconds of the first call under XLA:\n")
     print_table(
         ["workload", "task", "batch", "ours", "TFP"],
         [
-            _speed_cells(row)[:3]
-            + [f"{row['first_call'][x + ' XLA']:.2f}" for x in ("ours", "tfp")]
+            _case(row) + [f"{row['first_call'][x + ' XLA']:.2f}" for x in ("ours", "tfp")]
             for row in rows
             if row["workload"] == rows[0]["workload"]
         ],

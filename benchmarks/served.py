@@ -3,11 +3,12 @@
 Each SavedModel has an open batch size, and runs through the C++ loader and `Session::Run`, without
 XLA. The session has the default options, as TF Serving's has: a thread for each core, both between
 ops and within one. A request fetches `sample` and `total_log_probs`. TFP's policy is saved by
-`tf.saved_model.save`. A small export of ours also stores its weights as constants, and computes
-only the outputs that are fetched. So TFP's is timed a second time in that form, to show how much of
-the lead is the heads'.
+`tf.saved_model.save`. A small export of ours also stores its weights as constants, and edits its
+graph for sessions. So TFP's is timed a second time in that form, to show how much of the lead is
+the heads'. The network alone has that form too.
 
 Run it on an idle machine: python -m benchmarks.served
+TensorFlow uses oneDNN on some CPUs only. Set TF_ENABLE_ONEDNN_OPTS to 0 or 1 to choose.
 """
 
 import argparse
@@ -36,7 +37,9 @@ OBSERVATION_SIZE = 32
 FETCHED = ["sample", "total_log_probs"]
 PEERS = {"tfp": "TFP", "tfp_constants": "TFP on constants"}
 COLUMNS = {"network": "network alone", **PEERS, "ours": "ours", "everything": "ours, every output"}
-TURNS, SECONDS_A_TURN, WARM_UP_CALLS, MOST_WARM_UP_SECONDS = 41, 0.01, 200, 0.2
+# Two loads of one export can differ by a third, as they share its ops among threads differently.
+LOADS, TURNS, SECONDS_A_TURN = 5, 9, 0.01
+WARM_UP_CALLS, MOST_WARM_UP_SECONDS = 200, 0.2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,24 +69,29 @@ TABLES = {
     "bool masks": [dataclasses.replace(case, mask_dtype="bool") for case in HEADS],
     # As a model has them before training. A session optimises a constant zero away.
     "zero biases": [dataclasses.replace(case, has_zero_biases=True) for case in HEADS],
-    # Each pair lies on both sides of a size at which the export's graph changes.
+    # Both sides of each size at which the export's graph changes. A grid's is 256 cells.
     "thresholds": [
-        Case("64 actions", [64]),
-        Case("65 actions", [65]),
+        Case("96 actions", [96]),
+        Case("97 actions", [97]),
+        Case("128 actions", [128]),
+        Case("129 actions", [129]),
         Case("200 actions", [200]),
-        Case("4 branches of 5", [5] * 4),
-        Case("5 branches of 5", [5] * 5),
-        Case("5 branches of 32", [32] * 5),
-        Case("5 branches of 33", [33] * 5),
+        Case("3,072 actions", [3072], (1, 64)),
+        Case("3,073 actions", [3073], (1, 64)),
+        Case("7 branches of 5", [5] * 7),
+        Case("8 branches of 5", [5] * 8),
+        Case("8 branches of 32", [32] * 8),
+        Case("8 branches of 33", [33] * 8),
         Case("6 actions, 3.9 MB of weights", [6], (1, 64), hidden_units=992),
         Case("6 actions, 4.2 MB of weights", [6], (1, 64), hidden_units=1024),
+        Case("15x17 grid", {"sides": (15, 17)}, (1, 16)),
     ],
     "pointer": [
         Case("10 candidates", {"candidates": 10}),
         Case("300 candidates", {"candidates": 300}, (1, 64)),
         Case("10,000 candidates", {"candidates": 10_000}, (1, 16)),
     ],
-    "grid": [Case("16x16 grid", {"side": 16}, (1, 16, 64))],
+    "grid": [Case("16x16 grid", {"sides": (16, 16)}, (1, 16, 64))],
 }
 
 
@@ -97,10 +105,10 @@ def make_head(workload):
         case {"candidates": count}:
             shapes |= {"candidates": (None, ITEM_FEATURES), "action_mask": (None,)}
             return tpd.PointerHead(**options), [count], shapes
-        case {"side": side}:
+        case {"sides": sides}:
             cell = tpd.MultiCategoricalHead(CELL_BRANCHES, optional_branches=True, **options)
             widths = {"observation": ITEM_FEATURES, "action_mask": sum(CELL_BRANCHES)}
-            shapes = {name: (side, side, width) for name, width in widths.items()}
+            shapes = {name: (*sides, width) for name, width in widths.items()}
             return tpd.PerUnitHead(cell, unit_axes=2), CELL_BRANCHES, shapes
     shapes["action_mask"] = (sum(workload),)
     return tpd.MultiCategoricalHead(workload, **options), workload, shapes
@@ -139,11 +147,12 @@ def act_with_tfp(params, action_mask, sizes):
     return {"sample": sample, "total_log_probs": log_prob[:, None]}
 
 
-def start_servers(case, folder):
+def save_models(case, folder):
+    """Returns the folder of each SavedModel."""
     (policy, network), sizes = make_models(case), make_head(case.head)[1]
     specs = {name: tf.TensorSpec(x.shape, x.dtype, name) for name, x in policy.input.items()}
 
-    def serve(name, function, on_constants=False):
+    def save(name, function, on_constants=False):
         module = tf.Module()
         module.weights = [weight.value for weight in network.weights]
         values = [(weight, weight.numpy()) for weight in network.weights]
@@ -152,7 +161,7 @@ def start_servers(case, folder):
         tf.saved_model.save(module, str(folder / name), signature)
         if on_constants:
             optimize_for_sessions(folder / name)
-        return Session(folder / name)
+        return folder / name
 
     def params(inputs):
         product = network(inputs["observation"])
@@ -162,10 +171,10 @@ def start_servers(case, folder):
         return act_with_tfp(params(inputs), inputs.get("action_mask"), sizes)
 
     return {
-        "network": serve("network", lambda inputs: {"params": params(inputs)}),
-        "tfp": serve("tfp", tfp_policy),
-        "tfp_constants": serve("tfp_constants", tfp_policy, on_constants=True),
-        "ours": Session(tpd.export_saved_model(policy, folder / "ours")),
+        "network": save("network", lambda inputs: {"params": params(inputs)}, on_constants=True),
+        "tfp": save("tfp", tfp_policy),
+        "tfp_constants": save("tfp_constants", tfp_policy, on_constants=True),
+        "ours": tpd.export_saved_model(policy, folder / "ours"),
     }
 
 
@@ -217,26 +226,36 @@ def time_in_turns(requests, turns):
             if time.perf_counter() < end:
                 request()
     rounds = [{name: median_seconds(r) for name, r in requests.items()} for _ in range(turns)]
-    return {name: statistics.median(each[name] for each in rounds) for name in requests}
+    return medians(rounds)
+
+
+def medians(results):
+    return {name: statistics.median(each[name] for each in results) for name in results[0]}
+
+
+def time_servers(servers, inputs, turns):
+    fetches = {label: (server, FETCHED) for label, server in servers.items()}
+    fetches["network"] = (servers["network"], ["params"])
+    every_output = list(servers["ours"].signatures["serving_default"].outputs)
+    fetches["everything"] = (servers["ours"], every_output)
+    with contextlib.ExitStack() as stack:
+        requests = {
+            label: stack.enter_context(server.request("serving_default", inputs, outputs))
+            for label, (server, outputs) in fetches.items()
+        }
+        return time_in_turns(requests, turns)
 
 
 def measure(case, turns):
     """Yields a row for each batch size."""
     with tempfile.TemporaryDirectory() as folder:
-        servers = start_servers(case, Path(folder))
-    check_agreement(servers, make_inputs(case, min(max(case.batches), 256)))
-    fetches = {label: (server, FETCHED) for label, server in servers.items()}
-    fetches["network"] = (servers["network"], ["params"])
-    every_output = list(servers["ours"].signatures["serving_default"].outputs)
-    fetches["everything"] = (servers["ours"], every_output)
+        saved = save_models(case, Path(folder))
+        loads = [{label: Session(path) for label, path in saved.items()} for _ in range(LOADS)]
+    check_agreement(loads[0], make_inputs(case, min(max(case.batches), 256)))
     for batch in case.batches:
         inputs = make_inputs(case, batch)
-        with contextlib.ExitStack() as stack:
-            requests = {
-                label: stack.enter_context(server.request("serving_default", inputs, outputs))
-                for label, (server, outputs) in fetches.items()
-            }
-            yield {"workload": case.name, "batch": batch, "seconds": time_in_turns(requests, turns)}
+        seconds = medians([time_servers(servers, inputs, turns) for servers in loads])
+        yield {"workload": case.name, "batch": batch, "seconds": seconds}
 
 
 def report(title, rows):
@@ -245,7 +264,8 @@ def report(title, rows):
 
     def cells(row):
         times = [f"{1e6 * row['seconds'][label]:,.0f}" for label in COLUMNS]
-        return [row["workload"], str(row["batch"]), *times, *(f"{ratio(row, x):.2f}" for x in PEERS)]
+        ratios = [f"{ratio(row, peer):.2f}" for peer in PEERS]
+        return [row["workload"], str(row["batch"]), *times, *ratios]
 
     print(f"{title}, in median microseconds:\n")
     header = ["head", "batch", *COLUMNS.values(), *(f"{name} / ours" for name in PEERS.values())]
@@ -253,13 +273,17 @@ def report(title, rows):
     for peer, name in PEERS.items():
         ratios = [ratio(row, peer) for row in rows]
         mean = statistics.geometric_mean(ratios)
-        print(f"{name} / ours: geometric mean {mean:.2f}, worst row {min(ratios):.2f}.")
+        limits = [row["seconds"][peer] / row["seconds"]["network"] for row in rows]
+        print(
+            f"{name} / ours: geometric mean {mean:.2f}, worst row {min(ratios):.2f}. "
+            f"The network alone: {statistics.geometric_mean(limits):.2f}."
+        )
     print(flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--turns", type=int, default=TURNS)
+    parser.add_argument("--turns", type=int, default=TURNS, help="for each load")
     parser.add_argument("--output", type=Path, default=RESULTS)
     parser.add_argument("--tables", nargs="+", choices=TABLES, help="time these, and store nothing")
     options = parser.parse_args()

@@ -5,9 +5,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.contenders.problems import ENTROPY_BONUS
+from benchmarks.contenders.problems import ENTROPY_BONUS, LOOP, NUDGE
 
-MODES = ["jit"]
+MODES = ["jit", LOOP]
 TANH = distrax.Block(distrax.Tanh(), 1)
 
 
@@ -30,13 +30,23 @@ def _score_raw(normal, raw):
     return normal.log_prob(raw) - TANH.forward_log_det_jacobian(raw)
 
 
-def _compiled(step, *arguments):
-    step, arguments = jax.jit(step), jax.device_put(arguments)
-    return lambda: jax.block_until_ready(step(*arguments))
+def _compiled(step, mode, *arguments):
+    """`step` takes a random key, the features, and then the other `arguments`."""
+    key, *arguments = jax.device_put([jax.random.key(0), *arguments])
+
+    def loop(steps, key, features, *others):
+        def body(index, nudge):
+            results = step(jax.random.fold_in(key, index), features + nudge, *others)
+            return NUDGE * sum(x.astype(jnp.float32).sum() for x in jax.tree.leaves(results))
+
+        return jax.lax.fori_loop(0, steps, body, jnp.float32(0))
+
+    function = jax.jit(loop if mode == LOOP else step)
+    return lambda *steps: jax.block_until_ready(function(*steps, key, *arguments))
 
 
 def acting(problem, mode):
-    def step(kernel, bias, features, mask, key):
+    def step(key, features, kernel, bias, mask):
         params = features @ kernel + bias
         if not problem.branches:
             return distrax.Transformed(_normal(params), TANH).sample_and_log_prob(seed=key)
@@ -45,8 +55,7 @@ def acting(problem, mode):
         actions = [each.sample(seed=k) for each, k in zip(branches, keys, strict=True)]
         return jnp.stack(actions, -1), *_score_branches(branches, actions)
 
-    key = jax.random.key(0)
-    return _compiled(step, problem.kernel, problem.bias, problem.features, problem.mask, key)
+    return _compiled(step, mode, problem.features, problem.kernel, problem.bias, problem.mask)
 
 
 def training(problem, mode):
@@ -59,8 +68,8 @@ def training(problem, mode):
             log_prob, entropy = _score_raw(normal, stored), normal.entropy()
         return -log_prob.mean() - ENTROPY_BONUS * entropy.mean(), log_prob
 
-    def step(*arguments):
-        return jax.grad(loss, has_aux=True)(*arguments)[::-1]
+    def step(key, features, weights, stored, mask):
+        return jax.grad(loss, has_aux=True)(weights, features, stored, mask)[::-1]
 
     weights = problem.kernel, problem.bias
-    return _compiled(step, weights, problem.features, problem.stored, problem.mask)
+    return _compiled(step, mode, problem.features, weights, problem.stored, problem.mask)

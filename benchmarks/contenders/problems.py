@@ -6,6 +6,9 @@ import numpy as np
 
 FEATURES = 128
 ENTROPY_BONUS = 0.01
+# The mode in which one compiled call runs many steps. Each step adds `NUDGE` times the sum of its
+# results to the next one's features, so that the compiler can neither skip work nor do it once.
+LOOP, NUDGE = "loop", 1e-20
 # Branch sizes, or the size of a squashed Gaussian.
 WORKLOADS = {
     "32 ragged branches": [2 + i % 15 for i in range(32)],

@@ -4,16 +4,32 @@ import functools
 
 import tensorflow as tf
 
-from benchmarks.contenders.problems import ENTROPY_BONUS
+from benchmarks.contenders.problems import ENTROPY_BONUS, LOOP, NUDGE
 
-MODES = ["graph", "XLA"]
+MODES = ["graph", "XLA", LOOP]
 
 
 def compile_step(function, mode, *arrays):
     tensors = tf.nest.map_structure(tf.constant, [x for x in arrays if x is not None])
+    if mode == LOOP:
+        return _looped(function, *tensors)
     # This hides the default `mask=None`, which `tf.function` would bind again on every call.
     step = tf.function(lambda *inputs: function(*inputs), jit_compile=mode == "XLA")
     return functools.partial(step, *tensors)
+
+
+def _looped(function, *tensors):
+    @tf.function(jit_compile=True, autograph=False)
+    def loop(steps, inputs, *others):
+        def step(index, nudge):
+            features, *rest = tf.nest.flatten(inputs)
+            results = function(tf.nest.pack_sequence_as(inputs, [features + nudge, *rest]), *others)
+            sums = [tf.reduce_sum(tf.cast(x, tf.float32)) for x in tf.nest.flatten(results)]
+            return index + 1, NUDGE * tf.add_n(sums)
+
+        return tf.while_loop(lambda index, _: index < steps, step, (0, 0.0))[1]
+
+    return lambda steps: loop(tf.constant(steps), *tensors)
 
 
 def dense_params(inputs, kernel, bias):

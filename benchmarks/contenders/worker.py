@@ -1,5 +1,6 @@
 """Times one library on request. Requests and replies are lines of JSON."""
 
+import functools
 import importlib
 import json
 import statistics
@@ -8,9 +9,11 @@ import time
 
 import numpy as np
 
-from benchmarks.contenders.problems import make_problem
+from benchmarks.contenders.problems import LOOP, make_problem
 
 PACKAGES = ["tensorflow", "tensorflow_probability", "jax", "distrax", "torch", "stable_baselines3"]
+# A loop runs for at least this long, so that the call itself counts for little.
+LOOP_SECONDS = 0.01
 
 
 class Worker:
@@ -27,22 +30,34 @@ class Worker:
     def prepare(self, task, mode, workload, batch):
         """Builds a step. Returns the seconds of its first call and, if training, its log-probs."""
         step = getattr(self.library, task)(make_problem(workload, batch), mode)
-        self.steps[mode] = step
-        start = time.perf_counter()
+        if mode == LOOP:
+            return self._prepare_loop(step), None
+        self.steps[mode] = step, 1
+        first_call = seconds_of(step)
         result = step()
-        first_call = time.perf_counter() - start
-        step()
         log_probs = np.asarray(result[0]).ravel().tolist() if task == "training" else None
         return first_call, log_probs
 
+    def _prepare_loop(self, loop):
+        count, first_call = 2, seconds_of(loop, 2)
+        while min(seconds_of(loop, count), seconds_of(loop, count)) < LOOP_SECONDS:
+            count *= 2
+        assert np.isfinite(loop(count))
+        self.steps[LOOP] = functools.partial(loop, count), count
+        return first_call
+
     def time(self, mode, seconds):
-        """The median seconds of a call, over at least three calls."""
-        step, times, end = self.steps[mode], [], time.perf_counter() + seconds
+        """The median seconds of a step, over at least three calls."""
+        (call, count), times, end = self.steps[mode], [], time.perf_counter() + seconds
         while len(times) < 3 or time.perf_counter() < end:
-            start = time.perf_counter()
-            step()
-            times.append(time.perf_counter() - start)
-        return statistics.median(times)
+            times.append(seconds_of(call))
+        return statistics.median(times) / count
+
+
+def seconds_of(function, *arguments):
+    start = time.perf_counter()
+    function(*arguments)
+    return time.perf_counter() - start
 
 
 if __name__ == "__main__":
