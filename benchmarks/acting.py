@@ -84,17 +84,13 @@ def load_our_policies(weights, folder):
 
 
 def network_alone(folder):
-    """The limit for ONNX: ONNX Runtime on the part of the file that computes `params`."""
-    import onnx.utils
-    import onnxruntime
+    """The limit for ONNX: the same runtime, on the part of the file that computes `params`."""
+    from tf_policy_dists.serving.runtime.onnx import OnnxRuntime
 
-    file = str(folder / "network.onnx")
-    onnx.utils.extract_model(str(folder / "policy.onnx"), file, ["observation"], ["params"])
-    options = onnxruntime.SessionOptions()
-    batch_axis = onnxruntime.InferenceSession(file).get_inputs()[0].shape[0]
-    options.add_free_dimension_override_by_name(batch_axis, 1)
-    session = onnxruntime.InferenceSession(file, options)
-    return lambda observation: session.run(None, {"observation": np.float32(observation[None])})
+    file = folder / "policy.onnx"
+    runtime = OnnxRuntime(file.read_bytes(), file)
+    inputs = {"observation": np.float32([OBSERVATION]), "deterministic": np.zeros(1, bool)}
+    return lambda _: runtime.run(inputs, ["params"])
 
 
 def compare(python, rounds):

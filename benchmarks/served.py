@@ -66,7 +66,7 @@ HEADS = [
 ]
 TABLES = {
     "float masks": HEADS,
-    "bool masks": [dataclasses.replace(case, mask_dtype="bool") for case in HEADS],
+    "bool masks": [dataclasses.replace(case, mask_dtype="bool") for case in HEADS[:-1]],
     # As a model has them before training. A session optimises a constant zero away.
     "zero biases": [dataclasses.replace(case, has_zero_biases=True) for case in HEADS],
     # Both sides of each size at which the export's graph changes. A grid's is 256 cells.

@@ -18,4 +18,4 @@ def training(problem, mode):
         params = dense_params(inputs, kernel, bias)
         return params[:1, 0], tf.gradients(params, [kernel, bias], params)
 
-    return compile_step(step, mode, problem.inputs)
+    return compile_step(step, mode, problem.inputs, weights=[kernel, bias])

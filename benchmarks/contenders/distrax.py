@@ -30,24 +30,33 @@ def _score_raw(normal, raw):
     return normal.log_prob(raw) - TANH.forward_log_det_jacobian(raw)
 
 
-def _compiled(step, mode, *arguments):
-    """`step` takes a random key, the features, and then the other `arguments`."""
-    key, *arguments = jax.device_put([jax.random.key(0), *arguments])
+def _compiled(step, mode, problem, *inputs, trains=False):
+    """`step` takes a random key, the weights and `inputs`."""
+    arguments = jax.device_put([jax.random.key(0), (problem.kernel, problem.bias), *inputs])
 
-    def loop(steps, key, features, *others):
-        def body(index, nudge):
-            results = step(jax.random.fold_in(key, index), features + nudge, *others)
-            return NUDGE * sum(x.astype(jnp.float32).sum() for x in jax.tree.leaves(results))
+    def nudged(x, nudge):
+        return x & (nudge < 1) if x.dtype == bool else x + nudge.astype(x.dtype)
 
-        return jax.lax.fori_loop(0, steps, body, jnp.float32(0))
+    def loop(steps, key, weights, *inputs):
+        def body(index, carry):
+            nudge, weights = carry
+            now = jax.tree.map(lambda x: nudged(x, nudge), inputs)
+            results = step(jax.random.fold_in(key, index), weights, *now)
+            if trains:
+                results, gradients = results
+                weights = jax.tree.map(lambda w, g: w - NUDGE * g, weights, gradients)
+            total = sum(x.astype(jnp.float32).sum() for x in jax.tree.leaves(results))
+            return NUDGE * total, weights
+
+        return jax.lax.fori_loop(0, steps, body, (jnp.float32(0), weights))[0]
 
     function = jax.jit(loop if mode == LOOP else step)
-    return lambda *steps: jax.block_until_ready(function(*steps, key, *arguments))
+    return lambda *steps: jax.block_until_ready(function(*steps, *arguments))
 
 
 def acting(problem, mode):
-    def step(key, features, kernel, bias, mask):
-        params = features @ kernel + bias
+    def step(key, weights, features, mask):
+        params = features @ weights[0] + weights[1]
         if not problem.branches:
             return distrax.Transformed(_normal(params), TANH).sample_and_log_prob(seed=key)
         branches = _branches(params, mask, problem.branches)
@@ -55,7 +64,7 @@ def acting(problem, mode):
         actions = [each.sample(seed=k) for each, k in zip(branches, keys, strict=True)]
         return jnp.stack(actions, -1), *_score_branches(branches, actions)
 
-    return _compiled(step, mode, problem.features, problem.kernel, problem.bias, problem.mask)
+    return _compiled(step, mode, problem, problem.features, problem.mask)
 
 
 def training(problem, mode):
@@ -68,8 +77,8 @@ def training(problem, mode):
             log_prob, entropy = _score_raw(normal, stored), normal.entropy()
         return -log_prob.mean() - ENTROPY_BONUS * entropy.mean(), log_prob
 
-    def step(key, features, weights, stored, mask):
+    def step(key, weights, features, stored, mask):
         return jax.grad(loss, has_aux=True)(weights, features, stored, mask)[::-1]
 
-    weights = problem.kernel, problem.bias
-    return _compiled(step, mode, problem.features, weights, problem.stored, problem.mask)
+    inputs = problem.features, problem.stored, problem.mask
+    return _compiled(step, mode, problem, *inputs, trains=True)

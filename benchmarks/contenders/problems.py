@@ -6,8 +6,9 @@ import numpy as np
 
 FEATURES = 128
 ENTROPY_BONUS = 0.01
-# The mode in which one compiled call runs many steps. Each step adds `NUDGE` times the sum of its
-# results to the next one's features, so that the compiler can neither skip work nor do it once.
+# The mode in which one compiled call runs many steps. Each input of a step depends on `NUDGE` times
+# the sum of the last step's results, and training moves the weights by that share of the gradient.
+# So the compiler can neither skip work nor do it once.
 LOOP, NUDGE = "loop", 1e-20
 # Branch sizes, or the size of a squashed Gaussian.
 WORKLOADS = {

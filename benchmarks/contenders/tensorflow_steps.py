@@ -9,27 +9,34 @@ from benchmarks.contenders.problems import ENTROPY_BONUS, LOOP, NUDGE
 MODES = ["graph", "XLA", LOOP]
 
 
-def compile_step(function, mode, *arrays):
+def compile_step(function, mode, *arrays, weights=()):
+    """With `weights`, `function` returns log-probs and the gradients of those weights."""
     tensors = tf.nest.map_structure(tf.constant, [x for x in arrays if x is not None])
     if mode == LOOP:
-        return _looped(function, *tensors)
+        return _looped(function, tensors, weights)
     # This hides the default `mask=None`, which `tf.function` would bind again on every call.
     step = tf.function(lambda *inputs: function(*inputs), jit_compile=mode == "XLA")
     return functools.partial(step, *tensors)
 
 
-def _looped(function, *tensors):
+def _looped(function, tensors, weights):
+    def nudged(x, nudge):
+        return x & (nudge < 1) if x.dtype.is_bool else x + tf.cast(nudge, x.dtype)
+
     @tf.function(jit_compile=True, autograph=False)
-    def loop(steps, inputs, *others):
+    def loop(steps, inputs):
         def step(index, nudge):
-            features, *rest = tf.nest.flatten(inputs)
-            results = function(tf.nest.pack_sequence_as(inputs, [features + nudge, *rest]), *others)
+            results = function(*tf.nest.map_structure(lambda x: nudged(x, nudge), inputs))
+            if weights:
+                results, gradients = results
+                for weight, gradient in zip(weights, gradients, strict=True):
+                    weight.assign_sub(NUDGE * gradient)
             sums = [tf.reduce_sum(tf.cast(x, tf.float32)) for x in tf.nest.flatten(results)]
             return index + 1, NUDGE * tf.add_n(sums)
 
         return tf.while_loop(lambda index, _: index < steps, step, (0, 0.0))[1]
 
-    return lambda steps: loop(tf.constant(steps), *tensors)
+    return lambda steps: loop(tf.constant(steps), tensors)
 
 
 def dense_params(inputs, kernel, bias):
@@ -52,4 +59,4 @@ def training_step(score, weights, problem, mode):
             loss = -tf.reduce_mean(log_prob) - ENTROPY_BONUS * tf.reduce_mean(entropy)
         return log_prob, tape.gradient(loss, weights)
 
-    return compile_step(step, mode, problem.inputs, problem.stored, problem.mask)
+    return compile_step(step, mode, problem.inputs, problem.stored, problem.mask, weights=weights)

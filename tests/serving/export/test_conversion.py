@@ -102,6 +102,19 @@ def test_parameters_that_are_not_numbers_make_a_row_invalid(suffix, exports):
     assert outputs["move/valid"].tolist() == [True, True, False]
 
 
+def test_a_free_log_sigma_is_clipped_and_not_split_off_again(suffix, tmp_path):
+    head = tpd.GaussianHead(1, condition_sigma=False, project=False)
+    model = keras.Sequential([keras.Input((1,)), head])
+    head.log_sigma.assign([5.0])
+    path = models.EXPORTERS[suffix](model, tmp_path / f"policy{suffix}")
+    assert not [name for name in op_names(path) if "split" in name.lower()]
+    outputs = tpd.load_policy(path).run([[3.0], [np.inf]])
+    assert outputs["valid"].tolist() == [True, False]
+    expected = stats.norm(3, np.exp(2)).logpdf(outputs["sample"][0])
+    np.testing.assert_allclose(outputs["total_log_probs"][0], expected, atol=1e-4)
+
+
+@pytest.mark.slow
 def test_an_output_named_like_an_input_works_or_is_refused_by_name(suffix, tmp_path):
     observation, memory = keras.Input((1,), name="observation"), keras.Input((1,), name="memory")
     total = observation + memory

@@ -61,6 +61,24 @@ def test_only_a_wide_product_is_fused_with_its_bias(tmp_path, actions, is_fused,
     assert_close(tf.saved_model.load(version).deterministic(inputs)["params"], expected)
 
 
+def test_a_layer_may_cut_its_kernels_and_biases_from_single_weights(tmp_path):
+    class Paired(keras.Layer):
+        def build(self, input_shape):
+            self.kernel = self.add_weight((128, 208), "glorot_uniform")
+            self.bias = self.add_weight((208,), "random_normal")
+
+        def call(self, x):
+            parts = (tf.split(weight, [8, 200], -1) for weight in (self.kernel, self.bias))
+            return tf.concat([tf.nn.bias_add(x @ w, b) for w, b in zip(*parts, strict=True)], 1)
+
+    paired, head = Paired(), tpd.DeterministicHead(208, project=False)
+    model = keras.Sequential([keras.Input((128,), name="observation"), paired, head])
+    inputs = {"observation": np.ones((2, 128), np.float32)}
+    reply = Session(tpd.export_saved_model(model, tmp_path)).run("deterministic", inputs)
+    expected = inputs["observation"] @ paired.kernel.numpy() + paired.bias.numpy()
+    assert_close(reply["params"], expected)
+
+
 def test_a_function_that_a_layer_caches_during_an_export_follows_later_training(tmp_path):
     cached = []
 

@@ -1,7 +1,8 @@
 """The unseeded draws of a SavedModel, in the ops that a server's session runs fastest.
 
 A session has no XLA, and pays about a microsecond for each op, so these draws take few ops. They
-follow the same laws, edges included, as the draws that take their noise as an argument.
+follow the same laws, edges included, as the draws that take their noise as an argument. They
+aren't written for gradients: a server takes none.
 """
 
 import itertools
@@ -68,7 +69,7 @@ def _draw(
 def _block_draw(
     block: Block, logits: tf.Tensor, temperature: tf.Tensor | None, noise: StatefulNoise
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """Each branch's action and its log-prob, in the layout of `block`."""
+    """Each branch's action and its log-prob: [1, k, R] if `block` is transposed, else [Rk, 1]."""
     if temperature is not None:
         logits = shifted_logits(block, block.cap(logits), temperature)
     # Unlike `block.cap`, this also makes NaN a number, so that its branch gives an allowed action.
@@ -79,7 +80,7 @@ def _block_draw(
     else:
         logits, numbers = (reshape_rows(each, [block.width]) for each in (logits, numbers))
         log_probs = tf.nn.log_softmax(numbers)
-        action = _index(log_probs)
+        action = _draw_index(log_probs)
         log_prob = tf.gather(log_probs, action, batch_dims=1)
     # The peak is -inf in an empty branch, whose log-prob is 0; and NaN if a logit is.
     peak = block.max(logits)
@@ -89,10 +90,10 @@ def _block_draw(
 def _transposed_draw(
     block: Block, logits: tf.Tensor, noise: StatefulNoise
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """Counts the steps of each CDF that a uniform passes. An empty branch's are NaN, and give 0.
+    """The action is the number of CDF entries at or below a uniform times the total.
 
-    A weight of 0 adds no step, and the uniform times the total never rounds up to the total. So the
-    count always stops at an action that has weight.
+    That product never rounds up to the total, and a weight of 0 repeats an entry, so the action
+    always has weight. An empty branch has a CDF of NaN, so its action is 0.
     """
     shifted = logits - block.max(logits)
     cdf = list(itertools.accumulate(tf.split(tf.exp(shifted), block.width)))
@@ -101,14 +102,14 @@ def _transposed_draw(
     return action, block.pick(shifted, action) - tf.math.log(cdf[-1])
 
 
-def _index(log_probs: tf.Tensor) -> tf.Tensor:
+def _draw_index(log_probs: tf.Tensor) -> tf.Tensor:
     """Draws [M, 1] from `log_probs` [M, w]. A row of NaN gives 0."""
     width = log_probs.shape[1]
     if width > _ONE_STAGE_WIDTH:
         chunks = chunked(tf.exp(log_probs))
-        chunk = _index(tf.math.log(tf.reduce_sum(chunks, 2)))
+        chunk = _draw_index(tf.math.log(tf.reduce_sum(chunks, 2)))
         weights = reshape_rows(tf.gather(chunks, chunk, batch_dims=1), chunks.shape[2:])
-        return chunk * chunks.shape[2] + _index(tf.math.log(weights))
+        return chunk * chunks.shape[2] + _draw_index(tf.math.log(weights))
     # For a row with no finite entry, the op gives w.
     return _multinomial(log_probs) % width
 

@@ -52,36 +52,32 @@ def _separate_outputs(meta_graph: Any, name: str) -> None:
 
 def _choose_fusions(function: Any) -> None:
     """Parts each small `MatMul` from its bias, and keeps the bias of each wide one."""
-    nodes = {node.name: node for node in function.node_def}
-    arguments = (argument.name for argument in function.signature.input_arg)
-    shapes = dict(zip(arguments, _shapes(function, "_input_shapes"), strict=False))
-    shapes |= {name: x for name, node in nodes.items() for x in _shapes(node, "_output_shapes")[:1]}
-    for node in nodes.values():
-        product = nodes.get(_source(node, 0)) if node.op == "BiasAdd" else None
-        if product is None or product.op != "MatMul":
+    products = {f"{x.name}:product:0": x for x in function.node_def if x.op == "MatMul"}
+    for node in list(function.node_def):
+        if node.op != "BiasAdd" or node.input[0] not in products:
             continue
-        size = tf.TensorShape(shapes.get(_source(product, 1))).num_elements()
+        size = _shape_of(products[node.input[0]].input[1], function).num_elements()
         if size is not None and size <= _MOST_UNFUSED_WEIGHTS:
             # Unlike an `Identity`, this op isn't optimised away.
-            gap = _insert_before(function, node, 0, "EnsureShape", "T")
-            gap.attr["shape"].shape.CopyFrom(tf.TensorShape([None, None]).as_proto())
-        elif (bias_shape := shapes.get(_source(node, 1))) is not None:
+            index, op, type_attribute, shape = 0, "EnsureShape", "T", [None, None]
+        else:
             # The optimiser can't see the value behind this op.
-            gap = _insert_before(function, node, 1, "PlaceholderWithDefault", "dtype")
-            gap.attr["shape"].shape.CopyFrom(bias_shape)
+            index, op, type_attribute, shape = 1, "PlaceholderWithDefault", "dtype", [None]
+        new = function.node_def.add(name=f"{node.name}/{op}", op=op, input=[node.input[index]])
+        new.attr[type_attribute].CopyFrom(node.attr["T"])
+        new.attr["shape"].shape.CopyFrom(tf.TensorShape(shape).as_proto())
+        node.input[index] = f"{new.name}:output:0"
 
 
-def _insert_before(function: Any, node: Any, index: int, op: str, type_attribute: str) -> Any:
-    """Passes an input of `node` through a new node, which it returns."""
-    new = function.node_def.add(name=f"{node.name}/{op}", op=op, input=[node.input[index]])
-    new.attr[type_attribute].CopyFrom(node.attr["T"])
-    node.input[index] = f"{new.name}:output:0"
-    return new
-
-
-def _source(node: Any, index: int) -> str:
-    """The name of the node or argument that gives this input of `node`."""
-    return node.input[index].split(":")[0]
+def _shape_of(tensor: str, function: Any) -> tf.TensorShape:
+    """The shape that `function` records for one of its arguments, or for a node's only output."""
+    arguments = [argument.name for argument in function.signature.input_arg]
+    if tensor in arguments:
+        shapes = _shapes(function, "_input_shapes")[arguments.index(tensor) :][:1]
+    else:
+        node = next(x for x in function.node_def if x.name == tensor.split(":")[0])
+        shapes = _shapes(node, "_output_shapes")
+    return tf.TensorShape(shapes[0] if len(shapes) == 1 else None)
 
 
 def _shapes(item: Any, attribute: str) -> Any:

@@ -95,7 +95,7 @@ class _BoundSession:
         self._lock = threading.Lock()
 
     def run(self, outputs: Sequence[str], inputs: Arrays) -> list[np.ndarray]:
-        """As the session's `run`. Every call must name the same `outputs`."""
+        """As the session's `run`, for inputs whose shapes are checked, and the same `outputs`."""
         if not self._lock.acquire(blocking=False):  # Another thread is using the arrays.
             return self._session.run(outputs, inputs)
         try:
