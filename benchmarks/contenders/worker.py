@@ -12,8 +12,9 @@ import numpy as np
 from benchmarks.contenders.problems import LOOP, make_problem
 
 PACKAGES = ["tensorflow", "tensorflow_probability", "jax", "distrax", "torch", "stable_baselines3"]
-# A loop runs for at least this long, so that the call itself counts for little.
-LOOP_SECONDS = 0.01
+# A call of a loop has fixed costs: its dispatch, and first touching its buffers. So it runs for at
+# least this long, and for this many steps unless fewer are already slow.
+LEAST_SECONDS, LEAST_STEPS, SLOW_SECONDS = 0.01, 32, 0.1
 
 
 class Worker:
@@ -40,7 +41,9 @@ class Worker:
 
     def _prepare_loop(self, loop):
         count, first_call = 2, seconds_of(loop, 2)
-        while min(seconds_of(loop, count), seconds_of(loop, count)) < LOOP_SECONDS:
+        while min(seconds_of(loop, count), seconds_of(loop, count)) < (
+            SLOW_SECONDS if count < LEAST_STEPS else LEAST_SECONDS
+        ):
             count *= 2
         assert np.isfinite(loop(count))
         self.steps[LOOP] = functools.partial(loop, count), count
