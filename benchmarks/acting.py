@@ -16,12 +16,12 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.peers import add_peer_option, peer_python
+from benchmarks.timing import median_seconds
 
 OBSERVATION = np.linspace(-1, 1, 17)  # float64, as MuJoCo environments give it
 ACTION_SIZE = 6
@@ -30,12 +30,7 @@ PEER = "Stable-Baselines3"
 
 
 def median_microseconds(act):
-    durations = []
-    end = time.perf_counter() + ROUND_SECONDS
-    while (start := time.perf_counter()) < end:
-        act(OBSERVATION)
-        durations.append(time.perf_counter() - start)
-    return 1e6 * statistics.median(durations)
+    return 1e6 * median_seconds(ROUND_SECONDS, act, OBSERVATION)
 
 
 def serve_peer():

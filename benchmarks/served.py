@@ -29,6 +29,7 @@ from benchmarks.contenders.problems import CELL_BRANCHES, ITEM_FEATURES, actions
 from benchmarks.contenders.tensorflow_steps import pointer_scores
 from benchmarks.contenders.tfp import Branches, squashed_draw
 from benchmarks.heads_report import print_table, store
+from benchmarks.timing import median_seconds
 from tests.serving.c_api import Session
 from tf_policy_dists.serving.export.session_graph import optimize_for_sessions
 
@@ -208,15 +209,6 @@ def check_agreement(servers, inputs):
 
 def time_in_turns(requests, turns):
     """The median seconds of each request. Taking turns spreads the machine's drift over all."""
-
-    def median_seconds(request):
-        times, end = [], time.perf_counter() + SECONDS_A_TURN
-        while len(times) < 3 or time.perf_counter() < end:
-            start = time.perf_counter()
-            request()
-            times.append(time.perf_counter() - start)
-        return statistics.median(times)
-
     for request in requests.values():
         # The first run optimises the graph. The next hundred tell the session which ops are too
         # quick to hand to another thread.
@@ -225,7 +217,10 @@ def time_in_turns(requests, turns):
         for _ in range(WARM_UP_CALLS):
             if time.perf_counter() < end:
                 request()
-    rounds = [{name: median_seconds(r) for name, r in requests.items()} for _ in range(turns)]
+    rounds = [
+        {name: median_seconds(SECONDS_A_TURN, r) for name, r in requests.items()}
+        for _ in range(turns)
+    ]
     return medians(rounds)
 
 

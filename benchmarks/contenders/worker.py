@@ -3,13 +3,12 @@
 import functools
 import importlib
 import json
-import statistics
 import sys
-import time
 
 import numpy as np
 
 from benchmarks.contenders.problems import LOOP, make_problem
+from benchmarks.timing import median_seconds, seconds_of
 
 PACKAGES = ["tensorflow", "tensorflow_probability", "jax", "distrax", "torch", "stable_baselines3"]
 # A call of a loop has fixed costs: its dispatch, and first touching its buffers. So it runs for at
@@ -50,17 +49,9 @@ class Worker:
         return first_call
 
     def time(self, mode, seconds):
-        """The median seconds of a step, over at least three calls."""
-        (call, count), times, end = self.steps[mode], [], time.perf_counter() + seconds
-        while len(times) < 3 or time.perf_counter() < end:
-            times.append(seconds_of(call))
-        return statistics.median(times) / count
-
-
-def seconds_of(function, *arguments):
-    start = time.perf_counter()
-    function(*arguments)
-    return time.perf_counter() - start
+        """The median seconds of a step."""
+        call, count = self.steps[mode]
+        return median_seconds(seconds, call) / count
 
 
 if __name__ == "__main__":
