@@ -1,7 +1,7 @@
 """Edits a saved graph, so that a server's session runs it faster. The values stay the same.
 
 This file is a trick, kept for its speed: no option of saving does either of these things, so
-saved_model.pb is edited afterwards. `python -m benchmarks.served` measures both.
+saved_model.pb is edited afterwards. `python -m benchmarks.served` times TFP with and without it.
 
 - TensorFlow saves a signature as one function call, and a session runs the whole call whichever
   outputs are fetched. Once it is edited, the session computes only those.
@@ -37,7 +37,10 @@ def optimize_for_sessions(folder: Path) -> None:
 
 
 def _separate_outputs(meta_graph: Any, name: str) -> None:
-    """Gives each output of a signature its own node, so that a session can inline the call."""
+    """Gives each output of a signature its own node, so that a session can inline the call.
+
+    `tf.saved_model.load` ignores these nodes.
+    """
     outputs = [output for _, output in sorted(meta_graph.signature_def[name].outputs.items())]
     add_node = meta_graph.graph_def.node.add
     # A call that reads variables is inlined only if a node has a control dependency on it.
