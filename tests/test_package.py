@@ -28,7 +28,10 @@ def documented_members():
 
 def is_promised(line):
     """Leaves out what only `load_policy` and `train` call."""
-    if re.match(r"training\.(\w*Setup|Target|Batch|Trajectory|\w+Settings|\w*parameters)\(", line):
+    if re.match(
+        r"training\.(\w+(Setup|Weights|Settings|parameters)|Batch|Trajectory)\(",
+        line,
+    ):
         return False
     if member := re.match(r"(training\.\w+)\.(\w+)", line):
         return member[2] in documented_members().get(member[1], [member[2]])

@@ -146,7 +146,7 @@ class Distribution(abc.ABC):
         """The family's own quantities for `write_diagnostics`, by tag: each [...] or [..., X]."""
         return {}
 
-    def draw_or_greedy(self, noise: Noise, greedy_rows: tf.Tensor) -> Draw:
+    def _draw_or_greedy(self, noise: Noise, greedy_rows: tf.Tensor) -> Draw:
         """The greedy action in the rows where the bool `greedy_rows` is true, else a draw."""
         return select_rows(greedy_rows, greedy_draw(self), self.draw(seed=noise))
 

@@ -61,7 +61,7 @@ def head_output(
     if given_action is not None:
         draw = scored_draw(distribution, given_action)
     elif not isinstance(deterministic, bool):
-        draw = distribution.draw_or_greedy(noise, _greedy_rows(deterministic, rows))
+        draw = distribution._draw_or_greedy(noise, _greedy_rows(deterministic, rows))
     elif deterministic:
         draw = greedy_draw(distribution)
     else:

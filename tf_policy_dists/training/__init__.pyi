@@ -1,5 +1,5 @@
 from .algorithms.algorithm import Algorithm as Algorithm
-from .algorithms.algorithm import Setup as Setup
+from .algorithms.algorithm import AlgorithmSetup as AlgorithmSetup
 from .algorithms.critic import Critic as Critic
 from .algorithms.off_policy import Batch as Batch
 from .algorithms.off_policy import OffPolicyAlgorithm as OffPolicyAlgorithm
@@ -16,7 +16,7 @@ from .envs.environment import GameResult as GameResult
 from .envs.environment import SensorType as SensorType
 from .envs.environment import Statistic as Statistic
 from .envs.environment import Steps as Steps
-from .gradients.weights import Target as Target
+from .gradients.weights import TargetWeights as TargetWeights
 from .rewards.learned_signal import LearnedSignal as LearnedSignal
 from .rewards.reward_signal import RewardSignal as RewardSignal
 from .rewards.reward_signal import SignalSetup as SignalSetup

@@ -9,7 +9,7 @@ from tests.layers.cases import FEATURES, all_cases
 from tests.training.data.scripted_groups import LINE, agents, collected
 from tests.training.toy_tasks import SIGN, Hybrid, Senses, config, logged, saved
 from tf_policy_dists.training.algorithms import poca
-from tf_policy_dists.training.algorithms.algorithm import Setup
+from tf_policy_dists.training.algorithms.algorithm import AlgorithmSetup
 from tf_policy_dists.training.cluster import Cluster
 from tf_policy_dists.training.data.actor import Actor
 from tf_policy_dists.training.data.collector import Collector
@@ -69,7 +69,7 @@ def test_returns_and_advantages_follow_the_group_past_an_agent_that_leaves(monke
         ExtrinsicReward(rewards.ExtrinsicSettings(gamma=0.5), None),
         Endless(rewards.ExtrinsicSettings(gamma=1, strength=2), None),
     ]
-    setup = Setup(
+    setup = AlgorithmSetup(
         settings=None,
         action_space=None,
         policy=policy,
@@ -172,7 +172,7 @@ def test_the_baseline_reads_the_actions_of_every_head(case):
     trajectory = collected(collector, [Steps(group)] * 9)
     builder = NetworkBuilder(NetworkSettings(hidden_units=8, num_layers=0))
     signals = [ExtrinsicReward(rewards.ExtrinsicSettings(), None)]
-    setup = Setup(
+    setup = AlgorithmSetup(
         settings=None,
         action_space=case.action_space,
         policy=policy,

@@ -7,7 +7,7 @@ from gymnasium import spaces
 import tf_policy_dists as tpd
 from tests.training.toy_tasks import Aim, Guess, Recall, config, saved
 from tf_policy_dists import losses
-from tf_policy_dists.training.algorithms.algorithm import Setup
+from tf_policy_dists.training.algorithms.algorithm import AlgorithmSetup
 from tf_policy_dists.training.algorithms.value_function import ValueFunction
 from tf_policy_dists.training.cluster import Cluster
 from tf_policy_dists.training.data.actor import Actor
@@ -43,7 +43,7 @@ def test_a_trajectory_cut_at_the_time_horizon_bootstraps_each_signal_from_the_cu
         ExtrinsicReward(rewards.ExtrinsicSettings(gamma=gamma, strength=strength), None)
         for gamma, strength in [(0.5, 1), (1, 2)]
     ]
-    setup = Setup(
+    setup = AlgorithmSetup(
         settings=None,
         action_space=None,
         policy=policy,

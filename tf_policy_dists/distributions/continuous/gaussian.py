@@ -123,9 +123,9 @@ class Gaussian(Distribution):
     def deterministic_draw(self) -> Draw:
         return self._from_noise(tf.zeros_like(self.mu), self.reparameterize)
 
-    def draw_or_greedy(self, noise: Noise, greedy_rows: tf.Tensor) -> Draw:
+    def _draw_or_greedy(self, noise: Noise, greedy_rows: tf.Tensor) -> Draw:
         if type(self) is not Gaussian:  # A subclass may draw, or act greedily, in another way.
-            return super().draw_or_greedy(noise, greedy_rows)
+            return super()._draw_or_greedy(noise, greedy_rows)
         standard = noise.normal(self.mu, self.size)
         standard = select_rows(greedy_rows, tf.zeros_like(self.mu), standard)
         return self._from_noise(standard, self.reparameterize)

@@ -127,8 +127,8 @@ class Composite(Distribution):
     def deterministic_draw(self) -> Draw:
         return self._join_draws([greedy_draw(part) for part in self._parts])
 
-    def draw_or_greedy(self, noise: Noise, greedy_rows: tf.Tensor) -> Draw:
-        return self._join_draws([part.draw_or_greedy(noise, greedy_rows) for part in self._parts])
+    def _draw_or_greedy(self, noise: Noise, greedy_rows: tf.Tensor) -> Draw:
+        return self._join_draws([part._draw_or_greedy(noise, greedy_rows) for part in self._parts])
 
     def _zip_parts(self, value: Any, name: str) -> Iterable[tuple[Distribution, Any]]:
         return zip(self._parts, self._nesting.unpack(value, name), strict=True)

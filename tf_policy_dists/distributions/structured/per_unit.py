@@ -107,15 +107,15 @@ class PerUnit(Distribution):
         if self.present is None:
             return self._joined(inner.draw(seed=noise, reparameterize=pathwise))
         if pathwise == inner.reparameterize:
-            return self._joined(inner.draw_or_greedy(noise, ~self.present))
+            return self._joined(inner._draw_or_greedy(noise, ~self.present))
         drawn = inner.draw(seed=noise, reparameterize=pathwise)
         return self._joined(select_rows(self.present, drawn, greedy_draw(inner)))
 
-    def draw_or_greedy(self, noise: Noise, greedy_rows: tf.Tensor) -> Draw:
+    def _draw_or_greedy(self, noise: Noise, greedy_rows: tf.Tensor) -> Draw:
         if self.present is not None:
             new_axes = self.present.shape.rank - greedy_rows.shape.rank
             greedy_rows = greedy_rows[(..., *[None] * new_axes)] | ~self.present
-        return self._joined(self.inner.draw_or_greedy(noise.for_items(self.params), greedy_rows))
+        return self._joined(self.inner._draw_or_greedy(noise.for_items(self.params), greedy_rows))
 
     def deterministic_draw(self) -> Draw:
         return self._joined(greedy_draw(self.inner))

@@ -124,9 +124,9 @@ class Reshaped(Distribution):
     def deterministic_draw(self) -> Draw:
         return self._with_member(greedy_draw(self.flat))
 
-    def draw_or_greedy(self, noise: Noise, greedy_rows: tf.Tensor) -> Draw:
+    def _draw_or_greedy(self, noise: Noise, greedy_rows: tf.Tensor) -> Draw:
         # Select before casting: LiteRT and ONNX have no select op for some of a space's dtypes.
-        return self._with_member(self.flat.draw_or_greedy(noise, greedy_rows))
+        return self._with_member(self.flat._draw_or_greedy(noise, greedy_rows))
 
     def score_raw(self, raw_sample: TensorLike) -> Draw:
         return self._with_member(self.flat.score_raw(raw_sample))

@@ -21,7 +21,7 @@ from tf_policy_dists.training.data.trajectory import Trajectory
 from tf_policy_dists.training.envs.environment import Behavior
 from tf_policy_dists.training.gradients.compilation import compiled
 from tf_policy_dists.training.gradients.gradient_step import GRADIENT_NORM, descend
-from tf_policy_dists.training.gradients.weights import Target, Weights, named
+from tf_policy_dists.training.gradients.weights import TargetWeights, Weights, named
 from tf_policy_dists.training.networks.policy_network import Tensors
 from tf_policy_dists.training.networks.variable_names import (
     name_variables,
@@ -39,7 +39,7 @@ FINAL_LEARNING_RATE = 1e-10
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Setup(SignalSetup):
+class AlgorithmSetup(SignalSetup):
     """What the trainer builds an algorithm from. Pass it on to `Critic` and `ValueFunction`.
 
     Attributes:
@@ -84,7 +84,7 @@ class Algorithm(abc.ABC):
     sequence_length = 1
     replay_buffer: ReplayBuffer | None = None
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: AlgorithmSetup) -> None:
         self.setup, self.policy = setup, setup.policy
         self.hyperparameters = setup.settings.hyperparameters
         self.policy_weights = name_variables("policy", self.policy.model.weights)
@@ -161,10 +161,10 @@ class Algorithm(abc.ABC):
         """
         return self.setup.saved.add(name, value, is_trainable=True)
 
-    def make_target(self, weights: Weights) -> Target:
+    def make_target(self, weights: Weights) -> TargetWeights:
         """A copy of `weights`, in the form that `build_optimizer` takes. Checkpoints hold both."""
         variables = named(weights)
-        target = Target(variables)
+        target = TargetWeights(variables)
         self.setup.saved.keep(variables | target.weights)
         return target
 
@@ -241,7 +241,7 @@ class Algorithm(abc.ABC):
                 )
 
 
-def sequence_length_within(setup: Setup, batch_size: int) -> int:
+def sequence_length_within(setup: AlgorithmSetup, batch_size: int) -> int:
     """The settings' `sequence_length`, up to `batch_size`; 1 if the policy has no state."""
     memory = setup.settings.network_settings.memory or Memory()
     return min(memory.sequence_length, batch_size) if setup.policy.contract.roles.states else 1

@@ -14,7 +14,7 @@ from tf_policy_dists.model.contract import ModelRun
 from tf_policy_dists.model.fit.dropped_rows import Cause, by_first_cause, report_dropped
 from tf_policy_dists.model.fit.row_faults import scoring_off_bounds, total_log_prob, unusable_rows
 from tf_policy_dists.spaces.description import describe_space
-from tf_policy_dists.training.algorithms.algorithm import Setup
+from tf_policy_dists.training.algorithms.algorithm import AlgorithmSetup
 from tf_policy_dists.training.algorithms.recurrence import with_recomputed_states
 from tf_policy_dists.training.data.trajectory import places_in_runs, sequences
 from tf_policy_dists.training.demonstrations.loading import read_recording
@@ -41,7 +41,7 @@ class BehavioralCloning:
     As in ML-Agents, checkpoints don't hold the optimizer, so a resumed run may add or drop cloning.
     """
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: AlgorithmSetup) -> None:
         self._policy, settings = setup.policy, setup.settings
         self._settings, hyper = settings.behavioral_cloning, settings.hyperparameters
         require_unchanged_actions(self._policy, "`behavioral_cloning`")

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 
 from tf_policy_dists.layers.head import PolicyHead
-from tf_policy_dists.training.algorithms.algorithm import Algorithm, Setup
+from tf_policy_dists.training.algorithms.algorithm import Algorithm, AlgorithmSetup
 from tf_policy_dists.training.algorithms.table import ALGORITHMS
 from tf_policy_dists.training.cluster import Cluster
 from tf_policy_dists.training.envs.environment import Behavior
@@ -74,7 +74,7 @@ def build_algorithm(
     }
     setup = SignalSetup(**shared)
     signals = [REWARD_SIGNALS[key](block, setup) for key, block in signal_settings.items()]
-    built = algorithm(Setup(settings=settings, reward_signals=signals, **shared))
+    built = algorithm(AlgorithmSetup(settings=settings, reward_signals=signals, **shared))
     setup.saved.is_closed = True
     _check_complete(built)
     return built

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from tf_policy_dists.training.algorithms.algorithm import Setup
+from tf_policy_dists.training.algorithms.algorithm import AlgorithmSetup
 from tf_policy_dists.training.networks.policy_network import Tensors
 from tf_policy_dists.training.networks.variable_names import name_variables
 
@@ -28,7 +28,7 @@ class Critic:
 
     def __init__(
         self,
-        setup: Setup,
+        setup: AlgorithmSetup,
         name: str | None = None,
         outputs: int = 1,
         action_size: int = 0,

@@ -11,7 +11,11 @@ import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists import losses
-from tf_policy_dists.training.algorithms.algorithm import Algorithm, Setup, sequence_length_within
+from tf_policy_dists.training.algorithms.algorithm import (
+    Algorithm,
+    AlgorithmSetup,
+    sequence_length_within,
+)
 from tf_policy_dists.training.data.replay_buffer import ReplayBuffer
 from tf_policy_dists.training.data.sequence_buffer import SequenceBuffer
 from tf_policy_dists.training.data.trajectory import Trajectory
@@ -102,7 +106,7 @@ class OffPolicyAlgorithm(Algorithm):
         if cls.steps_per_update is not OffPolicyAlgorithm.steps_per_update:
             raise TypeError(_PACE_IS_A_HYPERPARAMETER)
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: AlgorithmSetup) -> None:
         super().__init__(setup)
         hyper, max_steps = self.hyperparameters, setup.settings.max_steps
         capacity = min(hyper.buffer_size, max_steps + min(max_steps, OVERSHOOT_STEPS))
@@ -186,7 +190,7 @@ class OffPolicyAlgorithm(Algorithm):
         return scalar_metrics(metrics, f"{type(self).__name__}.gradient_step"), True
 
 
-def batches_per_call(setup: Setup) -> int:
+def batches_per_call(setup: AlgorithmSetup) -> int:
     """The most gradient steps that an `OffPolicyAlgorithm` takes in one compiled call."""
     batches = math.ceil(GATHERED_STEPS / setup.settings.hyperparameters.steps_per_update)
     return min(batches, GATHERED_STEPS) if setup.in_xla else 1

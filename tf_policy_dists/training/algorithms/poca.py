@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_policy_dists.training.algorithms.algorithm import Setup
+from tf_policy_dists.training.algorithms.algorithm import AlgorithmSetup
 from tf_policy_dists.training.algorithms.ppo import Ppo
 from tf_policy_dists.training.algorithms.value_function import Estimates, Returns
 from tf_policy_dists.training.data.trajectory import Trajectory, take_rows
@@ -29,7 +29,9 @@ logger = logging.getLogger(__name__)
 class GroupValueFunction(Returns):
     """A `ValueFunction` for groups. Its values have 2 * S columns: each signal's V, then its Q."""
 
-    def __init__(self, setup: Setup, lambd: float, normalize_rewards: bool = False) -> None:
+    def __init__(
+        self, setup: AlgorithmSetup, lambd: float, normalize_rewards: bool = False
+    ) -> None:
         super().__init__(setup, lambd, normalize_rewards)
         policy, count = setup.policy, len(setup.reward_signals)
         if policy.contract.roles.value is not None:

@@ -14,7 +14,7 @@ from tf_policy_dists.distributions.base import Distribution
 from tf_policy_dists.distributions.structured.composite import Composite
 from tf_policy_dists.training.algorithms.algorithm import (
     Algorithm,
-    Setup,
+    AlgorithmSetup,
     entropy_of,
     sequence_length_within,
 )
@@ -73,7 +73,7 @@ class Ppo(Algorithm):
     critic_class: Any = ValueFunction
     critic_losses: Mapping[str, float] = {"Losses/Value Loss": 1.0}
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: AlgorithmSetup) -> None:
         super().__init__(setup)
         self.require_density()
         hyper, workers = self.hyperparameters, setup.cluster.size

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists import losses
-from tf_policy_dists.training.algorithms.algorithm import Setup
+from tf_policy_dists.training.algorithms.algorithm import AlgorithmSetup
 from tf_policy_dists.training.algorithms.off_policy import Batch, OffPolicyAlgorithm
 from tf_policy_dists.training.algorithms.recurrence import with_recomputed_states
 from tf_policy_dists.training.algorithms.sac_actions import ActionParts
@@ -25,7 +25,7 @@ class Sac(OffPolicyAlgorithm):
 
     supports_memory = True
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: AlgorithmSetup) -> None:
         super().__init__(setup)
         self.require_density()
         points = setup.settings.network_settings.points_at is not None

@@ -12,7 +12,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_policy_dists.training.algorithms.algorithm import Setup
+from tf_policy_dists.training.algorithms.algorithm import AlgorithmSetup
 from tf_policy_dists.training.algorithms.critic import Critic
 from tf_policy_dists.training.algorithms.off_policy import Batch
 from tf_policy_dists.training.algorithms.recurrence import unroll
@@ -32,7 +32,7 @@ class TwinCritics:
         weights: The variables of both, by name.
     """
 
-    def __init__(self, setup: Setup, parts: ActionParts) -> None:
+    def __init__(self, setup: AlgorithmSetup, parts: ActionParts) -> None:
         self._parts, per_entity = parts, parts.are_entities
         outputs = len(setup.reward_signals) if per_entity else _output_count(setup, parts)
         self._critics = [
@@ -74,7 +74,7 @@ class RecurrentTwinCritics:
         length: The steps in a sequence.
     """
 
-    def __init__(self, setup: Setup, parts: ActionParts, length: int) -> None:
+    def __init__(self, setup: AlgorithmSetup, parts: ActionParts, length: int) -> None:
         settings = setup.settings.network_settings
         self._parts, self._length, width = parts, length, settings.hidden_units
         self._units = (settings.memory or Memory()).memory_size // 2
@@ -125,7 +125,7 @@ class RecurrentTwinCritics:
         return [list(cell(x, state)[1]) for cell, x, state in steps]
 
 
-def _output_count(setup: Setup, parts: ActionParts) -> int:
+def _output_count(setup: AlgorithmSetup, parts: ActionParts) -> int:
     """For each reward signal, a value for each action of each branch, or else one value."""
     return len(setup.reward_signals) * (sum(parts.branches) or 1)
 

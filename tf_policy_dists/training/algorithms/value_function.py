@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tf_policy_dists import losses
 from tf_policy_dists.layers.normalization import RunningNormalizer
-from tf_policy_dists.training.algorithms.algorithm import Setup
+from tf_policy_dists.training.algorithms.algorithm import AlgorithmSetup
 from tf_policy_dists.training.algorithms.critic import Critic
 from tf_policy_dists.training.data.episodes import EpisodeSums
 from tf_policy_dists.training.data.trajectory import Trajectory, take_rows
@@ -48,7 +48,9 @@ class Returns:
         statistics: The variables that hold the running statistics of each signal's return.
     """
 
-    def __init__(self, setup: Setup, lambd: float, normalize_rewards: bool = False) -> None:
+    def __init__(
+        self, setup: AlgorithmSetup, lambd: float, normalize_rewards: bool = False
+    ) -> None:
         self._signals = setup.reward_signals
         self._lambd, self._normalize_rewards = lambd, normalize_rewards
         self._scalers = [_RewardScaler(signal.gamma, setup.cluster.sum) for signal in self._signals]
@@ -128,7 +130,9 @@ class ValueFunction(Returns):
         normalize_rewards: Whether to divide rewards by the standard deviation of their return.
     """
 
-    def __init__(self, setup: Setup, lambd: float, normalize_rewards: bool = False) -> None:
+    def __init__(
+        self, setup: AlgorithmSetup, lambd: float, normalize_rewards: bool = False
+    ) -> None:
         super().__init__(setup, lambd, normalize_rewards)
         self._policy = setup.policy
         contract, count = setup.policy.contract, len(self._signals)

@@ -99,7 +99,7 @@ class SavedVariables:
         return list(trained.values())
 
 
-class Target:
+class TargetWeights:
     """A copy of trainable weights that trails them. `Algorithm.make_target` makes one.
 
     It has no layers of its own, so it copies any model. Normalisers and head settings, such as
