@@ -50,40 +50,32 @@ plugins:
 
 nav:
   - index.md
-  - Tutorials:
-      - tutorial_model.md
-      - tutorial_serving.md
-      - tutorial_service.md
-      - tutorial_trainer.md
-  - Your own model:
+  - Start:
       - heads.md
       - spaces.md
-      - policy_model.md
+      - fit.md
+      - deploy.md
+      - training.md
+  - Recipes:
       - features.md
       - candidates.md
       - units.md
-      - modes.md
       - dependent.md
-      - exploration.md
-      - tfp.md
-      - own_distribution.md
-      - deploy.md
+      - modes.md
       - logs.md
+      - own_loop.md
+      - own_distribution.md
+      - extending.md
   - The trainer:
-      - training.md
       - environments.md
       - networks.md
       - imitation.md
-      - reward_signals.md
-      - curricula.md
       - games.md
-      - self_play.md
-      - poca.md
       - unity.md
-      - extending.md
+      - workers.md
   - Moving here:
+      - peers.md
       - mlagents.md
-      - migrating.md
   - Reference:
       - API:
           - api/heads.md
@@ -95,7 +87,6 @@ nav:
           - api/mlagents.md
       - commands.md
       - settings.md
-      - algorithms.md
       - formats.md
       - numerics.md
       - performance.md

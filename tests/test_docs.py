@@ -26,9 +26,7 @@ from tf_policy_dists.training.settings.section import Section
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
-OWN_MODEL, SERVING, SERVICE, TRAINER = (
-    DOCS / f"tutorial_{x}.md" for x in ("model", "serving", "service", "trainer")
-)
+SERVING, SERVICE, TRAINER = (DOCS / f"{name}.md" for name in ("deploy", "logs", "training"))
 
 
 @pytest.fixture(autouse=True)
@@ -104,20 +102,13 @@ def test_no_sample_is_of_a_kind_that_goes_unchecked():
 
 
 @pytest.mark.slow
-@pages_with("python", but=(OWN_MODEL, SERVING, SERVICE))
+@pages_with("python", but=(SERVING, SERVICE))
 def test_samples_run(page):
     run("\n".join(samples(page, "python")))
 
 
 @pytest.mark.slow
-def test_the_first_tutorial_improves_on_its_clone():
-    names = run("\n".join(samples(OWN_MODEL, "python")))
-    # Gymnasium counted CartPole-v0 as solved at 195. Random play earns about 22.
-    assert 30 < names["cloned_return"] < 195 < names["improved_return"]
-
-
-@pytest.mark.slow
-def test_the_serving_tutorial_runs_and_its_grpc_and_rest_requests_agree(tmp_path, monkeypatch):
+def test_the_serving_page_runs_and_its_grpc_and_rest_requests_agree(tmp_path, monkeypatch):
     monkeypatch.setenv("no_grpc_proxy", "127.0.0.1")
     before, after = "\n".join(samples(SERVING, "python")).split("localhost:8500")
     with serving(tmp_path / "saved_models") as address:
@@ -128,11 +119,11 @@ def test_the_serving_tutorial_runs_and_its_grpc_and_rest_requests_agree(tmp_path
     over_rest = answer_to_curl(SERVING, names["version"])
     assert over_rest["valid"].tolist() == [True]
     over_grpc = {name: tf.make_ndarray(proto) for name, proto in names["reply"].outputs.items()}
-    np.testing.assert_equal(over_grpc, over_rest)
+    np.testing.assert_equal(over_grpc, {name: over_rest[name] for name in ("sample", "valid")})
 
 
 @pytest.mark.slow
-def test_the_service_tutorial_improves_and_its_rest_request_gets_the_reply_shown():
+def test_the_logs_recipe_improves_and_its_rest_request_gets_the_reply_shown():
     names = run("\n".join(samples(SERVICE, "python")))
     assert names["report"].snips.low > names["report"].logged.high
     assert names["second"].name == "2"
@@ -156,7 +147,7 @@ def test_the_service_tutorial_improves_and_its_rest_request_gets_the_reply_shown
 
 
 @pytest.mark.slow
-def test_the_trainer_tutorial_runs_and_writes_what_it_says():
+def test_the_trainer_page_runs_and_writes_what_it_says():
     (settings,) = samples(TRAINER, "yaml")
     Path("settings.yaml").write_text(settings, encoding="utf-8")
     run_commands(TRAINER)
@@ -219,10 +210,14 @@ def test_the_advice_for_each_extra_installs_its_packages():
     assert shlex.split(install_command("onnx")) == ["pip", "install", *extras()["onnx"]]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+)[^)\s]*\)", text(page))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+    # MkDocs checks the anchors of the manual's own pages, and these are the links into it.
+    for target, anchor in re.findall(r"\]\((docs/\w+\.md)#([^)]+)\)", text(page)):
+        headings = re.findall(r"^#+ (.+)", text(ROOT / target), re.MULTILINE)
+        assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings]
 
 
 def test_the_readme_lists_every_page():

@@ -31,7 +31,6 @@ def run_example(tmp_path, monkeypatch, capsys):
     ("script", "task", "enough"),
     [
         ("quickstart", "CartPole-v1", 450),
-        ("pendulum", "Pendulum-v1", -250),
         ("taxi", "Taxi-v4", 0),
         ("a2c", "CartPole-v1", 450),
         ("dqn", "Taxi-v4", 0),

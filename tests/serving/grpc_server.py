@@ -19,8 +19,9 @@ class Exports(prediction_service_pb2_grpc.PredictionServiceServicer):
         session = Session(max(versions, key=lambda version: int(version.name)))
         inputs = {name: tf.make_ndarray(proto) for name, proto in request.inputs.items()}
         outputs = session.run(request.model_spec.signature_name, inputs)
+        wanted = request.output_filter or outputs
         return predict_pb2.PredictResponse(
-            outputs={name: tf.make_tensor_proto(array) for name, array in outputs.items()}
+            outputs={name: tf.make_tensor_proto(outputs[name]) for name in wanted}
         )
 
 
