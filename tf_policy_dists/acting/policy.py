@@ -20,6 +20,8 @@ _SEED = InputSlot("seed", {"dtype": "int64", "shape": [None]})
 class Policy:
     """An export that takes Gymnasium's observations and gives its actions. See `load_policy`.
 
+    With recurrent state, use one `Policy` for each stream of episodes.
+
     Attributes:
         description: The export's inputs, outputs, action space and library versions.
         state: The recurrent state that the next call starts from, by input name, each [B, ...].
@@ -62,10 +64,15 @@ class Policy:
     ) -> Any:
         """Returns the action for one observation, or the actions for a batch.
 
+        A DataFrame is a batch, even with one row, and `df.iloc[0]` is one observation. Each input
+        takes the column of its name, whose scalars fit the shape () or (1,). Other columns are
+        ignored, but an unknown key of a dict is an error. If the only input is a vector of n
+        numbers and no column holds it, a table's n columns are its entries, in order.
+
         Args:
             observation: An array, number or string, or dicts and tuples of them, with or without a
-                batch axis; or a DataFrame, which is a batch. A dict or DataFrame may also hold the
-                mask, under the name of that input.
+                batch axis; or a DataFrame. A dict or DataFrame may also hold the mask, under the
+                name of that input.
             action_mask: 1 or True where an action is allowed: flat, or nested like the action
                 space. A model with mask inputs needs a mask for each; a part that is `None`
                 allows everything. A batch may share one mask.
@@ -95,6 +102,9 @@ class Policy:
         Like `act`, it starts from the carried recurrent state and advances it. So score an episode
         step by step after `reset`, with a `Policy` that is not acting meanwhile.
 
+        The log-prob is the sampling policy's, also for a greedy action. Near a tanh bound a float32
+        action loses precision: a draw's exact log-prob is `log_propensity`, from `run`.
+
         Args:
             observation: As for `act`.
             action: What `act` returns for such an observation: a member of the action space, or a
@@ -102,12 +112,13 @@ class Policy:
             action_mask: As for `act`.
 
         Returns:
-            A scalar, or [B] for a batch, summed over every part of the action. It is -1e30,
-            whose exp is 0, for an action that is masked or outside the action space.
+            A scalar, [B] for a batch or [B, T] for sequences, summed over every part of the action.
+            It is -1e30, whose exp is 0, for an action that is masked or outside the action space.
 
         Raises:
             ValueError: For what `act` refuses, for an action that has the wrong shape or holds NaN,
-                and for a .tflite or .onnx file, which can only act.
+                for a model that changes its head's `sample`, and for a .tflite or .onnx file,
+                which can only act.
 
         >>> model = keras.Sequential([keras.Input((4,)), tpd.MultiCategoricalHead([4])])
         >>> policy = tpd.load_policy(tpd.export_saved_model(model, "saved_models/scoring"))

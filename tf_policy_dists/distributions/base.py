@@ -41,18 +41,28 @@ class Distribution(abc.ABC):
     log-prob -1e30: finite, and its exp is exactly 0. Build a distribution inside the
     `tf.GradientTape` that differentiates it.
 
-    A subclass sets `params`, and writes `draw_from`, `deterministic_draw` and `score`. Every other
-    method has a default. AutoGraph doesn't convert the methods: use `tf.where`, not `if`, on a
-    tensor.
+    A subclass sets `params`, and writes `draw_from`, `deterministic_draw` and `score`. AutoGraph
+    doesn't convert the methods: use `tf.where`, not `if`, on a tensor. These are optional:
+
+    | method | without it |
+    |---|---|
+    | `entropy` | The head gives `entropy_estimate`, which `fit` and the trainer then use. |
+    | `kl_formula` | `kl` raises. `estimate_kl` works. |
+    | `check_comparable` | A KL compares only the class and the dtype, not sizes or bounds. |
+    | `score_raw` | `score` scores a `raw_sample`, so that must equal `sample`. |
+    | `valid_terms` | A row is valid if its `params` are finite, even if it is wholly masked. |
+    | `off_bounds` | Cloning scores an action on a bound as it is. |
+    | `head_outputs`, `diagnostics` | The head has only the standard outputs and summaries. |
+    | `mean`, `variance`, `to_tfp` | They raise. |
 
     Attributes:
         reparameterize: Whether gradients flow through samples, unless a draw says otherwise.
         has_density: Whether log-probs are a density or mass that a policy gradient can use.
         has_mass: Whether log-probs are of a mass although the action is a float, as for counts.
-            An integer action always has a mass.
+            An integer action always has a mass. `evaluate_logs` needs one to judge a greedy policy.
         has_exact_entropy: Whether `entropy` works; by default, whether the family wrote one. If
             not, use `estimate_entropy`. A head then gives `entropy_estimate` in place of `entropy`.
-        has_pathwise_draw: Whether a draw can be reparameterised.
+        has_pathwise_draw: Whether a draw can be reparameterised, as SAC needs.
     """
 
     reparameterize = False

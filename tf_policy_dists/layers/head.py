@@ -62,6 +62,10 @@ class PolicyHead(AssignsToVariables, KeepsTrainingRecord, abc.ABC):
     A subclass gives `params_size`, `make_distribution`, `describe_actions` and `get_config`. Under
     mixed precision only the dense product is low precision; the distribution is float32.
 
+    Keras's own `fit`, `TimeDistributed` and `SpectralNormalization` fail on a head's dict, with a
+    `KeyError` or "No loss to compute". Fit a `PolicyModel`, call the head on [B, T, F] as it is,
+    or normalise a `Dense` in front of a head with `project=False`.
+
     Args:
         project: Whether a dense layer computes the parameters. With False the input is taken as
             the parameters, such as logits or Q-values.

@@ -22,19 +22,30 @@ class TfpHead(PolicyHead):
 
     `sample` is [..., *batch_shape, *event_shape] of the template, and `log_probs` is [..., 1]. If
     the template ends in a bijector with no variables, such as tanh, `raw_sample` is the value
-    before it. Where TFP has no exact entropy, `entropy_estimate` takes the place of `entropy`.
+    before it, except over a simplex or a sphere. Where TFP has no exact entropy, `entropy_estimate`
+    takes the place of `entropy`. An export describes the actions as an unbounded Box.
 
     Distributions with a quantile function, multivariate normals, categoricals, Bernoullis, and
     their mixtures and transforms are drawn from this package's noise: row seeds work everywhere,
     and the greedy action is the median (in a mixture, of the likeliest component). Others use TFP's
     sampler one row at a time, which is slow and can draw differently under XLA, and their greedy
     action is the mode or, failing that, the mean (if that is no action, the rounded mean or one
-    fixed draw). Accuracy is TFP's. An action outside the support has the log-prob -1e30. See
-    `PolicyHead` for the call.
+    fixed draw). With no mode or mean, greedy calls and exports fail. See `PolicyHead` for the call.
+
+    Accuracy is TFP's: a float32 `TruncatedNormal` loses about 1e-7 z² of log-prob for a mean z
+    sigmas outside its bounds. An action outside the support, or exactly on a bijector's bound, has
+    the log-prob -1e30 and no gradient. An infinite density has the log-prob 87.
+
+    LiteRT and ONNX take `Normal`, `LogNormal`, `LogitNormal`, `HalfNormal`, `TruncatedNormal`,
+    `MultivariateNormalDiag`, `MultivariateNormalTriL`, `Laplace` and `Logistic`, and a normal's
+    `Independent`, `Sample`, `MixtureSameFamily` or `Tanh`. For a Beta, a Dirichlet or a
+    categorical there, use the built-in head.
 
     Args:
         template: One action's distribution, made of classes in `tfp.distributions` and
-            `tfp.bijectors`. Give each variable its full shape.
+            `tfp.bijectors`. Give each variable its full shape, and a categorical `logits`: TFP
+            0.25's constraint for `probs` fails under current NumPy. For a joint distribution, put
+            a head for each part in a `CompositeHead`.
         reparameterize: Whether gradients flow through the sample. TFP must support it.
 
     Example:

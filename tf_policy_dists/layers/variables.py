@@ -19,8 +19,8 @@ WEIGHTS = ("kernel", "bias", "log_sigma")
 class Setting(keras.Variable):
     """A scalar weight that isn't trained, and refuses a value for which `check` raises.
 
-    Keras loads weights through `assign` too. A value that is computed in a graph can't be refused:
-    the distribution then makes its rows invalid.
+    Keras loads weights through `assign` too. A value that a graph computes, or that
+    `tf.train.Checkpoint` restores, can't be refused: the distribution then makes its rows invalid.
     """
 
     def __init__(self, name: str, value: float, dtype: str, check: Callable[[Any], None]) -> None:

@@ -39,13 +39,23 @@ def head_for_space(space: "gymnasium.Space", family: Any = None, **options: Any)
     squashed onto the bounds that each dimension has. `given_action` takes members, and
     `action_mask` takes what the space's own `sample` does. `raw_sample` stays flat and zero-based.
 
+    - A dimension with one bound is squashed by softplus. A bound near float32's limit counts as
+      infinite, and equal bounds fix a dimension.
+    - A float64 Box is computed in float32, unless that can't hold its bounds or has under 4,096
+      values between them. The whole head is then float64, which LiteRT can't run.
+    - One-hots aren't members, so score those of "gumbel_softmax" with `raw_log_prob`.
+    - A variable such as `epsilon` or `kernel` is the head's attribute if one part has it. If
+      several do, read it from `leaves()`.
+
     Args:
         space: Up to 16 levels deep and 1,024 parts, each with up to 2^20 entries or logits.
         family: A name, for every part that it fits; "uniform" is the uniform random policy. Or a
-            ready head. Or these nested like the space, where None or no entry means the default.
+            ready head, whose actions are the part's, flat and zero-based. Or these nested like
+            the space, where None or no entry means the default.
         options: Arguments of the heads, such as `reparameterize` or `dtype`. Each part gets those
             that it takes. An option of a default family is accepted whatever the space.
             A list of `optional_branches` counts the entries of the one discrete part, row by row.
+            It doesn't reach into a OneOf, where an empty mask rules its alternative out.
 
     Raises:
         TypeError: For Text, Graph or Sequence, or an option that no family takes.

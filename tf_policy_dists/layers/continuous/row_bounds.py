@@ -30,6 +30,9 @@ class RowBoundsHead(NormalHead):
     `PolicyHead` for the rest of the call, and `GaussianHead` for `log_sigma_min`, `log_sigma_max`,
     `condition_sigma`, `log_sigma_clip` and `log_sigma_initializer`.
 
+    A KL needs the same bounds on both sides. The parts of a `CompositeHead` share one input, so put
+    this head beside one, not in it.
+
     Args:
         size: The number of dimensions, A.
         reparameterize: Whether gradients flow through the sample, as SAC needs.

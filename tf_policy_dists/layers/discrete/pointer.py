@@ -40,6 +40,10 @@ class PointerHead(PolicyHead):
     outputs. With fewer than k candidates allowed, the remaining places hold -1 and add 0. With
     none, `valid` is false.
 
+    The head has no layer on the candidates, so encode them first. `act` needs a list for each row.
+    As a family of `head_for_space`, it counts from the space's `start`, so that -1 becomes
+    `start - 1`.
+
     | output | k = 1 | a slate |
     |---|---|---|
     | `log_probs` | [..., N], of every candidate | [..., k], of each place |

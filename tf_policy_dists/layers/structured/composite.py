@@ -23,6 +23,9 @@ class CompositeHead(DelegatingHead):
     by position or by sorted key. `action_mask` is nested likewise; a part that it leaves out, or
     gives as None, is unmasked. See `PolicyHead` for the call and `Composite` for the maths.
 
+    If a part has no exact entropy, there is `entropy_estimate` and no `part_entropies`. A reloaded
+    functional model returns lists in place of tuples, and heads and Gymnasium take both.
+
     With a `PointerHead` inside, the input is `[query, candidates]`: other heads read the query.
 
     Args:

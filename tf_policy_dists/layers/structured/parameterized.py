@@ -36,7 +36,8 @@ class ParameterizedHead(DelegatingHead):
 
     Args:
         alternatives: A list of heads, or of dicts and tuples of heads.
-        choice: A head with the branches [n]. By default a `MultiCategoricalHead`.
+        choice: A head with the branches [n]. By default a `MultiCategoricalHead`. Your own needs
+            `branches`, and its distribution `branches` and `log_probs()`.
 
     Example:
         >>> head = tpd.ParameterizedHead([tpd.GaussianHead(2), tpd.MultiCategoricalHead([3])])

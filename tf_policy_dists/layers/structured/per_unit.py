@@ -44,6 +44,10 @@ class PerUnitHead(DelegatingHead):
     whatever its features, mask or given action hold, NaN included. Its `sample` is the greedy
     action for parameters of 0, such as the first allowed index.
 
+    A mask or `present` of size 1 on a unit axis stands for every unit. `act`, `fit` and exports
+    accept NaN padding only in an input that goes straight to this head, since a layer would pass it
+    on to its weights. Pad other inputs with zeros.
+
     | output | shape |
     |---|---|
     | `total_log_probs`; `entropy`, `valid`, `part_log_probs`, `part_entropies` | [..., 1]; [...] |

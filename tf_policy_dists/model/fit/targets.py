@@ -8,16 +8,23 @@ class Targets(NamedTuple):
     """The `y` of `PolicyModel.fit` and `evaluate`, for a `loss` that needs more than the actions.
 
     It works in arrays, `tf.data` and generators, and is batched and shuffled with the inputs. The
-    `loss` gets one batch of it. A row with a NaN or infinite extra is left out and reported.
+    `loss` gets one batch of it. A row with a NaN or infinite extra is left out and reported; the
+    loss sees the mean of the batch's other values in its place.
 
     Actions are scored as `PolicyModel.log_prob` scores them, so none is moved off a bound. One
     that the policy can't take reaches the loss with a log-prob of -1e30: an importance weight of 0.
-    A warning says so if many actions are outside the action space, and not just masked.
+    Its row counts in the mean loss and in `forbidden_share`, and is left out only if the -1e30
+    reaches its loss. There is a warning if many actions are outside the space, and not just masked.
+
+    `fit` runs dropout and batch normalisation in training mode, so with them a ratio to stored
+    log-probs doesn't start at 1.
 
     Attributes:
         action: The logged actions, shaped and nested like `sample`.
         extras: A dict of arrays [B, ...], which may be nested: rewards, propensities, advantages or
-            value targets. Floats reach the loss in the dtype of the log-probs.
+            value targets. Floats reach the loss in the dtype of the log-probs. Integers and bools
+            stay as they are, so give clicks as floats. With sequences, an extra is [B, T, ...] for
+            each step, or [B] for each sequence.
 
     Example:
         >>> def loss(targets, outputs):

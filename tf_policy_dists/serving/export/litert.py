@@ -38,19 +38,23 @@ def export_litert(
     number of candidates, stays open. A model that can't be converted is refused with a `ValueError`
     that names the head. An earlier file at `path` is replaced in one step.
 
+    With `representative_data`, dense and convolution layers run in int8, also inside recurrent
+    layers, and so does a ReLU, tanh, sigmoid, pool or reshape right after one. The rest stays in
+    float: heads, layers that compute a mask, inputs, outputs and state. So log-probs are exact for
+    the file's own draws. The data sets each activation's range, and a recurrent policy is run over
+    it for 32 steps, so that its state reaches its usual range.
+
     Args:
         model: A Keras model that ends in one or more heads.
         path: The file to write. It must end in .tflite.
         input_signature: As for `export_saved_model`. A recurrent layer needs it to fix an unknown
-            number of steps.
+            number of steps: 1, to act step by step.
         state: As for `export_saved_model`.
         noise_input: Whether to take uniforms in [0, 1] as the input `noise`, float32 [B, W],
             instead of using a random op. The file's description and signature give W.
         representative_data: A batch of typical inputs, nested like the model's argument; a few
-            hundred rows will do. Masks and recurrent state may be left out. With it, the network's
-            dense and convolution layers run in int8, while the heads, inputs and outputs stay as
-            they are. How well the file agrees with the float model is printed, and kept in its
-            description under "int8".
+            hundred rows will do. Masks and recurrent state may be left out. How well the file
+            agrees with the float model is printed, and kept in its description under "int8".
 
     Returns:
         The file's path.

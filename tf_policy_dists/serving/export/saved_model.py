@@ -65,6 +65,7 @@ def export_saved_model(
 
     Every tensor has a leading batch axis, and keeps its dtype or takes a wider one. Nested names
     are joined with `/`. Lookup tables and their vocabulary files travel with the export.
+    Unseeded draws differ between requests, loads and replicas.
 
     A version appears whole or not at all, and is never overwritten. A broken model, such as one
     with NaN weights, is refused with a `ValueError`.
