@@ -270,7 +270,8 @@ _defaults_option = functools.partial(
 def check_config(files: tuple[str, ...], quiet: bool, defaults: Defaults | None) -> None:
     """Check settings files, and print each one with its defaults filled in.
 
-    No environment is needed. The exit status is 0 if every FILE is usable, and otherwise 1.
+    No environment is needed, so whether a head's options, a path or a behaviour's name fit is found
+    only when training starts. The exit status is 0 if every FILE is usable, and otherwise 1.
     """
     from tf_policy_dists.training.settings.file import load_settings, settings_as_yaml
 

@@ -43,7 +43,10 @@ def evaluate(
 
     In a PettingZoo game, the policy takes each seat in turn and `opponent` plays the others. The
     seat with the highest return wins, and a tie for the highest is a draw. An illegal move ends
-    the game as a loss.
+    the game as a loss. A seat's return is the mean of its agents' returns.
+
+    `NormalizeReward` keeps its scale meanwhile, so a new one gives raw rewards.
+    `NormalizeObservation` is refused, unless its `update_running_mean` is False.
 
     Args:
         policy: What `load_policy` takes or gives, a `PolicyModel`, or a model that ends in heads.
@@ -60,8 +63,9 @@ def evaluate(
             that is still running after 10,000 steps gets a notice, and goes on.
         opponent: "random" for a uniformly random legal player; a policy; or any object with a
             method `act(observation, action_mask, deterministic)`, which gets the game's own
-            observation. With several behaviours, it may be a dict of those by agent, behaviour or
-            pattern, or a run's folder of exports. Without one, `policy` plays every agent.
+            observation, and whose `reset`, if it has one, is called before each game. With several
+            behaviours, it may be a dict of those by agent, behaviour or pattern, or a run's folder
+            of exports. Without one, `policy` plays every agent, as suits a cooperative game.
         seats: The seats for `policy`. Each is an agent's name, or a pattern such as "red_*" for a
             team. By default each agent is a seat or, if the game has several behaviours, each
             behaviour is.

@@ -82,7 +82,8 @@ class GaussianDistribution(_FromHeadOutput):
 
     Build it once, on a symbolic Keras tensor or in a `tf.compat.v1` graph: each construction makes
     new weights. In such a graph, feeding `sample` makes the log-probs score the fed action, and
-    `sample` has a gradient whatever `reparameterize` says, as behavioural cloning needs.
+    `sample` has a gradient whatever `reparameterize` says, as behavioural cloning needs. In Keras,
+    it has one only with `reparameterize`. New code should use `GaussianHead`.
 
     Args:
         logits: The last hidden layer, [B, F].

@@ -80,6 +80,7 @@ def train(
 
     Checkpoints, TensorBoard events and progress.csv go to `results_dir/run_id`, and the export to
     `export_dir/run_id`. Ctrl-C saves, exports and returns. Any other ending saves a checkpoint.
+    It sets the global seeds of Python, NumPy and Keras.
 
     Args:
         env: A Gymnasium id, environment or vector environment; a PettingZoo id, module or
@@ -108,7 +109,8 @@ def train(
         callbacks: `Callback`s to call during the run.
         initialize_from: The id of an earlier run, whose weights this run starts from at step 0.
         inference: Whether to play for `max_steps` steps without learning, and write nothing. The
-            weights come from `resume`, `initialize_from` or `model`.
+            weights come from `resume`, `initialize_from`, `init_path` or `model`. From an evaluated
+            run, they are the best ones.
         deterministic: Whether agents take their greedy actions. Both override the settings.
 
     Returns:

@@ -26,6 +26,10 @@ def export_onnx(model: keras.Model, path: PathLike) -> Path:
     head's `sample`, so any normaliser, squash or scaling is inside. It takes `action_masks` if it
     has discrete actions, even if `model` doesn't; a wholly masked branch gives its first action.
 
+    Dense swish or tanh layers, attention and goals use only operators that ML-Agents exports for
+    them. Images add Conv, LeakyRelu, Transpose and Reshape, memory adds Reshape, and other layers
+    add what they need. Unity gives images as floats from 0 to 1, so a uint8 input is refused.
+
     Args:
         model: A model from `train` or `load_checkpoint`, or a functional or Sequential one with a
             `GaussianHead`, a `MultiCategoricalHead` or one of each. A `PointerHead` that picks one

@@ -59,6 +59,7 @@ class Algorithm(abc.ABC):
     constructor, and writes `update`. To learn from a replay buffer, start from
     `OffPolicyAlgorithm`. The trainer acts, updates the observation normalisers, and checkpoints
     every variable that the constructor gave to `build_optimizer`, `make_target` or `add_variable`.
+    The normalisers change just before each `update` or, off-policy, every 128 steps.
 
     Attributes:
         is_on_policy: Whether trajectories need log-probs. As in ML-Agents, it also gives the
@@ -67,7 +68,8 @@ class Algorithm(abc.ABC):
             It counts for each worker, so n workers learn from n times as many.
         supports_workers: Whether every `update` calls `minimize` equally often and in the same
             order on every worker, whatever its trajectory holds. Otherwise the workers would hang.
-        supports_memory: Whether `update` trains recurrent state through time.
+        supports_memory: Whether `update` trains recurrent state through time. If not, a recurrent
+            policy is refused.
         needs_groups: Whether the trajectories that `update` takes have a `group`.
         sequence_length: The steps in each sequence that trains recurrent state; otherwise 1.
         replay_buffer: A `ReplayBuffer` that checkpoints should hold, or None.
@@ -122,7 +124,10 @@ class Algorithm(abc.ABC):
 
     @property
     def heads(self) -> list[PolicyHead]:
-        """The policy's simple heads, without those that only wrap or join them."""
+        """The policy's simple heads, without those that only wrap or join them.
+
+        To schedule exploration, assign to a head's `epsilon` or `noise_sigma` in `update`.
+        """
         heads = layers_within(self.policy.model, PolicyHead)
         return list({id(leaf): leaf for head in heads for leaf in head.leaves()}.values())
 
@@ -157,7 +162,8 @@ class Algorithm(abc.ABC):
         """A new variable that starts at the finite `value`, and that checkpoints hold as `name`.
 
         It is float32, unless `value` has a signed NumPy integer dtype. To train it, give
-        `{name: variable}` to `build_optimizer`.
+        `{name: variable}` to `build_optimizer`. `initialize_from` carries it over too, so a counter
+        doesn't start again.
         """
         return self.setup.saved.add(name, value, is_trainable=True)
 

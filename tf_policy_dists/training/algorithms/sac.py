@@ -30,6 +30,7 @@ class Sac(OffPolicyAlgorithm):
         self.require_density()
         points = setup.settings.network_settings.points_at is not None
         self._parts = parts = ActionParts(self.policy, setup.action_space, points)
+        # With `points_at`, critics give a value for each entity, and have no LSTM of their own.
         self._critics = (
             RecurrentTwinCritics(setup, parts, self.sequence_length)
             if self.policy.contract.roles.states and not points

@@ -126,7 +126,11 @@ def _action_sizes(brain: Any) -> tuple[int, tuple[int, ...]]:
 
 
 def _steps(contents: _Contents) -> Recording:
-    """A step is a record that isn't `done`, with the record that follows it."""
+    """A step is a record that isn't `done`, with the record that follows it.
+
+    In the earliest files, a `done` record holds the next episode's first observation, so that one
+    step is lost.
+    """
     records = contents.records
     done = np.array([record.agent.done for record in records])
     is_truncated = np.array([record.agent.is_truncated for record in records])

@@ -29,7 +29,15 @@ from tf_policy_dists.training.networks.policy_network import PolicyNetwork, nest
 def load_demonstrations(path: PathLike, policy: keras.Model | None = None) -> tuple[Any, Any]:
     """Reads an expert's steps, for `policy.fit(*tpd.load_demonstrations(path, policy))`.
 
-    Nothing is downloaded, and nothing in the files is run.
+    Nothing is downloaded, and nothing in the files is run. The steps may decode to at most 8 GiB,
+    which is about 100,000 colour images of 84 x 84. The trainer reads `demo_path` in the same way.
+
+    - A .demo file needs no mlagents-envs. Unity's recorder stores each observation beside the
+      action before it, so the action is taken from the next record. A file that a script wrote
+      for ML-Agents' reader has them side by side, and is read that way. An empty sensor is left
+      out. An uncompressed image is read as declared, though Unity may have scrambled it.
+    - A Minari data set gives masks as `action_mask`, in the observation or the `info`. It must
+      state its spaces, and be recorded without `NormalizeObservation`, whose statistics are lost.
 
     Args:
         path: An ML-Agents .demo file, or a folder of them; or the folder or the id of a local
@@ -37,7 +45,8 @@ def load_demonstrations(path: PathLike, policy: keras.Model | None = None) -> tu
         policy: A `PolicyModel`, or a model that ends in heads. If given, the steps are checked
             against it, and the inputs are nested as it takes them, with the recorded action masks.
             Continuous actions are clipped to its bounds. Parts of a Dict observation that it has no
-            input for, such as text, are left out.
+            input for, such as text, are left out. Parts are matched by key, or by shape if it reads
+            a single array.
 
     Returns:
         (inputs, actions), as arrays with one row for each step. Without `policy`, the inputs are
@@ -47,7 +56,8 @@ def load_demonstrations(path: PathLike, policy: keras.Model | None = None) -> tu
 
     Raises:
         FileNotFoundError: If there are no demonstrations at `path`.
-        ValueError: If a file is cut short or damaged, or doesn't fit `policy`.
+        ValueError: If a file is cut short or damaged, holds a non-finite value or an index outside
+            its space, or doesn't fit `policy`.
     """
     recording = read_recording(path)
     if policy is None:

@@ -14,6 +14,10 @@ ADAPTERS: list[Callable[[Any], Environment | None]] = []
 def register_adapter(adapt: Callable[[Any], Environment | None]) -> None:
     """Lets `train` and `evaluate` take another library's objects as `env`, in this process.
 
+    They take an `Environment` itself without this. Either way, each of its steps is checked: lists
+    and columns become arrays, observations get their space's dtype, and a field without a row for
+    each id is an error.
+
     Args:
         adapt: Returns the object as an `Environment`, or None if it is of another kind. It is asked
             about any `env` that isn't a Gymnasium or PettingZoo object, before earlier adapters.

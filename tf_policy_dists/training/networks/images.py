@@ -112,6 +112,8 @@ def as_channels_last(x: Any, layout: ImageLayout) -> Any:
 def encode_image(image: Any, encoder: str, name: str) -> Any:
     """Convolves a symbolic batch of images, and returns flat features [B, F].
 
+    This is lighter than ML-Agents' encoder, which a Unity run gets: no dense layer follows.
+
     Args:
         image: Scaled floats [B, height, width, channels].
         encoder: The setting `vis_encode_type`.

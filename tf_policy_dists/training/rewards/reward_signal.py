@@ -50,7 +50,8 @@ class RewardSignal(abc.ABC):
 
     Attributes:
         settings, setup: The constructor's arguments.
-        name: The registered name in title case, for TensorBoard tags.
+        name: The registered name in title case, for TensorBoard tags. Each episode's sum of rewards
+            appears as `Policy/NAME Reward`.
         ignores_termination: Whether the return goes on past the end of an episode. A reward that
             is always positive would otherwise teach the agent to avoid ending its episodes.
         gamma: The discount of the signal's return.
