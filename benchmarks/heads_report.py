@@ -1,6 +1,7 @@
 """Prints the tables of the last run of `benchmarks.heads`, and draws its chart."""
 
 import json
+import statistics
 from pathlib import Path
 
 import numpy as np
@@ -70,6 +71,29 @@ def print_speed(rows):
     )
 
 
+def print_small_batches(rows):
+    """Sums up the rows that were also timed in a loop, as geometric means."""
+
+    def cells(label, rows):
+        yield from (label, str(len(rows)))
+        for kind in ("seconds", "loop_seconds"):
+            ours, limit = (
+                [best_mode(row, PEERS, kind) / best_mode(row, library, kind) for row in rows]
+                for library in ("ours", "dense")
+            )
+            yield f"{statistics.geometric_mean(ours):.2f} ({min(ours):.2f})"
+            yield f"{statistics.geometric_mean(limit):.2f}"
+
+    groups = {}
+    for row in rows:
+        if "loop_seconds" in row:
+            batch = "1" if row["batch"] == 1 else "16 or 256"
+            groups.setdefault(f"{row['task']}, batch {batch}", []).append(row)
+    print("The fastest peer's time over ours, with the worst row in brackets:\n")
+    header = ["task", "rows", "a call", "dense alone", "a step of a loop", "dense alone"]
+    print_table(header, [cells(*group) for group in sorted(groups.items())])
+
+
 def _answer_cell(answer, wrong=False):
     if answer is None:
         return "none"
@@ -116,7 +140,9 @@ def draw_chart(results):
 
 if __name__ == "__main__":
     stored = json.loads(RESULTS.read_text(encoding="utf-8"))
+    sets = json.loads(beside_for_sets(RESULTS).read_text(encoding="utf-8"))["rows"]
     print_speed(stored["rows"])
-    print_speed(json.loads(beside_for_sets(RESULTS).read_text(encoding="utf-8"))["rows"])
+    print_speed(sets)
+    print_small_batches(stored["rows"] + sets)
     print_accuracy(stored["accuracy"])
     draw_chart(stored)

@@ -14,6 +14,7 @@ TensorFlow uses oneDNN on some CPUs only. Set TF_ENABLE_ONEDNN_OPTS to 0 or 1 to
 import argparse
 import contextlib
 import dataclasses
+import json
 import statistics
 import tempfile
 import time
@@ -281,7 +282,12 @@ if __name__ == "__main__":
     parser.add_argument("--turns", type=int, default=TURNS, help="for each load")
     parser.add_argument("--output", type=Path, default=RESULTS)
     parser.add_argument("--tables", nargs="+", choices=TABLES, help="time these, and store nothing")
+    parser.add_argument("--report", action="store_true", help="only print the tables in --output")
     options = parser.parse_args()
+    if options.report:
+        for title, rows in json.loads(options.output.read_text("utf-8"))["tables"].items():
+            report(title, rows)
+        parser.exit()
     keras.utils.set_random_seed(0)
     tables = {}
     for title in options.tables or TABLES:
