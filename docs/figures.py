@@ -31,13 +31,14 @@ def draw_head_outputs():
     places, probs = [0, 1, 2, 4, 5], np.exp(out["log_probs"][0])
     bars.bar(places, probs, color=np.where(out["sample_onehot"][0], CHOSEN, ALLOWED))
     bars.text(1, 0.03, "masked", ha="center")
-    bars.set_xticks(places, ["0", "1\nbranch 0", "2", "0", "1"])
-    bars.text(4.5, -0.17, "branch 1", ha="center", va="top", transform=bars.get_xaxis_transform())
+    bars.set_xticks(places, ["0", "1", "2", "0", "1"])
+    bars.set_xticks([1.01, 4.5], ["\nbranch 0", "\nbranch 1"], minor=True)
+    bars.tick_params(which="minor", length=0, pad=8)
     bars.set(title="MultiCategoricalHead([3, 2])", ylabel="probability")
     list_outputs(texts[0], out)
 
     head = tpd.GaussianHead(1, tanh_squash=True, project=False)
-    out = head(np.float32([[0.4, -0.7]]), seed=1)
+    out = head(np.float32([[0.9, -0.7]]), seed=1)
     actions = np.linspace(-0.999, 0.999, 400)
     density = np.exp(head.distribution(out["params"]).log_prob(actions[:, None]))
     curve.fill_between(actions, density, color=ALLOWED)
@@ -47,6 +48,7 @@ def draw_head_outputs():
 
     for axes in (bars, curve):
         axes.spines[["top", "right"]].set_visible(False)
+    figure.suptitle("One row of each head's output. Orange is the action that was drawn.", size=10)
     figure.savefig(IMAGES / "head_outputs.png", dpi=100)
 
 
@@ -70,7 +72,7 @@ def draw_grid_masks():
         square(board, cell[1], cell[0], color, shown.get(cell, ""))
     board.set(xlim=(0, 4), ylim=(4, 0), title="the board")
 
-    branches = {0: ["wait", "move", "hit"], 3.5: "NESW", 8: "NESW"}
+    branches = {0: ["wait", "move", "attack"], 3.5: "NESW", 8: "NESW"}
     columns = [(x + i, name) for x, names in branches.items() for i, name in enumerate(names)]
     for row, (cell, label) in enumerate(shown.items()):
         y = 1.7 * row
