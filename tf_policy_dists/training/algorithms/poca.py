@@ -18,7 +18,8 @@ import tensorflow as tf
 from tf_policy_dists.training.algorithms.algorithm import AlgorithmSetup
 from tf_policy_dists.training.algorithms.ppo import Ppo
 from tf_policy_dists.training.algorithms.value_function import Estimates, Returns
-from tf_policy_dists.training.data.trajectory import Trajectory, take_rows
+from tf_policy_dists.training.data.trajectory import Trajectory
+from tf_policy_dists.training.envs.environment import take_rows
 from tf_policy_dists.training.gradients.compilation import score_rows
 from tf_policy_dists.training.networks.group_critic import GroupCritic, member_rows
 from tf_policy_dists.training.networks.variable_names import name_variables

@@ -20,7 +20,8 @@ from tf_policy_dists.training.algorithms.algorithm import (
 )
 from tf_policy_dists.training.algorithms.recurrence import with_recomputed_states
 from tf_policy_dists.training.algorithms.value_function import ValueFunction
-from tf_policy_dists.training.data.trajectory import Trajectory, sequences, take_rows
+from tf_policy_dists.training.data.trajectory import Trajectory, sequences
+from tf_policy_dists.training.envs.environment import take_rows
 from tf_policy_dists.training.gradients.gradient_loop import GradientLoop, shuffled_minibatches
 from tf_policy_dists.training.gradients.gradient_step import Adam, Metrics
 

@@ -13,7 +13,8 @@ from tf_policy_dists.training.algorithms.algorithm import Algorithm
 from tf_policy_dists.training.algorithms.behavioral_cloning import DEFAULT_EPOCHS, BehavioralCloning
 from tf_policy_dists.training.algorithms.off_policy import OffPolicyAlgorithm, replayed
 from tf_policy_dists.training.data.episodes import EpisodeSums
-from tf_policy_dists.training.data.trajectory import Trajectory, take_rows
+from tf_policy_dists.training.data.trajectory import Trajectory
+from tf_policy_dists.training.envs.environment import take_rows
 from tf_policy_dists.training.gradients.gradient_loop import shuffled_minibatches
 from tf_policy_dists.training.rewards.learned_signal import LearnedSignal
 from tf_policy_dists.training.rewards.reward_signal import ExtrinsicReward, checked_rewards

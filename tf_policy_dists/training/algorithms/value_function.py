@@ -13,7 +13,8 @@ from tf_policy_dists.layers.normalization import RunningNormalizer
 from tf_policy_dists.training.algorithms.algorithm import AlgorithmSetup
 from tf_policy_dists.training.algorithms.critic import Critic
 from tf_policy_dists.training.data.episodes import EpisodeSums
-from tf_policy_dists.training.data.trajectory import Trajectory, take_rows
+from tf_policy_dists.training.data.trajectory import Trajectory
+from tf_policy_dists.training.envs.environment import take_rows
 from tf_policy_dists.training.gradients.compilation import compiled, score_rows
 from tf_policy_dists.training.networks.policy_network import Tensors
 from tf_policy_dists.training.networks.variable_names import Variables

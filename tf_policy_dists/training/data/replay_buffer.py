@@ -6,7 +6,8 @@ import numpy as np
 import optree
 
 from tf_policy_dists.specs.numbers import positive_int
-from tf_policy_dists.training.data.trajectory import Trajectory, take_rows
+from tf_policy_dists.training.data.trajectory import Trajectory
+from tf_policy_dists.training.envs.environment import take_rows
 
 
 class ReplayBuffer:

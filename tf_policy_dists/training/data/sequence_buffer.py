@@ -7,7 +7,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from tf_policy_dists.training.data.replay_buffer import ReplayBuffer
-from tf_policy_dists.training.data.trajectory import Trajectory, places_in_runs, take_rows
+from tf_policy_dists.training.data.trajectory import Trajectory, places_in_runs
+from tf_policy_dists.training.envs.environment import take_rows
 
 _NO_ROW = -1
 

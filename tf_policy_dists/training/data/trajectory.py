@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import numpy as np
-import optree
 
 # In place of a sighting's number: see `collector.py`.
 NO_SIGHTING = -1
@@ -80,11 +79,6 @@ class Trajectory(NamedTuple):
     def size(self) -> int:
         """The number of steps, T."""
         return len(self.rewards)
-
-
-def take_rows(arrays: Any, rows: np.ndarray) -> Any:
-    """Indexes the first axis of every array in a nest, such as a `Trajectory`."""
-    return optree.tree_map(lambda array: array.take(rows, axis=0), arrays)
 
 
 def sequences(is_last: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:

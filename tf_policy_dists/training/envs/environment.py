@@ -22,6 +22,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import optree
+
 if TYPE_CHECKING:
     import gymnasium
     import keras
@@ -139,6 +141,11 @@ class GameResult(NamedTuple):
     returns: Mapping[str, float]
     team_returns: Mapping[int, float]
     is_cut_short: bool
+
+
+def take_rows(arrays: Any, rows: np.ndarray) -> Any:
+    """Indexes the first axis of every array in a nest, such as a batch of observations."""
+    return optree.tree_map(lambda array: array.take(rows, axis=0), arrays)
 
 
 def compare_returns(own: float, other: float) -> int:

@@ -156,11 +156,6 @@ def stack(rows: Sequence[Any]) -> Any:
     return optree.tree_map(lambda *parts: np.array(parts), *rows)
 
 
-def take_rows(batch: Any, rows: np.ndarray) -> Any:
-    """Returns some rows of nested batches."""
-    return optree.tree_map(lambda array: array.take(rows, axis=0), batch)
-
-
 def copy_of_info(info: Any) -> Any:
     """Copies the containers and arrays in `info`, which the next reset may overwrite."""
     if isinstance(info, Mapping):

@@ -24,7 +24,13 @@ from tf_policy_dists.training.envs.action_masks import (
     without_mask,
 )
 from tf_policy_dists.training.envs.copies import refuse_shared_objects
-from tf_policy_dists.training.envs.environment import Agents, Behavior, Environment, Steps
+from tf_policy_dists.training.envs.environment import (
+    Agents,
+    Behavior,
+    Environment,
+    Steps,
+    take_rows,
+)
 from tf_policy_dists.training.envs.gymnasium_api import check_render_mode
 from tf_policy_dists.training.envs.parameters import Samplers, VectorParameters
 from tf_policy_dists.training.envs.vector.autoreset import (
@@ -103,7 +109,7 @@ class GymnasiumVectorEnvironment(Environment):
             return {self.name: Steps(self._deciding_agents(batch, rewards, self._mask(holder)))}
 
         infos, is_cut = self._infos(info, ids), terminated[ids] == 0
-        last, last_mask = api.take_rows(batch, ids), self._mask(holder, ids, has_ended=True)
+        last, last_mask = take_rows(batch, ids), self._mask(holder, ids, has_ended=True)
         needs_reset = self._parameters.assign(ids)  # A reset inside the step had the old ones.
         if self._has_reset(infos):
             last, last_mask, infos = self._final_steps(infos, given, last, last_mask, is_cut)
@@ -167,7 +173,7 @@ class GymnasiumVectorEnvironment(Environment):
         if not len(ids := self._deciding):
             return None
         if len(ids) < self._count:
-            batch, rewards = api.take_rows(batch, ids), rewards[ids]
+            batch, rewards = take_rows(batch, ids), rewards[ids]
         self._check_indices(batch)
         return Agents(ids, batch, rewards, mask)
 
@@ -203,9 +209,7 @@ class GymnasiumVectorEnvironment(Environment):
         mask = None if self._mask_source is MaskSource.NONE else self._mask_in(holder, True)
         if len(cuts := np.flatnonzero(is_cut)):
             (final,) = infos.take(cuts[-1:]).values(key)
-            self._last_observations.check_truncation(
-                final, given, *api.take_rows((last, first), cuts)
-            )
+            self._last_observations.check_truncation(final, given, *take_rows((last, first), cuts))
             has_both = mask is not None and first_mask is not None
             if has_both and equal_rows(mask, first_mask)[:, cuts].all(axis=0).any():
                 self._last_observations.check_by_replay()
