@@ -267,6 +267,21 @@ def test_a_discrete_space_takes_a_pointer():
     assert_close(out["sample"], 11 + scores_of(head, query, candidates)[:, 1:].argmax(-1))
 
 
+@pytest.mark.parametrize("how", ["eager", "graph", pytest.param("xla", marks=pytest.mark.slow)])
+def test_more_candidates_than_the_space_has_values_are_refused(how):
+    head = tpd.head_for_space(spaces.Discrete(3), tpd.PointerHead(project=False))
+
+    def greedy(scores):
+        return head(scores, deterministic=True)["sample"]
+
+    if how != "eager":
+        greedy = tf.function(greedy, [tf.TensorSpec([None, None])], jit_compile=how == "xla")
+    for count in (2, 3):
+        assert_close(greedy(normal(5, count)), normal(5, count).argmax(-1))
+    with pytest.raises((ValueError, tf.errors.OpError), match=r"at most 3|too_many_candidates"):
+        greedy(normal(5, 4))
+
+
 @pytest.mark.parametrize("rows", [(2,), (2, 1), (2, 3)])
 def test_units_point_at_lists_with_nan(rows):
     head, query, lists = tpd.PerUnitHead(tpd.PointerHead()), normal(2, 3, F), normal(*rows, 4, E)
