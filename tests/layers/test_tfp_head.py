@@ -118,6 +118,37 @@ def test_a_draw_that_overflows_is_finite():
     assert np.isfinite(at_start(tfd.LogNormal(V(80.0), V(20.0))).sample(100, seed=1)).all()
 
 
+@pytest.mark.parametrize(
+    ("template", "log_pdf"),
+    [
+        (
+            lambda: tfd.LogitNormal(V(16.0), V(3.0)),
+            lambda x: stats.norm.logpdf(np.log(x / (1 - x)), 16, 3) - np.log(x * (1 - x)),
+        ),
+        (
+            lambda: tfd.LogNormal(V(-90.0), V(20.0)),
+            lambda x: stats.norm.logpdf(np.log(x), -90, 20) - np.log(x),
+        ),
+        (
+            lambda: tfd.Kumaraswamy(V(2.0), V(0.05)),
+            lambda x: np.log(2 * 0.05 * x) - 0.95 * np.log1p(-(x**2)),
+        ),
+        (
+            lambda: tfd.Independent(tfb.Tanh()(tfd.Normal(V([9.0]), V([2.0]))), 1),
+            lambda x: stats.norm.logpdf(np.arctanh(x), 9, 2) - np.log1p(-(x**2)),
+        ),
+    ],
+    ids=["logit-normal", "log-normal", "Kumaraswamy", "an inner tanh"],
+)
+def test_a_draw_does_not_round_onto_an_open_bound(template, log_pdf):
+    dist = at_start(template())
+    sample, log_prob = dist.sample_and_log_prob(200, seed=1)
+    expected = log_pdf(np.float64(sample).ravel())
+    assert np.isfinite(expected).all()
+    assert_close(log_prob, expected, 1e-3)
+    assert_close(dist.log_prob(sample), expected, 1e-3)
+
+
 def test_discrete_draws():
     choice = at_start(tfd.Categorical(V(tf.math.log([0.2, 0.5, 0.3])), dtype=tf.int64))
     assert_frequencies(choice.sample(5000, seed=1), [0.2, 0.5, 0.3])

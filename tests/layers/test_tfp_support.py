@@ -109,11 +109,12 @@ def test_a_component_of_a_mixture_adds_nothing_outside_its_own_support(xla):
     assert_close(gradients[:, :2], densities / densities.sum(1, keepdims=True) - 0.5)
 
 
-def test_a_draw_that_rounds_onto_an_infinite_density_has_a_finite_log_prob():
-    head = tpd.TfpHead(tfd.Weibull(V(0.02), V(1.0)))
+@pytest.mark.parametrize("family", [tfd.Weibull, tfd.Gamma])
+def test_a_draw_that_rounds_onto_an_infinite_density_has_a_finite_log_prob(family):
+    head = tpd.TfpHead(family(V(0.02), V(1.0)))
     draw = head.distribution(tf.zeros([200, 2])).draw(seed=0)
     log_probs, gradients = scores(head, draw.sample)
-    assert np.any(draw.sample == 0)
+    assert np.any(draw.sample <= np.finfo(np.float32).tiny)
     assert np.isfinite([log_probs, *tf.transpose(gradients)]).all()
     assert_close(log_probs, draw.log_prob)
 

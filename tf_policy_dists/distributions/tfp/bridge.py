@@ -167,7 +167,7 @@ class TfpDistribution(Distribution):
     def draw_from(self, noise: Noise, pathwise: bool) -> Draw:
         family, params = self._family, self._usable_params
         if family.is_invertible:
-            raw = draw_by_inversion(self._raw_dist, family.raw_shape, noise, params)
+            raw = draw_by_inversion(self._raw_dist, family.raw_shape, noise, params, pathwise)
         else:
             params = params if pathwise else tf.stop_gradient(params)
             raw = family.draw_by_row(noise, params, self._raw_dist.dtype)

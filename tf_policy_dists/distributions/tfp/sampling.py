@@ -4,15 +4,19 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists.arguments import leading_shape
 from tf_policy_dists.distributions.math.numerics import clamp
 from tf_policy_dists.distributions.random.noise import Noise
+from tf_policy_dists.distributions.tfp.support import open_bounds
 from tf_policy_dists.distributions.tfp.truncated_normal import truncated_normal_quantile
 
 
-def draw_by_inversion(dist: Any, shape: list[int], noise: Noise, params: tf.Tensor) -> tf.Tensor:
+def draw_by_inversion(
+    dist: Any, shape: list[int], noise: Noise, params: tf.Tensor, pathwise: bool = False
+) -> tf.Tensor:
     """A draw [..., *shape] from `dist`, whose batch and event shapes end in `shape`.
 
     It recurses through wrappers down to quantile functions and categorical draws, and raises
@@ -33,7 +37,10 @@ def draw_by_inversion(dist: Any, shape: list[int], noise: Noise, params: tf.Tens
             event = dist.distribution.event_shape.as_list()
             batch = shape[: len(shape) - dist.event_shape.rank]
             count = dist.event_shape.num_elements() // math.prod(event)
-            copies = [draw(dist.distribution, [*batch, *event]) for _ in range(count)]
+            copies = [
+                draw_by_inversion(dist.distribution, [*batch, *event], noise, params)
+                for _ in range(count)
+            ]
             drawn = tf.stack(copies, -1 - len(event))
             rows = leading_shape(drawn)[: drawn.shape.rank - 1 - len(batch) - len(event)]
             return tf.reshape(drawn, [*rows, *shape])
@@ -42,7 +49,9 @@ def draw_by_inversion(dist: Any, shape: list[int], noise: Noise, params: tf.Tens
         if type(dist) is tfd.TransformedDistribution:
             batch = shape[: len(shape) - dist.event_shape.rank]
             inner = draw(dist.distribution, [*batch, *dist.distribution.event_shape])
-            return dist.bijector.forward(inner)
+            drawn = dist.bijector.forward(inner)
+            # A pathwise draw is scored as this very tensor, whose `inner` the bijector remembers.
+            return drawn if pathwise else _inside_open_bounds(dist, drawn)
         if isinstance(dist, tfd.Bernoulli):
             return tf.cast(uniform(shape) < dist.probs_parameter(), dist.dtype)
         if isinstance(dist, tfd.Categorical):
@@ -64,10 +73,25 @@ def draw_by_inversion(dist: Any, shape: list[int], noise: Noise, params: tf.Tens
         if dist.event_shape.rank == 0:
             drawn = dist.quantile(uniform(shape))
             # A heavy tail, such as a wide log-normal's, can overflow.
-            return clamp(drawn, drawn.dtype.min, drawn.dtype.max)
+            drawn = clamp(drawn, drawn.dtype.min, drawn.dtype.max)
+            is_transformed = isinstance(dist, tfd.TransformedDistribution)
+            return _inside_open_bounds(dist, drawn) if is_transformed else drawn
         raise NotImplementedError(f"{type(dist).__name__} has no quantile function.")
 
     return draw(dist, shape)
+
+
+def _inside_open_bounds(dist: Any, drawn: tf.Tensor) -> tf.Tensor:
+    """Moves a draw just inside a bound that it has rounded onto, where it would be impossible."""
+    is_elementwise = drawn.dtype.is_floating and dist.bijector.forward_min_event_ndims == 0
+    if not is_elementwise or (bounds := open_bounds(dist, drawn.dtype)) is None:
+        return drawn
+    limits = np.finfo(drawn.dtype.as_numpy_dtype)
+    for bound, inward in zip(map(tf.stop_gradient, bounds), (1, -1), strict=True):
+        end = clamp(bound, limits.min, limits.max)
+        step = tf.maximum(tf.abs(end) * limits.eps, limits.tiny)
+        drawn = tf.where(tf.equal(drawn, bound), end + inward * step, drawn)
+    return drawn
 
 
 class MedianNoise(Noise):
