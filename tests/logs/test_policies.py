@@ -137,7 +137,7 @@ def test_a_policy_that_judges_its_own_logs_gives_their_mean(head):
 @pytest.mark.parametrize(
     ("head", "logits", "actions"),
     [
-        (lambda: tpd.BinnedHead(1, 2, 0.0, 8.0, project=False), [0, 1], [6.0, 4.5, 2.0, 9.0]),
+        (lambda: tpd.BinnedHead(1, 2, 0.0, 8.0, project=False), [0, 1], [6.0, 6.00001, 2.0, 9.0]),
         (
             lambda: tpd.MultiCategoricalHead([2, 2], optional_branches=True, project=False),
             [0, 1, 0, 0],

@@ -49,20 +49,21 @@ class ActionScorer:
 
     Attributes:
         outputs: The outputs of the `evaluate` signature that `log_probs` reads.
+        totals: The output `total_log_probs` of each head.
     """
 
     def __init__(self, description: Description) -> None:
         self._encode = _encoder(description["action_space"], description["action"], "action")
         self._specs = description["signatures"].get("evaluate")
         self._prefixes = prefixes = [name.removesuffix("valid") for name in description["valid"]]
-        self._totals = [f"{prefix}total_log_probs" for prefix in prefixes]
+        self.totals = [f"{prefix}total_log_probs" for prefix in prefixes]
         self._input_for = {
             name: _given_action_name(name, prefixes) for name in output_names(description["action"])
         }
         self._step_axes = description["outputs"][description["valid"][0]]["shape"][1:]
         # If so, only the heads judge an action: they know which of its entries to ignore.
         self._heads_decide = description.get("heads_score_as_given", False)
-        self.outputs = [*self._totals, *self._input_for]
+        self.outputs = [*self.totals, *self._input_for]
 
     def beside(self, sample: str, key: str) -> str:
         """The name of the output `key`, such as "raw_sample", for the part that is in `sample`."""
@@ -99,7 +100,7 @@ class ActionScorer:
 
     def log_probs(self, logged: LoggedActions, inputs: Arrays, reply: Arrays) -> np.ndarray:
         """Returns the log-prob of each whole action, in the shape `logged.leading`."""
-        total = sum(reply[name].reshape(logged.leading) for name in self._totals)
+        total = sum(reply[name].reshape(logged.leading) for name in self.totals)
         total = np.maximum(total, IMPOSSIBLE)
         for output in logged.units:  # A head's sample keeps a given NaN unless the unit is absent.
             if found := flagged_rows(np.isnan(reply[output])):

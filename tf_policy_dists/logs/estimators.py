@@ -29,7 +29,7 @@ class Estimate:
     high: float
 
 
-class _Mean:
+class RunningMean:
     """The mean of numbers that arrive in batches, and its standard error."""
 
     def __init__(self) -> None:
@@ -75,7 +75,7 @@ class ImportanceSampling:
         self._reward = reward
         self._gamma, self._discounts = gamma, gamma ** np.arange(longest)
         self._batches: list[tuple[Episodes, np.ndarray]] = []
-        self._ratio, self._logged, self._ips, self._robust = (_Mean() for _ in range(4))
+        self._ratio, self._logged, self._ips, self._robust = (RunningMean() for _ in range(4))
         self._rewards = _TypicalDeviations(reward.mean(dtype=np.float64))
         self._residuals = _TypicalDeviations(0.0)
         # By step, the number of rows; and the logs of the sums of the weights and of their squares,
@@ -161,7 +161,7 @@ class ImportanceSampling:
         log_terms = np.log(_by_sign(self._discounts * means)) - log_totals
         log_later = np.logaddexp.accumulate(log_terms[:, ::-1], axis=1)[:, ::-1]
         log_later = np.pad(log_later, [(0, 0), (0, 1)], constant_values=-np.inf)
-        influence = _Mean()
+        influence = RunningMean()
         for episodes, log_weight in self._batches:
             steps, starts, lengths = episodes.steps, episodes.starts, episodes.lengths
             shares = self._discounts[steps] * np.exp(log_weight - log_totals[steps])

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tf_policy_dists.logs.estimators import ImportanceSampling
+from tf_policy_dists.logs.real_actions import RoundingCheck
 from tf_policy_dists.logs.report import LogReport, find_doubts
 from tf_policy_dists.logs.rows import (
     EpisodeIndex,
@@ -17,7 +18,7 @@ from tf_policy_dists.logs.rows import (
     refuse_greedy_rows,
     refuse_rows,
 )
-from tf_policy_dists.logs.target import RewardModel, TargetPolicy
+from tf_policy_dists.logs.target import RewardModel, Scores, TargetPolicy
 from tf_policy_dists.serving.runtime.loading import as_policy
 from tf_policy_dists.specs.columns import numbering_rows
 from tf_policy_dists.specs.numbers import python_number
@@ -75,6 +76,8 @@ def evaluate_logs(
         ValueError: Naming the rows, for a reward that isn't finite, a propensity that is NaN or
             zero, a positive `log_propensity` of a discrete action, and what `log_prob` refuses.
             Also for columns of unequal length, and a continuous action that has no density.
+            For a binned action that isn't the centre of one of the policy's bins.
+            For squashed actions that round onto their bounds so often as to bias the weights.
 
     Example:
         >>> head = tpd.MultiCategoricalHead([2], project=False)
@@ -104,15 +107,19 @@ def evaluate_logs(
         )
 
     sampling = ImportanceSampling(reward, float(gamma), int(index.lengths.max()))
-    is_greedy = np.zeros(count, bool)
+    is_greedy, rounding = np.zeros(count, bool), RoundingCheck()
     for episodes in index.batches(scorer.batch_size):
-        log_prob, predicted, expected = scorer.score(episodes)
+        log_prob, predicted, expected, *of_rounding = scorer.score(episodes)
         logged = log_propensity[episodes.rows]
         is_greedy[episodes.rows] = (logged == 0) & (log_prob != 0)
         with np.errstate(all="ignore"):  # Weights of 0 have a log of -inf, and some may overflow.
             sampling.add(episodes, log_prob - logged, predicted, expected)
+            if not target.is_discrete:
+                rounding.add(np.exp(log_prob - logged), *of_rounding)
     if not target.is_discrete:
         refuse_greedy_rows(is_greedy, log_propensity, actions[:4096])
+        with np.errstate(all="ignore"):  # One row has no standard error.
+            rounding.check()
 
     with np.errstate(all="ignore"):
         units = "rows" if episode is None else "episodes"
@@ -169,9 +176,9 @@ class _EpisodeScorer:
         self.batch_size = self._size * (_STEPS_IN_BATCH if self.is_recurrent else 1)
 
     def score(self, episodes: Episodes) -> np.ndarray:
-        """[3, rows]: the target's `Scores` for each row of `episodes`."""
+        """The target's `Scores` for each row of `episodes`, as [fields, rows]."""
         target, size = self._target, self._size
-        scores = np.empty((3, episodes.lengths.sum()))
+        scores = np.empty((len(Scores._fields), episodes.lengths.sum()))
 
         def score_at(places: Rows) -> None:
             rows = episodes.rows_at(places)

@@ -215,7 +215,7 @@ def check_propensities(log_propensity: np.ndarray, is_discrete: bool) -> None:
     refuse_rows(log_propensity == np.inf, f"{rule}, which is finite", log_propensity, remedy)
     if is_discrete:
         is_positive = log_propensity > (0 if log_propensity.min() > 0 else _ROUNDING)
-        remedy = "If these are probabilities, pass np.log of them."
+        remedy = "If these are probabilities, pass np.log of them. A density can't judge a mass."
         rule += ", which for a discrete action is never positive"
         refuse_rows(is_positive, rule, log_propensity, remedy)
 

@@ -1,5 +1,6 @@
 """The policy that is judged: how likely it is to take each logged action, and what it expects."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,6 +10,13 @@ import numpy as np
 from tf_policy_dists.acting.actions import output_names
 from tf_policy_dists.acting.policy import Policy
 from tf_policy_dists.acting.runtime import Arrays
+from tf_policy_dists.acting.scoring import LoggedActions
+from tf_policy_dists.logs.real_actions import (
+    RealPart,
+    on_open_bound,
+    real_spaces,
+    refuse_off_centre,
+)
 from tf_policy_dists.logs.rows import refuse_rows
 from tf_policy_dists.specs.action_spaces import ArraySpace, Space, subspaces, unit_axes_of
 from tf_policy_dists.specs.columns import as_columns, is_table
@@ -22,6 +30,8 @@ _MOST_ROWS, _MOST_ENTRIES = 8192, 2**21
 _ENTRIES_PER_ITEM = 64
 # The reward model is asked about every action of up to this many. Otherwise it gets `_DRAWS` draws.
 _MOST_CHOICES, _DRAWS = 256, 16
+# Keeps the square of a weight finite.
+_HIGHEST_LOG_WEIGHT = 100
 
 
 class Scores(NamedTuple):
@@ -31,11 +41,18 @@ class Scores(NamedTuple):
         log_prob: Of the logged action; -inf if the target never takes it.
         predicted, expected: The reward model's value for the logged action, and its mean over the
             target's actions. Both are 0 without a reward model.
+        own_weight: The weight that a draw of the target itself would get from its logged action.
+            Only rounding makes it differ from 1.
+        is_own_on_bound, is_on_bound: 1 if that draw, or the logged action, lies on a bound that
+            the target only approaches.
     """
 
     log_prob: np.ndarray
     predicted: Any = 0.0
     expected: Any = 0.0
+    own_weight: Any = 1.0
+    is_own_on_bound: Any = 0.0
+    is_on_bound: Any = 0.0
 
 
 class _SingleChoice(NamedTuple):
@@ -64,6 +81,7 @@ class TargetPolicy(Policy):
         super().__init__(policy._runtime)
         self._is_greedy, self._reward_model = is_greedy, reward_model
         self._generator = np.random.default_rng(0)  # The same logs give the same report.
+        self._own_generator = np.random.default_rng(1)
         description, self._space = self.description, self.description["action_space"]
         kinds = set(description["probabilities"])
         self.is_discrete = kinds == {"mass"}
@@ -81,6 +99,14 @@ class TargetPolicy(Policy):
             bins if bins in outputs and "int" in outputs[bins]["dtype"] else sample
             for sample, bins in zip(samples, raw, strict=True)
         ]
+        real = [
+            RealPart(members, name, raw_name)
+            for name, members in real_spaces(self._space, description["action"]).items()
+            if (raw_name := self._scorer.beside(name, "raw_sample")) in outputs
+            and _size(outputs[raw_name]) == _size(outputs[name])
+        ]
+        self._binned = [x for x in real if "int" in outputs[x.raw_sample]["dtype"]]
+        self._continuous = [x for x in real if x not in self._binned]
         self._choice, log_probs = None, self._scorer.beside(samples[0], "log_probs")
         has_steps = len(outputs[self._valid[0]]["shape"]) > 1
         if _is_one_index(self._space) and log_probs in outputs and not has_steps:
@@ -90,9 +116,8 @@ class TargetPolicy(Policy):
         """How many rows to score at a time, given one row."""
         inputs, _ = self._read(observation, action_mask, is_batch=True)
         outputs = self.description["outputs"]
-        params = (x["shape"] for name, x in outputs.items() if name.endswith("params"))
         entries = sum(x.size for x in inputs.values())
-        entries += sum(math.prod(size or 1 for size in shape) for shape in params)
+        entries += sum(_size(x) for name, x in outputs.items() if name.endswith("params"))
         entries += _ENTRIES_PER_ITEM * max(
             math.prod(
                 n for n, own in zip(inputs[x.name].shape[1:], x.shape, strict=True) if not own
@@ -112,6 +137,9 @@ class TargetPolicy(Policy):
         self._check_values(inputs)
         log_prob, logged = self._evaluate(inputs, action)
         self._carry_state(logged)
+        if self._binned:
+            self._check_centres(inputs, action, logged)
+        rounding = [] if self.is_discrete else self._rounding(inputs, action, logged)
         if self._is_greedy:
             # Scored in the same way, both actions agree wherever a head ignores an entry.
             _, greedy = self._evaluate(inputs, self._action_in(self._act_on(inputs, True)))
@@ -121,7 +149,7 @@ class TargetPolicy(Policy):
                 is_same &= agrees.all(axis=tuple(range(1, agrees.ndim)))
             log_prob = np.where(is_same, 0.0, -np.inf)
         if (reward_model := self._reward_model) is None:
-            return Scores(log_prob)
+            return Scores(log_prob, 0.0, 0.0, *rounding)
 
         def predict(outputs: Arrays) -> np.ndarray:
             taken = _shaped_like(self._action_in(logged | outputs), action, self._space)
@@ -135,7 +163,41 @@ class TargetPolicy(Policy):
             # The reward model may know nothing of such an action, so it is asked of another.
             other = self._act_on(inputs, True)
             asked = {k: np.where(is_impossible, x.T, logged[k].T).T for k, x in other.items()}
-        return Scores(log_prob, predict(asked), self._mean_over_actions(predict, inputs, logged))
+        predicted, expected = predict(asked), self._mean_over_actions(predict, inputs, logged)
+        return Scores(log_prob, predicted, expected, *rounding)
+
+    def _check_centres(self, inputs: Arrays, action: Any, logged: Arrays) -> None:
+        """Refuses a binned action that is no centre, which a head would score by its bin."""
+        scorer, given = self._scorer, self._split(action, logged)
+        own = self._own_action(inputs)
+        for part in (x for x in self._binned if x.sample in given.parts):
+            high = np.resize(part.space.high, given.parts[part.sample].shape)
+            probe = dataclasses.replace(given, parts=given.parts | {part.sample: high})
+            wanted = (part.sample, part.raw_sample)
+            at_high = self._runtime.run(inputs | scorer.inputs(probe), wanted, "evaluate")
+            refuse_off_centre(part, given, logged, own, at_high)
+
+    def _rounding(self, inputs: Arrays, action: Any, logged: Arrays) -> list[np.ndarray]:
+        """The last three `Scores`. It draws an action, and scores it as though it were logged."""
+        own = self._own_action(inputs)
+        own_action = self._action_in(own)
+        log_prob, rescored = self._evaluate(inputs, own_action)
+        drawn = sum(own[x].reshape(len(log_prob), -1).sum(1) for x in self._scorer.totals)
+        return [
+            np.exp(np.minimum(log_prob - drawn, _HIGHEST_LOG_WEIGHT)),
+            on_open_bound(self._continuous, self._split(own_action, rescored), rescored),
+            on_open_bound(self._continuous, self._split(action, logged), logged),
+        ]
+
+    def _own_action(self, inputs: Arrays) -> Arrays:
+        """The outputs of acting as the target does, with its raw samples and its log-probs."""
+        raw = (part.raw_sample for part in self._binned)
+        seeds = self._own_generator.integers(2**63, size=len(next(iter(inputs.values()))))
+        wanted = (*self._needed_to_act, *self._scorer.totals, *raw)
+        return self._run(dict(inputs), self._is_greedy, seeds, wanted)
+
+    def _split(self, action: Any, outputs: Arrays) -> LoggedActions:
+        return self._scorer.read(action, outputs[self._valid[0]].shape, True)
 
     def _act_on(self, inputs: Arrays, is_greedy: bool, seeds: Any = None) -> Arrays:
         return self._run(dict(inputs), is_greedy, seeds, self._needed_to_act)
@@ -144,6 +206,7 @@ class TargetPolicy(Policy):
         """The log-prob [B] of `action`, and the outputs, in which it is the `sample`."""
         if "evaluate" in self.description["signatures"]:
             wanted = list(self._compared) if self._is_greedy else []
+            wanted += [part.raw_sample for part in self._binned + self._continuous]
             if self._choice and self._reward_model is not None:
                 wanted.append(self._choice.log_probs)
             log_prob, outputs = self._score(inputs, action, True, wanted)
@@ -190,6 +253,11 @@ class TargetPolicy(Policy):
 
     def _action_in(self, outputs: Arrays) -> Any:
         return self._decode(outputs, outputs[self._valid[0]].shape, ())
+
+
+def _size(output: dict[str, Any]) -> int:
+    """The number of entries of a described tensor, with 1 for each open axis."""
+    return math.prod(size or 1 for size in output["shape"])
 
 
 def _is_one_index(space: Space) -> bool:
