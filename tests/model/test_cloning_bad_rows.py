@@ -177,3 +177,20 @@ def test_an_id_that_its_input_cannot_hold_costs_its_row_and_is_named(dtype, bad,
         assert_close(history["loss"], [np.log(np.e + 2) - 1])
     with pytest.raises(ValueError, match=f"12 of the 20 .* {cause}"):
         policy.evaluate(rows.repeat(4), verbose=0)
+
+
+@pytest.mark.parametrize("jit_compile", [False, pytest.param(True, marks=slow)])
+def test_an_id_in_a_tensor_that_its_input_cannot_hold_is_refused_by_predict(jit_compile):
+    user = keras.Input((), dtype="int32", name="user")
+    head = tpd.MultiCategoricalHead([3], project=False)
+    policy = tpd.PolicyModel(keras.Model({"user": user}, head(keras.ops.one_hot(user, 3))))
+    policy.compile(jit_compile=jit_compile)
+
+    def predict(batch):
+        return policy.predict(tf.data.Dataset.from_tensors(batch), verbose=0)
+
+    assert_close(predict({"user": tf.constant([1, 2], tf.int64)})["params"], np.eye(3)[1:])
+    for ids in (tf.constant([1, 2**32 + 2], tf.int64), tf.constant([1, 1.5])):
+        for call in (predict, policy.predict, policy.predict_on_batch, policy, policy.distribution):
+            with pytest.raises(tf.errors.InvalidArgumentError, match=r"`user` .* that fit int32"):
+                call({"user": ids})

@@ -26,7 +26,7 @@ from tf_policy_dists.model.adapted import (
 from tf_policy_dists.model.fit.steps import TrainableModel
 from tf_policy_dists.model.keras_file import save_safely
 from tf_policy_dists.model.normalizers import behind_normalizers, missing_normalizers
-from tf_policy_dists.model.raw_inputs import as_model_inputs
+from tf_policy_dists.model.raw_inputs import as_model_inputs, check_id_tensors
 from tf_policy_dists.model.sublayers import layers_within
 from tf_policy_dists.specs.numbers import python_number
 
@@ -128,7 +128,7 @@ class PolicyModel(TrainableModel):
         inputs = as_model_inputs(inputs, self._known.contract)
         # Inspect the model before Keras enters `call`. Otherwise Keras would collect the losses
         # that layers add during the inspection.
-        self._contract(inputs)
+        check_id_tensors(inputs, self._contract(inputs))
         # Keras would turn a NumPy scalar into a tensor, and `call` must recognise a plain False.
         kwargs = kwargs | {
             x: python_number(kwargs[x]) for x in ("deterministic", "seed") if x in kwargs
@@ -168,6 +168,7 @@ class PolicyModel(TrainableModel):
         """
         inputs = as_model_inputs(inputs, self._known.contract)
         contract = self._contract(inputs)
+        check_id_tensors(inputs, contract)
         if given_action is None and not contract.heads.are_independent:
             raise ValueError(
                 "A head of this model depends on an earlier head's action, so there is no one "

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from tf_policy_dists.model import naming
 from tf_policy_dists.specs.columns import is_series, is_table, stack_cells
@@ -45,6 +46,27 @@ def as_model_inputs(inputs: Any, contract: Contract | None) -> Any:
     return keras.tree.map_structure(lambda x: converted.get(id(x), x), inputs)
 
 
+def check_id_tensors(inputs: Any, contract: Contract) -> None:
+    """Refuses the ids in tensors that `as_model_inputs` refuses in arrays, in a graph too."""
+    if not contract.id_dtypes:
+        return
+    for name, ids in naming.inputs_by_name(contract.signature, inputs).items():
+        if not (isinstance(ids, tf.Tensor) and ids.dtype.is_numeric and _holds_ids(name, contract)):
+            continue
+        if ids.dtype != (dtype := contract.id_dtypes[name]):
+            message = (
+                f"Input `{name}` must hold whole numbers that fit {dtype.name}. Correct the data, "
+                "or give the input a wider dtype."
+            )
+            tf.raw_ops.Assert(condition=tf.reduce_all(fits_dtype(ids, dtype)), data=[message])
+
+
+def fits_dtype(values: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """False where a cast to the integer `dtype` would wrap a number, or cut off its fraction."""
+    wide = tf.cast(values, tf.float64)
+    return (wide == tf.floor(wide)) & (wide >= float(dtype.min)) & (wide < float(dtype.max + 1))
+
+
 def by_content(value: Any, name: str) -> Any:
     """An array whose dtype nothing declares, as bytes if it holds strings and else as numbers."""
     if not _is_array(value):
@@ -68,6 +90,10 @@ def _is_array(value: Any) -> bool:
     return isinstance(value, np.ndarray) or is_series(value)
 
 
+def _holds_ids(name: str, contract: Contract) -> bool:
+    return name in contract.id_dtypes and name in contract.roles.observations
+
+
 def _for_input(value: Any, name: str, contract: Contract) -> np.ndarray:
     array, slot = np.asarray(value), contract.slots[name]
     dtype = contract.input_specs[name].dtype.as_numpy_dtype
@@ -76,7 +102,6 @@ def _for_input(value: Any, name: str, contract: Contract) -> np.ndarray:
             return by_content(array, name)
         return slot.cast(array).astype(dtype, copy=False)
     # Keras's own cast would wrap an id that is too large, or cut off a fraction.
-    holds_ids = name in contract.id_dtypes and name in contract.roles.observations
-    if holds_ids and not np.can_cast(array.dtype, dtype):
+    if _holds_ids(name, contract) and not np.can_cast(array.dtype, dtype):
         return slot.cast(array).astype(dtype, copy=False)
     return array

@@ -13,6 +13,7 @@ import tensorflow as tf
 from tf_policy_dists.distributions.math.numerics import keep_where
 from tf_policy_dists.model.fit.dropped_rows import can_be_squared
 from tf_policy_dists.model.naming import name_inputs
+from tf_policy_dists.model.raw_inputs import fits_dtype
 from tf_policy_dists.specs.names import TreePath, leaves, names_like, tensor_name
 
 if TYPE_CHECKING:
@@ -93,7 +94,7 @@ def without_bad_numbers(
         if not isinstance(values, tf.Tensor) or name not in checked:
             continue
         if name in id_dtypes and values.dtype not in (id_dtypes[name], tf.bool):
-            is_usable = _fits(values, id_dtypes[name])
+            is_usable = fits_dtype(values, id_dtypes[name])
         elif values.dtype.is_floating:
             must_be_finite = name in contract.finite_inputs
             is_usable = can_be_squared(values) if must_be_finite else ~tf.math.is_nan(values)
@@ -102,12 +103,6 @@ def without_bad_numbers(
         flat[index] = tf.where(is_usable, values, tf.zeros((), values.dtype))
         bad_numbers[name] = tf.equal(is_usable, False)
     return keras.tree.pack_sequence_as(inputs, flat), bad_numbers
-
-
-def _fits(values: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
-    """False where a cast to the integer `dtype` would wrap a number, or cut off its fraction."""
-    wide = tf.cast(values, tf.float64)
-    return (wide == tf.floor(wide)) & (wide >= float(dtype.min)) & (wide < float(dtype.max + 1))
 
 
 def usable_extras(extras: Any, rows: tf.Tensor) -> tuple[Any, tf.Tensor]:

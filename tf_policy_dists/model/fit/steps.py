@@ -21,6 +21,7 @@ from tf_policy_dists.model.fit.own_loss import Loss, check_loss, deserialize_los
 from tf_policy_dists.model.fit.targets import Targets, check_targets
 from tf_policy_dists.model.fit.traced_steps import TracedSteps, check_replicas_can_share
 from tf_policy_dists.model.normalizers import record_fitting
+from tf_policy_dists.model.raw_inputs import check_id_tensors
 from tf_policy_dists.model.sublayers import layers_within
 from tf_policy_dists.specs.numbers import python_number
 
@@ -135,11 +136,12 @@ class TrainableModel(keras.Model):
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
         """As for any Keras model."""
-        return super().predict(**self._arguments("predict", super().predict, args, kwargs))
+        arguments = self._arguments("predict", super().predict, args, kwargs)
+        return super().predict(**arguments | {"x": self._with_checked_ids(arguments["x"])})
 
     def predict_on_batch(self, x: Any) -> Any:
         """As for any Keras model."""
-        return super().predict_on_batch(*self._batch("predict", x))
+        return super().predict_on_batch(self._with_checked_ids(*self._batch("predict", x)))
 
     def test_on_batch(
         self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False
@@ -268,6 +270,18 @@ class TrainableModel(keras.Model):
         check_ranks(data)
         inputs, targets, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
         return as_declared(self._contract(inputs).signature, inputs), targets, sample_weight
+
+    def _with_checked_ids(self, inputs: Any) -> Any:
+        """XLA drops the check of ids that each call makes, so this makes it before the step."""
+        if not (self.jit_compile and self.built and (contract := self._contract(None)).id_dtypes):
+            return inputs
+
+        @tf.autograph.experimental.do_not_convert
+        def checked(*batch: Any) -> tuple[Any, ...]:
+            check_id_tensors(batch[0], contract)
+            return batch
+
+        return inputs.map(checked) if isinstance(inputs, tf.data.Dataset) else checked(inputs)[0]
 
     def _loss(self, data: tuple[Any, Any, Any], training: bool) -> tuple[tf.Tensor, ScoredBatch]:
         """This replica's share of the batch's loss. Also updates the built-in metrics."""
