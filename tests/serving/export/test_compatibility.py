@@ -4,11 +4,14 @@ import json
 
 import numpy as np
 import pytest
+import tensorflow as tf
+from scipy import special
 
 import tf_policy_dists as tpd
 from tests.checks import assert_close
 from tests.command_line import invoke
 from tests.serving import models
+from tests.serving.c_api import Session
 from tests.serving.signatures import signatures_of
 
 pytestmark = pytest.mark.slow
@@ -24,6 +27,10 @@ WITH_CHECKSUMS = models.FORMAT_1.with_name("format_1_checksums")
 WITH_DTYPES = models.FORMAT_1.with_name("format_1_dtypes")
 # Format 2: a slate of 2 and a branch of 2 for each of any number of items, with scores of 0.
 FORMAT_2 = models.FORMAT_1.with_name("format_2")
+# Format 3 in every kind of file. The SavedModel has `serve_examples`, and its weights as constants.
+# The model looks up a `city`, and a dense layer gives these logits. The last city is unknown to it.
+WITH_EXAMPLES = models.FORMAT_1.with_name("format_3_examples")
+CITY_LOGITS = {"oslo": [1.5, 0], "zürich": [0, 2], "rome": [0.5, 0]}
 
 
 def with_propensity(released):
@@ -79,3 +86,23 @@ def test_stored_exports_with_candidates_and_units_act(name):
     outputs = policy.run({"query": np.zeros(2), "items": items})
     assert_close(outputs["slate/total_log_probs"], [-np.log(5 * 4)])
     assert_close(outputs["units/unit_log_probs"], np.full(5, -np.log(2)))
+
+
+@pytest.mark.parametrize("name", STORED.values())
+def test_stored_exports_with_strings_keep_their_vocabulary_and_weights(name):
+    reply = tpd.load_policy(WITH_EXAMPLES / name).run(list(CITY_LOGITS), deterministic=True)
+    assert reply["sample"].tolist() == [[0], [1], [0]]
+    assert_close(reply["log_probs"], special.log_softmax(list(CITY_LOGITS.values()), 1))
+    assert reply["log_propensity"].tolist() == [0, 0, 0]
+
+
+def test_a_stored_saved_model_serves_examples():
+    version, examples = WITH_EXAMPLES / STORED[""], []
+    for city in CITY_LOGITS:
+        example = tf.train.Example()
+        example.features.feature["city"].bytes_list.value.append(city.encode())
+        examples.append(example.SerializeToString())
+    reply = Session(version).run("serve_examples", {"examples": np.array(examples, object)})
+    log_probs = special.log_softmax(list(CITY_LOGITS.values()), 1)
+    assert_close(reply["log_propensity"], log_probs[range(3), reply["sample"][:, 0]])
+    assert "serve_examples" in invoke("inspect", version).output
