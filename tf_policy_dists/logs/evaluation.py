@@ -44,7 +44,8 @@ def evaluate_logs(
 
     With the weight w = policy(action) / propensity, IPS is mean(w * reward), and self-normalised
     IPS is sum(w * reward) / sum(w). Doubly robust is mean(v + w * (reward - q)), where q is the
-    reward model's value for the logged action and v is its mean over the policy's actions.
+    reward model's value for the logged action and v is its mean over the policy's actions. v is
+    exact for a greedy policy or one choice among up to 256, and otherwise from 16 seeded draws.
 
     No log can show what an action earns where the logger never took it. IPS counts it as 0.
 
@@ -63,7 +64,8 @@ def evaluate_logs(
             `episode`, it best predicts the return from that step on. Fit it on other logs.
         episode: [N], an id for each row. An episode's rows must be in order, but may have others
             between them. The estimates are then of an episode's discounted return, and each reward
-            is weighted by the decisions up to its own.
+            is weighted by the decisions up to its own. A recurrent policy starts each episode from
+            zeros, unless the observation holds its state.
         gamma: The discount, from 0 to 1.
 
     Returns:

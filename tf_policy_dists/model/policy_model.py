@@ -62,18 +62,27 @@ class PolicyModel(TrainableModel):
 
     - A mask is an input that a head receives as its `action_mask`, or one of that name. Every
       call needs it: to allow every action, pass a mask of all Trues.
-    - Recurrent state is an input `x` with an output `next_x`, or `x_in` with `x_out`.
-    - Every other input is part of the observation.
+    - Recurrent state is an input `x` with an output `next_x`, or `x_in` with `x_out`, of one
+      fixed shape, unless its name starts with `obs`. Episodes start from zeros.
+    - Every other input is part of the observation. One that only feeds a head's `given_action`,
+      `seed` or `deterministic` is dropped.
+
+    An input's name is its dict key, or else that of its `keras.Input`. An output named `value` is
+    the critic's.
 
     With several heads, the action is a tuple if the model returns them in a list, and otherwise a
     dict with the keys under which it returns them.
+
+    It refuses a head inside the model's own `tf.function`, `tf.cond` or loop, which a seed can't
+    reach, and a layer with `stateful=True`, whose state all episodes would share.
 
     Args:
         model: A functional, Sequential or subclassed model that calls at least one head.
         state: The output that feeds each recurrent input, as in `{"memory": "new_memory"}`, in
             place of the rule above.
         input_signature: For a subclassed model, `keras.Input`s or `tf.TensorSpec`s nested like its
-            argument. By default they are taken from the first batch that the wrapper sees.
+            argument. By default they are taken from the first batch that the wrapper sees. Before
+            any batch, floats are assumed, in the shapes that the model was built for.
 
     Call arguments:
         inputs: What `model` takes, with a batch axis; or a DataFrame with a column for each input.

@@ -46,6 +46,7 @@ def as_model_inputs(inputs: Any, contract: Contract | None) -> Any:
     return keras.tree.map_structure(lambda x: converted.get(id(x), x), inputs)
 
 
+@tf.autograph.experimental.do_not_convert
 def check_id_tensors(inputs: Any, contract: Contract) -> None:
     """Refuses the ids in tensors that `as_model_inputs` refuses in arrays, in a graph too."""
     if not contract.id_dtypes:

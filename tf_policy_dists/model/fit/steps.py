@@ -60,11 +60,16 @@ class TrainableModel(keras.Model):
         or weight is not a finite number, or an id doesn't fit its input's dtype. If that is more
         than a tenth of the rows and more than ten, or all of them, `fit` and `evaluate` raise
         ValueError with the cause. `Targets` have their own rule for actions on a bound or out of
-        range.
+        range. A bad observation leaves out its whole sequence, but an infinity that the model
+        first clips is fine. A head without a density, such as `EpsilonGreedyHead`, is refused.
 
         The metrics are unweighted: `log_prob`, `entropy`, `forbidden_share` (of rows left out)
         and, if the action has discrete parts, `accuracy` (of rows in which the greedy action has
-        them all right).
+        them all right). Callbacks such as `EarlyStopping` need a `mode` only for `entropy`.
+
+        `sample_weight` is for each row, sequence or step. Nested like the action, it weighs each
+        part's log-prob. `class_weight` weighs each branch's by its logged index. Your own `loss`
+        is weighted by the mean of a row's weights.
 
         Args:
             optimizer: As for any Keras model.
