@@ -314,3 +314,15 @@ def test_what_is_no_policy_is_refused(tmp_path):
     (tmp_path / "cut.keras").write_bytes(b"PK")
     with pytest.raises(ValueError, match=r"Keras can't load .*cut\.keras"):
         tpd.load_policy(tmp_path / "cut.keras")
+
+
+@pytest.mark.slow
+def test_tracing_a_call_gives_autograph_nothing_that_it_cannot_convert(monkeypatch):
+    # AutoGraph warns of such a function only once in a process. This makes the warning an error.
+    monkeypatch.setenv("AUTOGRAPH_STRICT_CONVERSION", "1")
+    program = """
+import keras, tensorflow as tf, tf_policy_dists as tpd
+policy = tpd.PolicyModel(keras.Sequential([keras.Input((2,)), tpd.GaussianHead(1)]))
+print(tf.function(policy)(tf.zeros([3, 2]))["sample"].shape)
+"""
+    assert run_python("-c", program).strip() == "(3, 1)"
