@@ -81,6 +81,17 @@ def test_an_open_grid_takes_its_sizes_from_the_observation():
         assert action[..., 0].tolist() == [[2, 0, 0], [0, 0, 2]]
 
 
+@pytest.mark.parametrize("sides", [(None, None), (2, 3)], ids=str)
+def test_a_transposed_grid_of_masks_is_refused(sides):
+    board, mask = keras.Input((*sides, 1)), keras.Input((*sides, 5))
+    head = tpd.PerUnitHead(cell_head(), unit_axes=2)
+    policy = tpd.PolicyModel(keras.Model([board, mask], head(board, action_mask=mask)))
+    transposed = np.stack([MASK, MASK], axis=1)
+    for rows in [(), (1,), (4,)]:
+        with pytest.raises(ValueError, match=r"3, 2"):
+            policy.act(np.zeros((*rows, 2, 3, 1)), np.broadcast_to(transposed, (*rows, 3, 2, 5)))
+
+
 @pytest.mark.slow
 def test_a_served_grid_draws_by_the_right_law_in_the_cells_in_play(tmp_path):
     logits, mask = keras.Input((None, None, 43)), keras.Input((None, None, 43))
@@ -326,6 +337,55 @@ def test_demonstrations_come_in_the_shape_of_the_units(is_flat, tmp_path):
 def test_the_standard_network_has_no_units_to_give(tmp_path):
     with pytest.raises(ValueError, match="give that as `model`"):
         tpd.train(Squad, head=tpd.PerUnitHead(cell_head()), results_dir=tmp_path, progress=False)
+
+
+class Board(gym.Env):
+    observation_space = spaces.Box(0, 1, (2, 3, 1))
+
+    def __init__(self, action_space):
+        self.action_space = action_space
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros((2, 3, 1), np.float32), {}
+
+    def step(self, action):
+        assert action in self.action_space, "played outside the space"
+        return self.reset()[0], 0.0, True, False, {}
+
+
+def board_model(head=None):
+    last = [keras.layers.Flatten(), head] if head else [tpd.PerUnitHead(cell_head(), unit_axes=2)]
+    return keras.Sequential([keras.Input((2, 3, 1)), *last])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("space", "branches"),
+    [
+        (spaces.Discrete(3), [4]),
+        (spaces.Discrete(3, start=-1), [3]),
+        (spaces.MultiDiscrete([3] * 6 + [2] * 6), None),  # By branch, where a grid is by cell.
+    ],
+    ids=str,
+)
+def test_train_refuses_a_head_that_can_act_outside_the_space(space, branches, tmp_path):
+    model = board_model(branches and tpd.MultiCategoricalHead(branches))
+    with pytest.raises(ValueError, match="does not act in this environment's action space"):
+        train(lambda: Board(space), tmp_path, model)
+
+
+@pytest.mark.slow
+def test_train_takes_a_head_that_leaves_actions_out(tmp_path):
+    model = board_model(tpd.MultiCategoricalHead([2]))
+    assert train(lambda: Board(spaces.Discrete(3)), tmp_path, model, max_steps=64).steps >= 64
+
+
+@pytest.mark.slow
+def test_a_transposed_grid_of_actions_is_refused(tmp_path):
+    env = functools.partial(Board, spaces.MultiDiscrete(np.tile([3, 2], (3, 2, 1))))
+    for play in (lambda x: train(env, tmp_path, x), lambda x: tpd.evaluate(x, env)):
+        with pytest.raises((ValueError, RuntimeError), match=r"shape \(2, 3, 2\).*\(3, 2, 2\)"):
+            play(board_model())
 
 
 def test_evaluate_refuses_units_of_another_space():

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tf_policy_dists.acting.runtime import Arrays
-from tf_policy_dists.specs.action_spaces import ArraySpace, Space, unit_axes_of
+from tf_policy_dists.specs.action_spaces import ArraySpace, Space, is_regrouping, unit_axes_of
 
 # Takes the outputs, their leading shape, and the index of the row to decode: () for all rows.
 Decoder = Callable[[Arrays, tuple[int, ...], tuple[int, ...]], Any]
@@ -57,7 +57,13 @@ def _array_decoder(space: Space, name: str) -> Decoder:
     bounds = (members.low.reshape(shape), members.high.reshape(shape)) if is_float64 else None
 
     def decode(outputs: Arrays, leading: tuple[int, ...], row: tuple[int, ...]) -> Any:
-        actions = outputs[name].astype(dtype, copy=False).reshape(leading + shape)
+        actions = outputs[name]
+        if len(shape) > 1 and not is_regrouping(actions.shape, leading + shape):
+            raise ValueError(
+                f"The policy's actions have the shape {actions.shape[len(leading) :]}, and the "
+                f"action space has {shape}. Give both the same axes, in the same order."
+            )
+        actions = actions.astype(dtype, copy=False).reshape(leading + shape)
         if bounds:  # A head that computes in float32 can round an action past its bound.
             actions = actions.clip(*bounds)
         # Gymnasium wants a scalar for Discrete, and an array even for a Box of shape ().

@@ -15,6 +15,7 @@ from tf_policy_dists.masks.layouts import (
     PartsLayout,
     mask_layout,
 )
+from tf_policy_dists.specs.action_spaces import is_regrouping
 from tf_policy_dists.specs.columns import is_series, stack_cells
 from tf_policy_dists.specs.description import Description
 from tf_policy_dists.specs.input_slot import InputSlot
@@ -220,9 +221,9 @@ class MaskSlot(InputSlot):
         for unit in (shape[len(units) :], (self._layout.width,)):
             size = math.prod(units + unit)
             if given[-1:] in (unit[-1:], (size,)) and not isinstance(array, tuple):
-                if given[0] == rows and len(given) > 1 and math.prod(given[1:]) == size:
+                if given[0] == rows and len(given) > 1 and is_regrouping(given[1:], units + unit):
                     return np.reshape(array, (rows, *units, *unit))
-                if math.prod(given) == size:
+                if is_regrouping(given, units + unit):
                     return np.reshape(array, units + unit)
         return mask
 

@@ -1,7 +1,9 @@
 """Spaces as JSON data, in Gymnasium's terms, and the shape, dtype and bounds of their members."""
 
 import functools
+import itertools
 import math
+import operator
 import reprlib
 from typing import Any
 
@@ -152,6 +154,33 @@ def check_action_spaces_match(policy_space: Space, env_space: Space) -> None:
             "environment that it was made for, or build its head with "
             "head_for_space(env.action_space)."
         )
+
+
+def check_actions_lie_within(policy_space: Space, env_space: Space) -> None:
+    """Raises ValueError if a policy's integer actions, reshaped, can be outside the environment's.
+
+    Unlike `check_action_spaces_match`, it allows a policy that leaves some actions out.
+    """
+    ours, theirs = subspaces(policy_space), subspaces(env_space)
+    for key in ours.keys() & theirs.keys():
+        check_actions_lie_within(ours[key], theirs[key])
+    if ours or theirs:
+        return
+    policy, env = ArraySpace(policy_space), ArraySpace(env_space)
+    if policy.branches and env.branches:
+        low, high = (np.resize(bound, env.size) for bound in (policy.low, policy.high))
+        if (low < env.low).any() or (high > env.high).any():
+            check_action_spaces_match(policy_space, env_space)
+
+
+@functools.lru_cache(maxsize=256)
+def is_regrouping(shape: tuple[int, ...], other: tuple[int, ...]) -> bool:
+    """Whether one shape only joins axes of the other, so that a reshape scrambles no grid.
+
+    (6, 5) regroups (2, 3, 5), but (3, 2, 5) doesn't.
+    """
+    first, second = ({1, *itertools.accumulate(x, operator.mul)} for x in (shape, other))
+    return math.prod(shape) == math.prod(other) and (first <= second or second <= first)
 
 
 def _first_difference(policy: Space, env: Space, place: str) -> str | None:

@@ -19,6 +19,8 @@ from tf_policy_dists.distributions.random.runtime_noise import BlockNoise
 from tf_policy_dists.layers.continuous.gaussian import GaussianHead
 from tf_policy_dists.layers.discrete.categorical import MultiCategoricalHead
 from tf_policy_dists.layers.interception import HeadCall
+from tf_policy_dists.spaces.description import describe_space
+from tf_policy_dists.specs.action_spaces import check_actions_lie_within
 from tf_policy_dists.specs.names import leaves
 from tf_policy_dists.training.data.litert_call import (
     HAS_LITERT,
@@ -176,7 +178,7 @@ class Actor:
         self._present = None
 
     def check_fits(self, space: gymnasium.Space) -> None:
-        """Raises unless each part of the policy's action has the size of that part of `space`."""
+        """Raises unless each part of the policy's action fits `space` in size and range."""
         shapes = {path: tuple(x.shape[1:]) for path, x in leaves(self.specs.environment_actions)}
         for path, part in leaves(nested_spaces(space)):
             if part.shape is None:
@@ -186,6 +188,9 @@ class Actor:
                     f"The head's samples, of shapes {list(shapes.values())}, don't fit the action "
                     f"space {space}. Use head_for_space."
                 )
+        # A model that changes a head's `sample` has actions of which nothing is known.
+        if not any(head.is_action_changed for head in self.policy.contract.heads):
+            check_actions_lie_within(self.policy.contract.action_space, describe_space(space))
 
     def _suits_xla(self, count: int) -> bool:
         """A vector environment's batches are all its copies, less the few that are resetting."""

@@ -65,9 +65,13 @@ class PolicyNetwork:
         paths = _match_observations(roles.observations, list(parts))
         if set(paths.values()) != set(parts):
             wanted = [tensor_name(("observation", *path)) for path in parts]
+            advice = (
+                f" Of those, {list(roles.masks)} are action masks, not observations. An "
+                "observation's key for its mask must be `action_mask`."
+            )
             raise ValueError(
                 f"`model` needs one input for each part of the observation: {wanted}. "
-                f"Its inputs are {list(self.contract.input_specs)}."
+                f"Its inputs are {list(self.contract.input_specs)}.{advice if roles.masks else ''}"
             )
         if unfed := [name for name in roles.observations if name not in paths]:
             raise ValueError(
