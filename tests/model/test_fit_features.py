@@ -156,3 +156,16 @@ def test_the_actions_that_act_returns_for_a_one_of_can_be_fitted(rows):
     x, seeds = np.ones((rows, 1), np.float32), np.arange(rows)
     drawn = np.mean(policy(x, seed=seeds)["total_log_probs"])
     assert_close(policy.fit(x, policy.act(x, seed=seeds), verbose=0).history["log_prob"], [drawn])
+
+
+@pytest.mark.slow
+def test_fit_works_once_refused_labels_are_corrected():
+    head = tpd.MultiCategoricalHead([3], kernel_initializer="zeros")
+    policy, inputs = tpd.PolicyModel(keras.Sequential([keras.Input((2,)), head])), np.ones((4, 2))
+    policy.compile("adam", metrics=["mae"])
+    for method in (policy.evaluate, policy.fit):
+        with pytest.raises(TypeError, match="Received strings"):
+            method(inputs, np.array(list("abab")), verbose=0)
+    labels = np.array([0, 1, 0, 1])
+    assert policy.evaluate(inputs, labels, verbose=0)[0] == pytest.approx(np.log(3))
+    assert policy.fit(inputs, labels, verbose=0).history["loss"] == pytest.approx([np.log(3)])

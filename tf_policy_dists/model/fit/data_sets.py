@@ -55,7 +55,10 @@ def _row_count(data: tuple[Any, ...]) -> int:
         for path, x in leaves(named)
     }
     if len(set(counts.values())) > 1:
-        raise ValueError(f"All arrays must have as many rows. Received these numbers: {counts}.")
+        raise ValueError(
+            "All arrays must have as many rows; give nested actions as a dict or tuple of arrays, "
+            f"not as a list of rows. Received these numbers: {dict([*counts.items()][:20])}."
+        )
     return counts.popitem()[1]
 
 

@@ -19,7 +19,11 @@ from tf_policy_dists.model.fit.dropped_rows import Cause, RowCheck, with_row_che
 from tf_policy_dists.model.fit.metrics import set_direction, split_metrics, without_refused
 from tf_policy_dists.model.fit.own_loss import Loss, check_loss, deserialize_loss, serialize_loss
 from tf_policy_dists.model.fit.targets import Targets, check_targets
-from tf_policy_dists.model.fit.traced_steps import TracedSteps, check_replicas_can_share
+from tf_policy_dists.model.fit.traced_steps import (
+    TracedSteps,
+    check_replicas_can_share,
+    retraced_after_error,
+)
 from tf_policy_dists.model.normalizers import record_fitting
 from tf_policy_dists.model.raw_inputs import check_id_tensors
 from tf_policy_dists.model.sublayers import layers_within
@@ -158,6 +162,7 @@ class TrainableModel(keras.Model):
         return with_row_check(tally, super().test_on_batch, *data, return_dict)
 
     @tf.autograph.experimental.do_not_convert
+    @retraced_after_error
     def train_step(self, data: Any) -> dict[str, tf.Tensor]:
         assert self._objective is not None
         data = self._unpacked(data)  # Also builds the model.
@@ -199,6 +204,7 @@ class TrainableModel(keras.Model):
         return metrics
 
     @tf.autograph.experimental.do_not_convert
+    @retraced_after_error
     def test_step(self, data: Any) -> dict[str, tf.Tensor]:
         assert self._objective is not None
         _, batch = self._loss(self._unpacked(data), training=False)

@@ -1,7 +1,8 @@
 """Checks that new data suits the steps that Keras runs, and has it trace a step again if not."""
 
+import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -37,6 +38,23 @@ class TracedSteps:
             setattr(model, f"{step}_function", None)
             traced.clear()
         traced |= ranks
+
+
+def retraced_after_error(step: Callable[..., Any]) -> Callable[..., Any]:
+    """Has Keras make a new function once `step` raises, as it does when it refuses its data.
+
+    Only a function's first trace may make variables, so corrected data would fail in the old one.
+    """
+
+    @functools.wraps(step)
+    def guarded(model: keras.Model, data: Any) -> Any:
+        try:
+            return step(model, data)
+        except Exception:
+            model.train_function = model.test_function = None
+            raise
+
+    return guarded
 
 
 def check_replicas_can_share(model: keras.Model, data: Sequence[Any]) -> None:
