@@ -212,7 +212,8 @@ def test_the_advice_for_each_extra_installs_its_packages():
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+)[^)\s]*\)", text(page))
+    prose = re.sub(r"(?ms)^```.*?^```", "", text(page))
+    targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+)[^)\s]*\)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
     # MkDocs checks the anchors of the manual's own pages, and these are the links into it.
     for target, anchor in re.findall(r"\]\((docs/\w+\.md)#([^)]+)\)", text(page)):
