@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -147,6 +148,24 @@ def test_a_draw_does_not_round_onto_an_open_bound(template, log_pdf):
     assert np.isfinite(expected).all()
     assert_close(log_prob, expected, 1e-3)
     assert_close(dist.log_prob(sample), expected, 1e-3)
+
+
+@pytest.mark.parametrize("bijector", [tfb.Log, tfb.Square, tfb.Reciprocal])
+def test_a_bijector_that_validates_its_arguments_can_draw(bijector):
+    template = tfd.Independent(bijector(validate_args=True)(tfd.Exponential(V([1.0]))), 1)
+    expected = bijector()(at_start(tfd.Exponential(V([1.0]))).sample(50, seed=1))
+    assert_close(at_start(template).sample(50, seed=1), expected)
+
+
+@pytest.mark.slow
+def test_an_onnx_draw_does_not_round_past_an_open_bound(tmp_path):
+    head = tpd.TfpHead(tfd.Independent(tfb.Tanh()(tfd.Normal(V([9.0] * 2), V([1.0] * 2))), 1))
+    path = tpd.export_onnx(keras.Sequential([keras.Input((3,)), head]), tmp_path / "policy.onnx")
+    outputs = tpd.load_policy(path).run(np.zeros((500, 3)))
+    action = np.float64(outputs["sample"])
+    assert (action < 1).all()
+    expected = stats.norm.logpdf(np.arctanh(action), 9, 1) - np.log1p(-(action**2))
+    assert_close(outputs["log_propensity"], expected.sum(1), 1e-3)
 
 
 def test_discrete_draws():

@@ -44,6 +44,18 @@ def test_bins_that_fill_only_some_of_their_space_are_checked():
         tpd.evaluate_logs(policy, LOGITS, CENTRE + 0.1, REWARD, UNIFORM)
 
 
+def test_bins_that_fill_nearly_all_of_their_space_are_not_taken_for_its_grid():
+    policy = tpd.PolicyModel(on(tpd.head_for_space(spaces.Box(-0.01, 1, ()), binned()), 3))
+    assert_close(tpd.evaluate_logs(policy, LOGITS, CENTRE, REWARD, UNIFORM).ips.value, IPS)
+
+
+def test_rows_without_units_have_a_weight_of_one():
+    x = keras.Input((None, 3))
+    policy = keras.Model(x, tpd.PerUnitHead(binned())(x))
+    logs = np.zeros((ROWS, 0, 3)), np.zeros((ROWS, 0, 1)), REWARD, np.zeros(ROWS)
+    assert_close(tpd.evaluate_logs(policy, *logs).ips.value, REWARD.mean())
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "head",

@@ -61,13 +61,16 @@ def refuse_off_centre(
         centre, own_centre = (space.low + (x + 0.5) * width for x in (index, own_index))
         # The policy's own actions must bear that out, since a head may have narrower bounds than
         # its space, or be a user's with other levels. Most grids share the middle, so skip it.
-        agrees = np.isclose(own_action, own_centre, rounding, _CENTRE_SLACK * width)
+        # No log has rounded these actions, so they get no slack.
+        magnitude = np.maximum(np.abs(space.low), np.abs(space.high))
+        agrees = np.isclose(own_action, own_centre, 0, rounding * magnitude)
         is_grid = (agrees & (2 * own_index + 1 != count)).any(0)
         # Failing that, a centre is known only in the rows where the policy chose the same bin.
         centre = np.where(is_grid, centre, np.where(index == own_index, own_action, action))
         slack = _CENTRE_SLACK * np.where(np.isfinite(width), width, 0)
         is_off = ~np.isclose(action, centre, rounding, slack) & (index >= 0)
-    is_off = part.by_row(is_off, given)
+    if not (is_off := part.by_row(is_off, given)).any():
+        return
     first = np.arange(len(is_off)), is_off.argmax(1)
     refuse_rows(
         is_off[first],

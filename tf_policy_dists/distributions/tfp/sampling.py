@@ -90,7 +90,11 @@ def _inside_open_bounds(dist: Any, drawn: tf.Tensor) -> tf.Tensor:
     for bound, inward in zip(map(tf.stop_gradient, bounds), (1, -1), strict=True):
         end = clamp(bound, limits.min, limits.max)
         step = tf.maximum(tf.abs(end) * limits.eps, limits.tiny)
-        drawn = tf.where(tf.equal(drawn, bound), end + inward * step, drawn)
+        # ONNX Runtime's tanh can round a little past its bound. A draw that is far past one comes
+        # from a bijector that isn't monotonic, such as a reciprocal, and stays.
+        beyond = inward * (bound - drawn)
+        is_on = tf.equal(drawn, bound) | ((beyond > 0) & (beyond <= 4 * step))
+        drawn = tf.where(is_on, end + inward * step, drawn)
     return drawn
 
 

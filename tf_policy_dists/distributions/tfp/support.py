@@ -279,6 +279,7 @@ def _image(bijector: Any, low: tf.Tensor, high: tf.Tensor) -> Bounds:
         for step in reversed(bijector.bijectors):
             bounds = bounds and _image(step, *bounds)
         return bounds
+    bijector = _unvalidated(bijector)  # An infinite bound may lie outside its domain.
     one, other = bijector.forward(low), bijector.forward(high)
     # A matrix product of infinities is NaN, and leaves the entry unbounded.
     is_unbounded = tf.math.is_nan(one) | tf.math.is_nan(other)
@@ -286,3 +287,14 @@ def _image(bijector: Any, low: tf.Tensor, high: tf.Tensor) -> Bounds:
         choose(is_unbounded, -math.inf, tf.minimum(one, other)),
         choose(is_unbounded, math.inf, tf.maximum(one, other)),
     )
+
+
+def _unvalidated(bijector: Any) -> Any:
+    """`bijector` without `validate_args`."""
+    from tensorflow_probability import bijectors as tfb
+
+    if isinstance(bijector, tfb.Invert):
+        return tfb.Invert(_unvalidated(bijector.bijector))
+    if isinstance(bijector, tfb.Chain):
+        return tfb.Chain([_unvalidated(step) for step in bijector.bijectors])
+    return bijector.copy(validate_args=False) if bijector.validate_args else bijector
