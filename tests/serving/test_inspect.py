@@ -111,7 +111,7 @@ def test_the_request_is_valid_for_ranges_masks_state_and_a_large_image(tmp_path)
 def test_without_tensorflow_exports_are_shown_and_the_rest_says_what_to_install(tmp_path):
     program = """
 import sys
-for name in ("tensorflow", "keras", "gymnasium", "pydantic"):
+for name in ("tensorflow", "keras", "gymnasium", "optree", "pydantic"):
     sys.modules[name] = None
 from click.testing import CliRunner
 import tf_policy_dists as tpd

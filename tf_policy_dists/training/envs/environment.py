@@ -22,7 +22,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import optree
 
 if TYPE_CHECKING:
     import gymnasium
@@ -145,6 +144,8 @@ class GameResult(NamedTuple):
 
 def take_rows(arrays: Any, rows: np.ndarray) -> Any:
     """Indexes the first axis of every array in a nest, such as a batch of observations."""
+    import optree  # The command line imports this module, also in an install without optree.
+
     return optree.tree_map(lambda array: array.take(rows, axis=0), arrays)
 
 
