@@ -202,8 +202,8 @@ class Policy:
                 raise ValueError(
                     f"No valid action exists for the rows {flagged_rows(~valid)} ({name!r} is "
                     "false): the mask forbids a whole branch, or the network gave NaN. Allow at "
-                    "least one action in each branch, or give the head `optional_branches`; and "
-                    "check the observation and the weights."
+                    "least one action in each branch, give a head of branches `optional_branches`, "
+                    "or leave such a unit out of `present`; and check the observation and weights."
                 )
 
     def _read(
