@@ -374,10 +374,29 @@ def test_train_refuses_a_head_that_can_act_outside_the_space(space, branches, tm
         train(lambda: Board(space), tmp_path, model)
 
 
+def masks_its_surplus():
+    board = keras.Input((2, 3, 1))
+    features = keras.layers.Flatten()(board)
+    mask = keras.ops.ones_like(features) * np.float32([1, 1, 1, 0, 0, 0])
+    return keras.Model(board, tpd.MultiCategoricalHead([6])(features, action_mask=mask))
+
+
 @pytest.mark.slow
-def test_train_takes_a_head_that_leaves_actions_out(tmp_path):
-    model = board_model(tpd.MultiCategoricalHead([2]))
-    assert train(lambda: Board(spaces.Discrete(3)), tmp_path, model, max_steps=64).steps >= 64
+@pytest.mark.parametrize(
+    ("space", "make_model"),
+    [
+        (spaces.Discrete(3), lambda: board_model(tpd.MultiCategoricalHead([2]))),
+        (spaces.Discrete(3), masks_its_surplus),
+        (
+            spaces.Box(0, 2**64 - 1, (1,), np.uint64),
+            lambda: board_model(tpd.MultiCategoricalHead([2])),
+        ),
+        (spaces.MultiDiscrete(np.tile([3, 2], (2, 3))), board_model),
+    ],
+    ids=["narrower", "masked", "uint64", "by row"],
+)
+def test_train_takes_a_head_that_stays_inside_the_space(space, make_model, tmp_path):
+    assert train(lambda: Board(space), tmp_path, make_model(), max_steps=64).steps >= 64
 
 
 @pytest.mark.slow

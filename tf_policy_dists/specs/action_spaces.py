@@ -168,19 +168,28 @@ def check_actions_lie_within(policy_space: Space, env_space: Space) -> None:
         return
     policy, env = ArraySpace(policy_space), ArraySpace(env_space)
     if policy.branches and env.branches:
-        low, high = (np.resize(bound, env.size) for bound in (policy.low, policy.high))
-        if (low < env.low).any() or (high > env.high).any():
+        # Python's integers compare a uint64 with a negative bound exactly.
+        (low, high), (env_low, env_high) = (
+            np.array([x.low, x.high]).astype(x.dtype).astype(object) for x in (policy, env)
+        )
+        low, high = np.resize(low, env.size), np.resize(high, env.size)
+        if (low < env_low).any() or (high > env_high).any():
             check_action_spaces_match(policy_space, env_space)
 
 
 @functools.lru_cache(maxsize=256)
 def is_regrouping(shape: tuple[int, ...], other: tuple[int, ...]) -> bool:
-    """Whether one shape only joins axes of the other, so that a reshape scrambles no grid.
+    """Whether two shapes only join or split each other's axes, so a reshape scrambles no grid.
 
-    (6, 5) regroups (2, 3, 5), but (3, 2, 5) doesn't.
+    (6, 5) regroups (2, 3, 5), and (3, 8) regroups (12, 2). (4, 2) is a transposed (2, 4).
     """
-    first, second = ({1, *itertools.accumulate(x, operator.mul)} for x in (shape, other))
-    return math.prod(shape) == math.prod(other) and (first <= second or second <= first)
+    if math.prod(shape) != math.prod(other):
+        return False
+    sizes, others = ([size for size in x if size > 1] for x in (shape, other))
+    if sizes != others and sorted(sizes) == sorted(others):
+        return False
+    ends = sorted(end for x in (sizes, others) for end in itertools.accumulate(x, operator.mul))
+    return all(later % earlier == 0 for earlier, later in itertools.pairwise(ends))
 
 
 def _first_difference(policy: Space, env: Space, place: str) -> str | None:

@@ -188,8 +188,9 @@ class Actor:
                     f"The head's samples, of shapes {list(shapes.values())}, don't fit the action "
                     f"space {space}. Use head_for_space."
                 )
-        # A model that changes a head's `sample` has actions of which nothing is known.
-        if not any(head.is_action_changed for head in self.policy.contract.heads):
+        # A model that changes a head's `sample`, or computes its mask, may keep it in range itself.
+        heads = self.policy.contract.heads
+        if not any(head.is_action_changed or head.has_computed_limits for head in heads):
             check_actions_lie_within(self.policy.contract.action_space, describe_space(space))
 
     def _suits_xla(self, count: int) -> bool:
