@@ -125,6 +125,17 @@ def test_logs_that_were_rounded_onto_a_bound_are_refused():
         judge(squashed(), 0, 2.5, action.round(4), *rest)
 
 
+def test_a_density_is_refused_on_logs_of_bins():
+    with pytest.raises(ValueError, match=r"keep to a few values.* BinnedHead"):
+        judge(squashed(), 0, 1, CENTRE, REWARD, UNIFORM)
+
+
+def test_actions_with_few_decimals_are_accepted():
+    action, *rest = squashed_logs(0, 0.7)
+    ips = judge(squashed(), 0.3, 0.5, action.round(2).clip(-0.995, 0.995), *rest).ips
+    assert abs(ips.value - stats.norm(0.3, 0.5).expect(np.tanh)) < 0.02
+
+
 def test_a_mass_on_a_bound_is_accepted():
     action = np.random.default_rng(2).normal(1, 1, 2000).clip(-1, 1)
 

@@ -34,7 +34,8 @@ class TfpHead(PolicyHead):
 
     Accuracy is TFP's: a float32 `TruncatedNormal` loses about 1e-7 z² of log-prob for a mean z
     sigmas outside its bounds. An action outside the support, or exactly on a bijector's bound, has
-    the log-prob -1e30 and no gradient. An infinite density has the log-prob 87.
+    the log-prob -1e30 and no gradient. An infinite density has the log-prob 87. A reparameterised
+    draw can round onto the bound of an inner bijector, so put a squash outermost.
 
     LiteRT and ONNX take `Normal`, `LogNormal`, `LogitNormal`, `HalfNormal`, `TruncatedNormal`,
     `MultivariateNormalDiag`, `MultivariateNormalTriL`, `Laplace` and `Logistic`, and a normal's

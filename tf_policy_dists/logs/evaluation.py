@@ -78,7 +78,8 @@ def evaluate_logs(
         ValueError: Naming the rows, for a reward that isn't finite, a propensity that is NaN or
             zero, a positive `log_propensity` of a discrete action, and what `log_prob` refuses.
             Also for columns of unequal length, and a continuous action that has no density.
-            For a binned action that isn't the centre of one of the policy's bins.
+            For a binned action that isn't the centre of one of the policy's bins, and for a density
+            on logs of bins.
             For squashed actions that round onto their bounds so often as to bias the weights.
 
     Example:

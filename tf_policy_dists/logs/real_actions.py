@@ -16,6 +16,8 @@ _CENTRE_SLACK = 0.01
 _LOST = 0.5
 # Rounding may bias the mean weight by the first, and lose the second as a share of the draws.
 _MOST_BIAS, _MOST_LOST = 0.01, 0.2
+# Logs lie on a grid if this share of their entries recur, beyond those of the policy's own draws.
+_GRID_REPEATS = 0.5
 
 
 class RealPart(NamedTuple):
@@ -94,6 +96,17 @@ def on_open_bound(parts: list[RealPart], given: LoggedActions, scored: Arrays) -
     return found
 
 
+def repeated_share(parts: list[RealPart], given: LoggedActions, scored: Arrays) -> np.ndarray:
+    """[B]: in the part where it is largest, the share of the `given` entries that recur."""
+    found = np.zeros(given.leading[0])
+    for part in (x for x in parts if x.sample in given.parts):
+        action, _ = part.read(scored)
+        _, places, counts = np.unique(action, return_inverse=True, return_counts=True)
+        recurs = part.by_row(counts[places].reshape(action.shape) > 1, given)
+        found = np.maximum(found, recurs.sum(1) / max(recurs.shape[1], 1))
+    return found
+
+
 class RoundingCheck:
     """Measures, batch by batch, how far the rounding of continuous actions biases the weights.
 
@@ -104,6 +117,7 @@ class RoundingCheck:
 
     def __init__(self) -> None:
         self._error, self._lost, self._excess = (RunningMean() for _ in range(3))
+        self._surplus, self._repeats = RunningMean(), RunningMean()
 
     def add(
         self,
@@ -111,12 +125,15 @@ class RoundingCheck:
         own_weight: np.ndarray,
         is_own_on_bound: np.ndarray,
         is_on_bound: np.ndarray,
+        more_repeats: np.ndarray,
     ) -> None:
         """Adds the `weight` of each logged row, and its `Scores` of these names."""
         self._error.add(own_weight - 1)
         self._lost.add(np.abs(own_weight - 1) > _LOST)
         # Weighted, the logs should be on a bound as often as the policy's own draws are.
         self._excess.add(np.where(is_on_bound, weight, 0) - is_own_on_bound)
+        self._surplus.add(weight - 1)
+        self._repeats.add(more_repeats)
 
     def check(self) -> None:
         """Raises ValueError if the bias is beyond its limit, by more than chance explains."""
@@ -133,6 +150,15 @@ class RoundingCheck:
                 "The logs have more actions exactly on a bound than this policy's squash explains, "
                 f"which adds {self._excess.with_error()[0]:.3g} to the mean weight. Log actions "
                 "unrounded. If the logger clips its actions, judge a ClippedGaussianHead."
+            )
+        # A fine grid alone, as from rounding to a few decimals, leaves the weights right.
+        is_on_grid = _exceeds(self._repeats, _GRID_REPEATS)
+        if is_on_grid and _exceeds(self._surplus, _MOST_BIAS, is_signed=False):
+            raise ValueError(
+                "The logged actions keep to a few values, and their weights average "
+                f"{1 + self._surplus.with_error()[0]:.3g} and not 1. This policy's density can't "
+                "be weighed against the mass of a bin. Judge a BinnedHead with the logger's bins; "
+                "or, if the logger has a density, log its actions unrounded."
             )
 
 

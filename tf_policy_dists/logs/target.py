@@ -16,6 +16,7 @@ from tf_policy_dists.logs.real_actions import (
     on_open_bound,
     real_spaces,
     refuse_off_centre,
+    repeated_share,
 )
 from tf_policy_dists.logs.rows import refuse_rows
 from tf_policy_dists.specs.action_spaces import ArraySpace, Space, subspaces, unit_axes_of
@@ -45,6 +46,8 @@ class Scores(NamedTuple):
             Only rounding makes it differ from 1.
         is_own_on_bound, is_on_bound: 1 if that draw, or the logged action, lies on a bound that
             the target only approaches.
+        more_repeats: The share of the logged action's real entries that recur in other rows, less
+            that of the target's own draw.
     """
 
     log_prob: np.ndarray
@@ -53,6 +56,7 @@ class Scores(NamedTuple):
     own_weight: Any = 1.0
     is_own_on_bound: Any = 0.0
     is_on_bound: Any = 0.0
+    more_repeats: Any = 0.0
 
 
 class _SingleChoice(NamedTuple):
@@ -139,7 +143,7 @@ class TargetPolicy(Policy):
         self._carry_state(logged)
         if self._binned:
             self._check_centres(inputs, action, logged)
-        rounding = [] if self.is_discrete else self._rounding(inputs, action, logged)
+        rounding = {} if self.is_discrete else self._rounding(inputs, action, logged)
         if self._is_greedy:
             # Scored in the same way, both actions agree wherever a head ignores an entry.
             _, greedy = self._evaluate(inputs, self._action_in(self._act_on(inputs, True)))
@@ -149,7 +153,7 @@ class TargetPolicy(Policy):
                 is_same &= agrees.all(axis=tuple(range(1, agrees.ndim)))
             log_prob = np.where(is_same, 0.0, -np.inf)
         if (reward_model := self._reward_model) is None:
-            return Scores(log_prob, 0.0, 0.0, *rounding)
+            return Scores(log_prob, **rounding)
 
         def predict(outputs: Arrays) -> np.ndarray:
             taken = _shaped_like(self._action_in(logged | outputs), action, self._space)
@@ -164,7 +168,7 @@ class TargetPolicy(Policy):
             other = self._act_on(inputs, True)
             asked = {k: np.where(is_impossible, x.T, logged[k].T).T for k, x in other.items()}
         predicted, expected = predict(asked), self._mean_over_actions(predict, inputs, logged)
-        return Scores(log_prob, predicted, expected, *rounding)
+        return Scores(log_prob, predicted, expected, **rounding)
 
     def _check_centres(self, inputs: Arrays, action: Any, logged: Arrays) -> None:
         """Refuses a binned action that is no centre, which a head would score by its bin."""
@@ -177,17 +181,20 @@ class TargetPolicy(Policy):
             at_high = self._runtime.run(inputs | scorer.inputs(probe), wanted, "evaluate")
             refuse_off_centre(part, given, logged, own, at_high)
 
-    def _rounding(self, inputs: Arrays, action: Any, logged: Arrays) -> list[np.ndarray]:
-        """The last three `Scores`. It draws an action, and scores it as though it were logged."""
+    def _rounding(self, inputs: Arrays, action: Any, logged: Arrays) -> Arrays:
+        """The `Scores` that show rounding. It draws an action, and scores it as if logged."""
         own = self._own_action(inputs)
         own_action = self._action_in(own)
         log_prob, rescored = self._evaluate(inputs, own_action)
         drawn = sum(own[x].reshape(len(log_prob), -1).sum(1) for x in self._scorer.totals)
-        return [
-            np.exp(np.minimum(log_prob - drawn, _HIGHEST_LOG_WEIGHT)),
-            on_open_bound(self._continuous, self._split(own_action, rescored), rescored),
-            on_open_bound(self._continuous, self._split(action, logged), logged),
-        ]
+        own_parts = (self._continuous, self._split(own_action, rescored), rescored)
+        logged_parts = (self._continuous, self._split(action, logged), logged)
+        return {
+            "own_weight": np.exp(np.minimum(log_prob - drawn, _HIGHEST_LOG_WEIGHT)),
+            "is_own_on_bound": on_open_bound(*own_parts),
+            "is_on_bound": on_open_bound(*logged_parts),
+            "more_repeats": repeated_share(*logged_parts) - repeated_share(*own_parts),
+        }
 
     def _own_action(self, inputs: Arrays) -> Arrays:
         """The outputs of acting as the target does, with its raw samples and its log-probs."""
