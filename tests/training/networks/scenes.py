@@ -3,6 +3,7 @@
 import gymnasium
 import keras
 import numpy as np
+import pytest
 from gymnasium import spaces
 
 import tf_policy_dists as tpd
@@ -35,6 +36,8 @@ class Board(gymnasium.Env):
 
 def camera_scene(shape=CAMERA):
     """A Unity scene with one camera, whose `shape` is channels first."""
+    # Once pytest has collected `toy_env`, importing it no longer skips, so this must.
+    pytest.importorskip("mlagents_envs.base_env")
     from tests.mlagents.toy_env import ScriptedEnv, behavior_spec, decisions, endings
 
     def script():
