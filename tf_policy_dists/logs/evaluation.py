@@ -122,7 +122,7 @@ def evaluate_logs(
     if not target.is_discrete:
         refuse_greedy_rows(is_greedy, log_propensity, actions[:4096])
         with np.errstate(all="ignore"):  # One row has no standard error.
-            rounding.check()
+            rounding.check(*sampling.mean_ratio())
 
     with np.errstate(all="ignore"):
         units = "rows" if episode is None else "episodes"

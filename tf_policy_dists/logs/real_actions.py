@@ -116,8 +116,7 @@ class RoundingCheck:
     """
 
     def __init__(self) -> None:
-        self._error, self._lost, self._excess = (RunningMean() for _ in range(3))
-        self._surplus, self._repeats = RunningMean(), RunningMean()
+        self._error, self._lost, self._excess, self._repeats = (RunningMean() for _ in range(4))
 
     def add(
         self,
@@ -132,36 +131,40 @@ class RoundingCheck:
         self._lost.add(np.abs(own_weight - 1) > _LOST)
         # Weighted, the logs should be on a bound as often as the policy's own draws are.
         self._excess.add(np.where(is_on_bound, weight, 0) - is_own_on_bound)
-        self._surplus.add(weight - 1)
         self._repeats.add(more_repeats)
 
-    def check(self) -> None:
-        """Raises ValueError if the bias is beyond its limit, by more than chance explains."""
-        if _exceeds(self._lost, _MOST_LOST) or _exceeds(self._error, _MOST_BIAS, is_signed=False):
+    def check(self, mean_weight: float, weight_error: float) -> None:
+        """Raises ValueError if the bias is beyond its limit, by more than chance explains.
+
+        Args:
+            mean_weight, weight_error: The mean weight of the logged rows, and its standard error.
+        """
+        bias, bias_error = self._error.with_error()
+        is_biased = _exceeds(abs(bias), bias_error, _MOST_BIAS)
+        if is_biased or _exceeds(*self._lost.with_error(), _MOST_LOST):
             raise ValueError(
                 "This policy's actions too often round onto or next to a bound, or otherwise so "
                 "far that they no longer say which draw made them. On its own logs the weights "
-                f"would average {1 + self._error.with_error()[0]:.3g} and not 1, and "
+                f"would average {1 + bias:.3g} and not 1, and "
                 f"{self._lost.with_error()[0]:.1%} would be far off. Judge a policy that saturates "
                 "less; or log and judge with a ClippedGaussianHead, whose bounds have a true mass."
             )
-        if _exceeds(self._excess, _MOST_BIAS):
+        if _exceeds(*self._excess.with_error(), _MOST_BIAS):
             raise ValueError(
                 "The logs have more actions exactly on a bound than this policy's squash explains, "
                 f"which adds {self._excess.with_error()[0]:.3g} to the mean weight. Log actions "
                 "unrounded. If the logger clips its actions, judge a ClippedGaussianHead."
             )
         # A fine grid alone, as from rounding to a few decimals, leaves the weights right.
-        is_on_grid = _exceeds(self._repeats, _GRID_REPEATS)
-        if is_on_grid and _exceeds(self._surplus, _MOST_BIAS, is_signed=False):
+        is_on_grid = _exceeds(*self._repeats.with_error(), _GRID_REPEATS)
+        if is_on_grid and _exceeds(abs(mean_weight - 1), weight_error, _MOST_BIAS):
             raise ValueError(
                 "The logged actions keep to a few values, and their weights average "
-                f"{1 + self._surplus.with_error()[0]:.3g} and not 1. This policy's density can't "
+                f"{mean_weight:.3g} and not 1. This policy's density can't "
                 "be weighed against the mass of a bin. Judge a BinnedHead with the logger's bins; "
                 "or, if the logger has a density, log its actions unrounded."
             )
 
 
-def _exceeds(values: RunningMean, limit: float, is_signed: bool = True) -> bool:
-    mean, error = values.with_error()
-    return (mean if is_signed else abs(mean)) > limit + 3 * error
+def _exceeds(mean: float, error: float, limit: float) -> bool:
+    return mean > limit + 3 * error
