@@ -16,10 +16,13 @@ pytestmark = pytest.mark.slow
 
 DRAWS = 20_000
 FETCHED = ["sample", "branch_log_probs", "valid"]
-# Branches, temperature and dtype. The widths cover one, two and three stages, with and without
-# padding, and eight or more branches are drawn with their rows innermost.
+# Branches, temperature and dtype. The widths cover `Multinomial` in one and two stages, and planes,
+# each with and without padding. Eight or more unequal branches are transposed first.
 CASES = {
     "one short": ((5,), None, "float32"),
+    "two short": ((7, 5), None, "float32"),
+    "equal": ((4, 4, 4), None, "float32"),
+    "no choice": ((1,), None, "float32"),
     "few": ((3, 2, 110, 97), None, "float32"),
     "few, heated": ((3, 2, 128), 2.0, "float32"),
     "many": ((3, 2, 12, 40, 35, 7, 20, 4), None, "float32"),
@@ -91,6 +94,15 @@ def test_edges(serve, branches, temperature, dtype):
     assert np.isnan(terms).all()
     assert not valid.any()
 
+    # Beside NaN, even a logit that overflows leaves the action among the allowed ones.
+    starts = np.cumsum(branches) - branches
+    allowed = is_last | ~np.isin(np.arange(len(is_last)), starts)
+    for weight in (1e-30, math.inf):
+        sample, terms, _ = draw(np.where(is_last, -1, weight), allowed, 50)
+        assert (sample <= last).all()
+        assert allowed[starts + sample].all()
+        assert np.isnan(terms).all()
+
     # NaN spreads no further than its branch.
     sample, terms, valid = draw(np.r_[-1, np.ones(len(is_last) - 1)], everything, 50)
     assert ((sample >= 0) & (sample <= last)).all()
@@ -98,3 +110,14 @@ def test_edges(serve, branches, temperature, dtype):
     assert_close(terms[:, 1:], np.tile(-np.log(branches[1:]), (50, 1)))
 
     assert next(iter(draw(everything, everything, 0))).shape == (0, len(branches))
+
+
+def test_a_gaussian_row_that_is_not_finite_gives_the_centre_and_nan(tmp_path):
+    params = keras.Input((2,), name="params_in")
+    head = tpd.GaussianHead(1, tanh_squash=True, low=0, high=10, project=False)
+    session = Session(tpd.export_saved_model(keras.Model(params, head(params)), tmp_path))
+    rows = np.float32([[math.inf, 0], [-math.inf, 0], [math.nan, 0], [0, math.nan], [1, -20]])
+    out = session.run("serving_default", {"params_in": rows})
+    assert_close(out["sample"][:, 0], [5, 5, 5, 5, 5 + 5 * math.tanh(1)])
+    assert np.isnan(out["total_log_probs"][:, 0]).tolist() == [True] * 4 + [False]
+    assert out["valid"].tolist() == [False] * 4 + [True]

@@ -1,10 +1,11 @@
 """The unseeded draws of a SavedModel, in the ops that a server's session runs fastest.
 
-A session has no XLA, and pays about a microsecond for each op, so these draws take few ops. They
-follow the same laws, edges included, as the draws that take their noise as an argument. They
-aren't written for gradients: a server takes none.
+A session has no XLA. It pays about a microsecond for each op, and several times as much for one
+that broadcasts or reduces a short axis. These draws follow the same laws, edges included, as the
+draws that take their noise as an argument. They aren't written for gradients: a server takes none.
 """
 
+import functools
 import itertools
 import math
 
@@ -12,27 +13,28 @@ import numpy as np
 import tensorflow as tf
 
 from tf_policy_dists.arguments import leading_shape
-from tf_policy_dists.distributions.discrete.blocks import Block, reshape_rows
-from tf_policy_dists.distributions.discrete.branches import Branches, branch_layout
+from tf_policy_dists.distributions.discrete.blocks import SHORT_WIDTH, Block, reshape_rows
+from tf_policy_dists.distributions.discrete.branches import branch_layout
 from tf_policy_dists.distributions.discrete.softmax import chunked, shifted_logits
 from tf_policy_dists.distributions.draw import Draw
 from tf_policy_dists.distributions.random.runtime_noise import StatefulNoise
 from tf_policy_dists.specs.numbers import IMPOSSIBLE
 
-# `Multinomial` takes 0.1 microseconds for each branch. From this many in each row of a request, a
-# batch is faster with its rows innermost, although that takes more ops.
+# Branches of unequal sizes must be gathered into blocks. From this many in each row of a request,
+# that is faster after a transpose.
 _MANY_BRANCHES = 8
 # `Multinomial` isn't vectorised. Past this width it picks a chunk, and then an action within it.
 _ONE_STAGE_WIDTH = 96
+
+# Each branch's int64 action, and its log-prob.
+_Choice = tuple[tf.Tensor, tf.Tensor]
 
 
 def branches_draw(
     logits: tf.Tensor, sizes: tuple[int, ...], temperature: tf.Tensor | None, noise: StatefulNoise
 ) -> Draw:
     """An action for each branch of `logits` [..., N], in which -inf marks a masked action."""
-    units = logits.shape[1:-1].num_elements()
-    has_many = units is None or units * len(sizes) >= _MANY_BRANCHES
-    return _draw(branch_layout(sizes, has_many), logits, temperature, noise)
+    return _draw(logits, sizes, logits.shape[1:-1].num_elements(), temperature, noise)
 
 
 def grid_draw(
@@ -40,7 +42,7 @@ def grid_draw(
 ) -> Draw:
     """`branches_draw`, but only in the cells that allow an action: most of a grid is empty."""
     cells = tf.where(tf.not_equal(tf.reduce_max(logits, -1), -math.inf))
-    draw = _draw(branch_layout(sizes, True), tf.gather_nd(logits, cells), temperature, noise)
+    draw = _draw(tf.gather_nd(logits, cells), sizes, None, temperature, noise)
     cells, shape = tf.cast(cells, tf.int32), [*leading_shape(logits), len(sizes)]
     sample, terms = (tf.scatter_nd(cells, x, shape) for x in (draw.sample, draw.log_prob_terms))
     return Draw(sample, sample, terms)
@@ -58,62 +60,85 @@ def list_draw(logits: tf.Tensor) -> Draw:
 
 
 def _draw(
-    layout: Branches, logits: tf.Tensor, temperature: tf.Tensor | None, noise: StatefulNoise
+    logits: tf.Tensor,
+    sizes: tuple[int, ...],
+    units: int | None,
+    temperature: tf.Tensor | None,
+    noise: StatefulNoise,
 ) -> Draw:
-    parts = zip(layout.blocks, layout.cut(logits), strict=True)
-    actions, terms = zip(*(_block_draw(*each, temperature, noise) for each in parts), strict=True)
-    sample = layout.join_branches([tf.cast(each, tf.int64) for each in actions], logits)
-    return Draw(sample, sample, layout.join_branches(terms, logits))
+    """Each row of a request has these branches `units` times. None stands for many."""
+    copies = units or math.inf
+    layout = branch_layout(sizes, len(set(sizes)) > 1 and copies * len(sizes) >= _MANY_BRANCHES)
+    choices = []
+    for block, part in zip(layout.blocks, layout.cut(logits), strict=True):
+        if temperature is not None:
+            part = shifted_logits(block, block.cap(part), temperature)
+        # Planes cost a few ops for each action, and `Multinomial` 0.1 microseconds for each branch.
+        suits_planes = block.width <= SHORT_WIDTH and block.width < 2 * copies * len(block.members)
+        if block.is_transposed or suits_planes:
+            choices.append(_by_planes(block, part, noise))
+        else:
+            choices.append(_by_multinomial(block, part))
+    sample, terms = (layout.join_branches(each, logits) for each in zip(*choices, strict=True))
+    return Draw(sample, sample, terms)
 
 
-def _block_draw(
-    block: Block, logits: tf.Tensor, temperature: tf.Tensor | None, noise: StatefulNoise
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """Each branch's action and its log-prob: [1, k, R] if `block` is transposed, else [Rk, 1]."""
-    if temperature is not None:
-        logits = shifted_logits(block, block.cap(logits), temperature)
+def _by_planes(block: Block, logits: tf.Tensor, noise: StatefulNoise) -> _Choice:
+    """Draws all of a block's branches at once. Plane i holds the logit of action i in each.
+
+    The action is the first whose CDF reaches a uniform share of the total, so it always has
+    weight. An empty branch has a CDF of NaN, so its action is 0.
+    """
+    planes = tf.split(block.cap(logits), block.width, block.axis)
+    peak = functools.reduce(tf.maximum, planes)
+    # A NaN logit makes the peak NaN. A shift and a target of 1 then keep the masked weights at 0,
+    # so that the search stops at an allowed action.
+    has_nan, one = tf.math.is_nan(peak), tf.ones_like(peak)
+    shift = _select(has_nan, one, peak)
+    shifted = [plane - shift for plane in planes]
+    cdf = list(itertools.accumulate(map(tf.exp, shifted)))
+    target = _select(has_nan, one, noise.uniform_like(peak) * cdf[-1])
+    passed = [each < target for each in cdf]
+    chosen = shifted[0]
+    for is_passed, following in zip(passed, shifted[1:], strict=False):
+        chosen = _select(is_passed, following, chosen)
+    is_empty = tf.equal(peak, -math.inf)
+    log_prob = _select(is_empty, tf.zeros_like(peak), chosen - tf.math.log(cdf[-1]))
+    return tf.add_n([tf.cast(each, tf.int64) for each in passed]), log_prob
+
+
+def _by_multinomial(block: Block, logits: tf.Tensor) -> _Choice:
+    """Draws each branch by itself, in a number of ops that doesn't grow with its width."""
     # Unlike `block.cap`, this also makes NaN a number, so that its branch gives an allowed action.
     ceiling = block.ceiling(logits.dtype)
     numbers = tf.where(logits <= ceiling, logits, ceiling)
-    if block.is_transposed:
-        action, log_prob = _transposed_draw(block, numbers, noise)
-    else:
-        logits, numbers = (reshape_rows(each, [block.width]) for each in (logits, numbers))
-        log_probs = tf.nn.log_softmax(numbers)
-        action = _draw_index(log_probs)
-        log_prob = tf.gather(log_probs, action, batch_dims=1)
+    logits, numbers = (reshape_rows(each, [block.width]) for each in (logits, numbers))
+    # oneDNN's `Softmax` would wake other threads for one row. It has no `LogSoftmax`.
+    action, log_prob = _draw_index(tf.nn.log_softmax(numbers))
     # The peak is -inf in an empty branch, whose log-prob is 0; and NaN if a logit is.
     peak = block.max(logits)
-    return action, tf.where(peak > -math.inf, log_prob, tf.maximum(peak, 0))
+    return action, _select(peak > -math.inf, log_prob, tf.maximum(peak, 0))
 
 
-def _transposed_draw(
-    block: Block, logits: tf.Tensor, noise: StatefulNoise
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """The action is the number of CDF entries at or below a uniform times the total.
-
-    That product never rounds up to the total, and a weight of 0 repeats an entry, so the action
-    always has weight. An empty branch has a CDF of NaN, so its action is 0.
-    """
-    shifted = logits - block.max(logits)
-    cdf = list(itertools.accumulate(tf.split(tf.exp(shifted), block.width)))
-    target = noise.uniform_like(cdf[-1]) * cdf[-1]
-    action = block.sum(tf.cast(tf.concat(cdf, 0) <= target, tf.int32))
-    return action, block.pick(shifted, action) - tf.math.log(cdf[-1])
+def _draw_index(log_probs: tf.Tensor) -> _Choice:
+    """Draws [M, 1] from `log_probs` [M, w], which need not be normalised. A row of NaN gives 0."""
+    if log_probs.shape[1] <= _ONE_STAGE_WIDTH:
+        index = _multinomial(log_probs) % log_probs.shape[1]
+        return index, tf.gather(log_probs, index, batch_dims=1)
+    chunks = chunked(tf.exp(log_probs))
+    _, count, size = chunks.shape
+    chunk = _multinomial(tf.math.log(tf.reduce_sum(chunks, 2))) % count
+    probs = reshape_rows(tf.gather(chunks, chunk, batch_dims=1), [size])
+    place, log_prob = _draw_index(tf.math.log(probs))
+    return chunk * size + place, log_prob
 
 
-def _draw_index(log_probs: tf.Tensor) -> tf.Tensor:
-    """Draws [M, 1] from `log_probs` [M, w]. A row of NaN gives 0."""
-    width = log_probs.shape[1]
-    if width > _ONE_STAGE_WIDTH:
-        chunks = chunked(tf.exp(log_probs))
-        chunk = _draw_index(tf.math.log(tf.reduce_sum(chunks, 2)))
-        weights = reshape_rows(tf.gather(chunks, chunk, batch_dims=1), chunks.shape[2:])
-        return chunk * chunks.shape[2] + _draw_index(tf.math.log(weights))
-    # For a row with no finite entry, the op gives w.
-    return _multinomial(log_probs) % width
+def _select(condition: tf.Tensor, if_true: tf.Tensor, if_false: tf.Tensor) -> tf.Tensor:
+    """`tf.where` for three tensors of one shape. Not broadcasting makes it several times faster."""
+    return tf.raw_ops.Select(condition=condition, x=if_true, y=if_false)
 
 
 def _multinomial(logits: tf.Tensor) -> tf.Tensor:
+    """Draws [M, 1] from the finite entries of `logits` [M, w]. A row with none gives w."""
     # Its CDF is in float64. Seeds of 0 have the same meaning as in `StatefulNoise`.
     return tf.raw_ops.Multinomial(logits=logits, num_samples=1, seed=0, seed2=0)

@@ -38,6 +38,11 @@ def choose(condition: tf.Tensor, if_true: tf.Tensor | float, if_false: tf.Tensor
 
 def keep_where(condition: tf.Tensor, values: tf.Tensor, otherwise: float) -> tf.Tensor:
     """`values` where `condition` holds, and the number `otherwise` elsewhere."""
+    if export_target() == "session" and values.dtype.is_floating and not abs(otherwise) > 0:
+        # For 0 or NaN, arithmetic gives the same values and gradients, and a session is faster.
+        flags = tf.cast(condition, values.dtype)
+        kept = tf.math.multiply_no_nan(values, flags)
+        return kept if otherwise == 0 else kept / flags
     return tf.where(condition, values, tf.constant(otherwise, values.dtype))
 
 
@@ -48,7 +53,7 @@ def clamp(x: tf.Tensor, low: Any, high: Any) -> tf.Tensor:
 
 def is_finite(x: tf.Tensor) -> tf.Tensor:
     """False at NaN and at either infinity, in ops that LiteRT and ONNX have."""
-    return tf.abs(x) < math.inf
+    return tf.math.is_finite(x) if export_target() == "session" else tf.abs(x) < math.inf
 
 
 def _magnitude(x: tf.Tensor) -> tf.Tensor:
