@@ -1,6 +1,7 @@
 """`Policy`: acts with a stored or live network, as an environment expects."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from tf_policy_dists.acting.observations import ObservationReader
 from tf_policy_dists.acting.runtime import Arrays, Runtime, fresh_seeds, process_generator
 from tf_policy_dists.acting.scoring import ActionScorer
 from tf_policy_dists.masks.inputs import MaskReader
-from tf_policy_dists.specs.input_slot import InputSlot, flagged_rows
+from tf_policy_dists.specs.input_slot import InputSlot, flagged_rows, is_surely_below
 
 _DETERMINISTIC = InputSlot("deterministic", {"dtype": "bool", "shape": [None]})
 _SEED = InputSlot("seed", {"dtype": "int64", "shape": [None]})
@@ -187,7 +188,7 @@ class Policy:
         for name, array in inputs.items():
             # Checked here because a runtime's ReLU or tanh can turn NaN into a number.
             is_checked = array.dtype.kind == "f" and name not in self._padded
-            if is_checked and np.count_nonzero(np.isnan(array)):
+            if is_checked and not is_surely_below(array, math.inf) and np.isnan(array).any():
                 rows = flagged_rows(np.isnan(array))
                 raise ValueError(f"Input {name!r} holds NaN in the rows {rows}.")
 

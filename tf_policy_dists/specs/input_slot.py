@@ -1,5 +1,6 @@
 """Converts a value from Gymnasium or a table to the shape and dtype of one of a model's inputs."""
 
+import math
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,8 @@ from tf_policy_dists.specs.columns import row_number, stack_cells
 
 # From here on, float64 can't tell one whole number from the next.
 _LARGEST_EXACT = 2**53
+# For longer vectors, BLAS wakes its own threads.
+_MOST_QUICKLY_TESTED = 4096
 _DECLARE = 'Declare it: PolicyModel(model, input_signature=keras.Input(shape, dtype="{}")).'
 
 
@@ -29,6 +32,8 @@ class InputSlot:
         self._narrowest = np.dtype(
             entry.get("model_dtype", self.dtype.name).replace("bfloat16", "f4")
         )
+        is_float = self._narrowest.kind == "f"
+        self._largest_float = float(np.finfo(self._narrowest).max) if is_float else 0.0
         self._holds_ids = entry.get("role") == "observation" and self.dtype.kind in "iu"
 
     def __str__(self) -> str:
@@ -92,6 +97,8 @@ class InputSlot:
             raise ValueError(f"Input {self} must be a regular array: {error}") from error
         if array.dtype == self._narrowest:
             return array.astype(self.dtype, copy=False)
+        if array.dtype.kind == "f" and is_surely_below(array, self._largest_float):
+            return array.astype(self.dtype)
         if array.dtype.kind == "V" and array.dtype.name == "bfloat16":
             array = array.astype(np.float32)
         if array.dtype.kind not in "biuf":
@@ -193,6 +200,14 @@ class InputSlot:
                 f"The model doesn't declare its input {self}, so it is taken as {self.dtype}, "
                 f"which would round these integers. {_DECLARE.format(integers.dtype)}"
             )
+
+
+def is_surely_below(floats: np.ndarray, limit: float) -> bool:
+    """True only if every entry is a number of a magnitude below `limit`. False proves nothing.
+
+    It spares the usual small observation the exact tests, which take a fifth of a call of `act`.
+    """
+    return floats.size <= _MOST_QUICKLY_TESTED and math.sqrt(np.vdot(floats, floats)) < limit
 
 
 def _where(array: np.ndarray, test: Callable[[Any], bool]) -> np.ndarray:

@@ -4,7 +4,7 @@ import os
 import secrets
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,8 @@ from tf_policy_dists.acting.runtime import Arrays, refused_inputs
 from tf_policy_dists.extras import import_extra
 from tf_policy_dists.specs.checksums import verify_file
 from tf_policy_dists.specs.description import METADATA_KEY, damaged, decode_description
+
+_STRING = "tensor(string)"
 
 
 class OnnxRuntime:
@@ -26,18 +28,13 @@ class OnnxRuntime:
         self._onnxruntime = import_extra("onnxruntime", "onnx")
         verify_file(content, source)
         self._content = content
-        self._sessions: dict[tuple[Any, ...], Any] = {}
+        self._sessions: dict[tuple[Any, ...], _Session] = {}
         try:
             session = self._open(content, is_single=False)
         except Exception as error:  # ONNX Runtime's errors have no base class of their own.
             raise damaged(source, error) from error
         metadata = session.get_modelmeta().custom_metadata_map
         self.description = decode_description(metadata.get(METADATA_KEY), source)
-        self._inputs = [entry.name for entry in session.get_inputs()]
-        self._string_inputs, self._string_outputs = (
-            [entry.name for entry in entries if entry.type == "tensor(string)"]
-            for entries in (session.get_inputs(), session.get_outputs())
-        )
         self._batch_axes = [entry.shape[0] for entry in session.get_inputs()]
         _RUNTIMES.add(self)
 
@@ -49,21 +46,11 @@ class OnnxRuntime:
         if (session := self._sessions.get(key)) is None:
             from tf_policy_dists.serving.runtime.onnx_pruning import keep_outputs
 
-            session = self._open(keep_outputs(self._content, outputs), is_single)
-            if all(map(_has_fixed_size, [*session.get_inputs(), *session.get_outputs()])):
-                session = _BoundSession(session, self._onnxruntime.OrtValue.ortvalue_from_numpy)
-            self._sessions[key] = session
-        fed = {name: inputs[name] for name in self._inputs}
-        for name in self._string_inputs:
-            fed[name] = _as_text(name, fed[name])
-        try:
-            reply = dict(zip(outputs, session.run(outputs, fed), strict=True))
-        except Exception as error:  # ONNX Runtime's errors have no base class of their own.
-            raise refused_inputs(inputs, error) from error
-        for name in self._string_outputs:
-            if name in reply:
-                reply[name] = _encode(reply[name])
-        return reply
+            opened = self._open(keep_outputs(self._content, outputs), is_single)
+            is_fixed = all(map(_has_fixed_size, [*opened.get_inputs(), *opened.get_outputs()]))
+            kind = _BoundSession if is_fixed else _Session
+            session = self._sessions[key] = kind(opened, outputs)
+        return session.run(inputs)
 
     def close(self) -> None:
         """Ends the sessions and their threads. The next `run` opens another."""
@@ -84,44 +71,70 @@ class OnnxRuntime:
         )
 
 
-class _BoundSession:
+class _Session:
+    """An `InferenceSession` that gives `outputs` by name, and whose strings are bytes."""
+
+    def __init__(self, session: Any, outputs: Sequence[str]) -> None:
+        self._session, self._outputs = session, list(outputs)
+        self._inputs = [entry.name for entry in session.get_inputs()]
+        entries = (*session.get_inputs(), *session.get_outputs())
+        self._strings = {entry.name for entry in entries if entry.type == _STRING}
+
+    def run(self, inputs: Arrays) -> Arrays:
+        fed = {
+            name: _as_text(name, inputs[name]) if name in self._strings else inputs[name]
+            for name in self._inputs
+        }
+        try:
+            arrays = self._session.run(self._outputs, fed)
+        except Exception as error:  # ONNX Runtime's errors have no base class of their own.
+            raise refused_inputs(inputs, error) from error
+        pairs = zip(self._outputs, arrays, strict=True)
+        return {name: _encode(x) if name in self._strings else x for name, x in pairs}
+
+
+class _BoundSession(_Session):
     """A session of fixed shapes that reuses its input and output arrays. That saves `act` 15%."""
 
-    def __init__(self, session: Any, share_memory: Callable[[np.ndarray], Any]) -> None:
-        self._session, self._share_memory = session, share_memory
+    def __init__(self, session: Any, outputs: Sequence[str]) -> None:
+        super().__init__(session, outputs)
         self._binding = session.io_binding()
-        self._inputs: Arrays = {}
-        self._outputs: list[np.ndarray] = []
+        self._bound_inputs: Arrays = {}
+        self._bound_outputs: Arrays = {}
         self._lock = threading.Lock()
 
-    def run(self, outputs: Sequence[str], inputs: Arrays) -> list[np.ndarray]:
-        """As the session's `run`, for inputs whose shapes are checked, and the same `outputs`."""
+    def run(self, inputs: Arrays) -> Arrays:
+        """The caller has checked the shapes of `inputs`."""
         if not self._lock.acquire(blocking=False):  # Another thread is using the arrays.
-            return self._session.run(outputs, inputs)
+            return super().run(inputs)
         try:
-            if not self._outputs:
-                self._bind(outputs, inputs)
-            for name, array in self._inputs.items():
+            if not self._bound_outputs:
+                self._bind(inputs)
+            for name, array in self._bound_inputs.items():
                 array[...] = inputs[name]
-            self._session.run_with_iobinding(self._binding)
-            return [array.copy() for array in self._outputs]
+            try:
+                self._session.run_with_iobinding(self._binding)
+            except Exception as error:
+                raise refused_inputs(inputs, error) from error
+            return {name: array.copy() for name, array in self._bound_outputs.items()}
         finally:
             self._lock.release()
 
-    def _bind(self, outputs: Sequence[str], inputs: Arrays) -> None:
-        examples = [array.copy() for array in self._session.run(outputs, inputs)]
-        self._inputs = {name: array.copy() for name, array in inputs.items()}
-        for name, array in self._inputs.items():
-            self._binding.bind_ortvalue_input(name, self._share_memory(array))
-        for name, array in zip(outputs, examples, strict=True):
-            self._binding.bind_ortvalue_output(name, self._share_memory(array))
-        self._outputs = examples
+    def _bind(self, inputs: Arrays) -> None:
+        share_memory = import_extra("onnxruntime", "onnx").OrtValue.ortvalue_from_numpy
+        examples = {name: array.copy() for name, array in super().run(inputs).items()}
+        self._bound_inputs = {name: inputs[name].copy() for name in self._inputs}
+        for name, array in self._bound_inputs.items():
+            self._binding.bind_ortvalue_input(name, share_memory(array))
+        for name, array in examples.items():
+            self._binding.bind_ortvalue_output(name, share_memory(array))
+        self._bound_outputs = examples
 
 
 def _has_fixed_size(entry: Any) -> bool:
     """Whether an input or output always takes the same number of bytes."""
     sizes = entry.shape or [None]  # An unknown rank is given as [].
-    return entry.type != "tensor(string)" and all(isinstance(size, int) for size in sizes)
+    return entry.type != _STRING and all(isinstance(size, int) for size in sizes)
 
 
 def _as_text(name: str, strings: np.ndarray) -> np.ndarray:
