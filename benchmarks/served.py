@@ -78,13 +78,17 @@ TABLES = {
         Case("128 actions", [128]),
         Case("129 actions", [129]),
         Case("200 actions", [200]),
-        Case("3,000 actions", [3000], (1, 64)),
+        Case("2,048 actions", [2048], (1, 64)),
+        Case("2,049 actions", [2049], (1, 64)),
         Case("7 branches of 3 to 5", [3 + i % 3 for i in range(7)]),
         Case("8 branches of 3 to 5", [3 + i % 3 for i in range(8)]),
         Case("4 branches of 7", [7] * 4),
         Case("4 branches of 8", [8] * 4),
         Case("17 branches of 32", [32] * 17, (1, 64)),
         Case("17 branches of 33", [33] * 17, (1, 64)),
+        Case("6 actions, layers of 256", [6], hidden_units=256),
+        Case("6 actions, layers of 512", [6], (1, 64), hidden_units=512),
+        Case("6 actions, layers of 513", [6], (1, 64), hidden_units=513),
         Case("6 actions, 3.9 MB of weights", [6], (1, 64), hidden_units=992),
         Case("6 actions, 4.2 MB of weights", [6], (1, 64), hidden_units=1024),
         Case("15x17 grid", {"sides": (15, 17)}, (1, 16)),
@@ -163,7 +167,7 @@ def save_models(case, folder):
             signature = tf.function(function, autograph=False).get_concrete_function(specs)
         tf.saved_model.save(module, str(folder / name), signature)
         if on_constants:
-            optimize_for_sessions(folder / name)
+            optimize_for_sessions(folder / name, has_constant_weights=True)
         return folder / name
 
     def params(inputs):

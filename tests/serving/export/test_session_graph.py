@@ -1,5 +1,7 @@
 """The graph that a session runs: pruned to the fetched outputs, and on constants if small."""
 
+from collections import Counter
+
 import keras
 import numpy as np
 import pytest
@@ -15,7 +17,7 @@ pytestmark = pytest.mark.slow
 
 
 def ops_behind(version, inputs, outputs):
-    """For each of `outputs`, the types of the ops that a session runs to fetch it alone."""
+    """For each of `outputs`, how many ops of each type a session runs to fetch it alone."""
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
         meta_graph = tf.compat.v1.saved_model.load(session, ["serve"], str(version))
         signature = meta_graph.signature_def["deterministic"]
@@ -24,7 +26,7 @@ def ops_behind(version, inputs, outputs):
         for output in outputs:
             metadata = tf.compat.v1.RunMetadata()
             session.run(signature.outputs[output].name, feeds, options, metadata)
-            found.append({node.op for graph in metadata.partition_graphs for node in graph.node})
+            found.append(Counter(x.op for graph in metadata.partition_graphs for x in graph.node))
     return found
 
 
@@ -43,22 +45,46 @@ def test_a_session_runs_only_what_is_fetched(tmp_path, width):
     assert_close(reply["log_probs"], special.log_softmax(logits, -1))
     for_log_probs, for_params = ops_behind(version, inputs, ["log_probs", "params"])
     assert "Exp" in for_log_probs
-    assert not for_params & {"Exp", "PartitionedCall", "StatefulPartitionedCall"}
+    assert not for_params.keys() & {"Exp", "PartitionedCall", "StatefulPartitionedCall"}
+    assert "SplitV" not in for_params
     assert ("ReadVariableOp" in for_params) == (width == 6000)
 
 
-@pytest.mark.parametrize("bias", [0.0, 0.5])
-@pytest.mark.parametrize(("actions", "is_fused"), [(128, False), (129, True)])
-def test_only_a_wide_product_is_fused_with_its_bias(tmp_path, actions, is_fused, bias):
-    head = tpd.MultiCategoricalHead([actions], bias_initializer=keras.initializers.Constant(bias))
-    model = keras.Sequential([keras.Input((128,), name="observation"), head])
-    inputs = {"observation": np.ones((2, 128), np.float32)}
+@pytest.mark.parametrize(
+    ("features", "actions", "products"),
+    [(128, 128, 1), (128, 362, 3), (128, 2048, 16), (128, 2049, 1), (513, 64, 1)],
+)
+def test_a_kernel_is_cut_into_small_unfused_products_if_a_few_will_do(
+    tmp_path, features, actions, products
+):
+    head = tpd.MultiCategoricalHead([actions], bias_initializer="random_normal")
+    model = keras.Sequential([keras.Input((features,), name="observation"), head])
+    inputs = {"observation": np.random.default_rng(0).normal(size=(2, features)).astype("float32")}
     version = tpd.export_saved_model(model, tmp_path)
     (ops,) = ops_behind(version, inputs, ["params"])
-    assert any("FusedMatMul" in op for op in ops) == is_fused
-    expected = inputs["observation"] @ head.kernel.numpy() + bias
+    assert sum(count for op, count in ops.items() if "MatMul" in op) == products
+    assert any("FusedMatMul" in op for op in ops) == (features * actions > 128 * 128 * products)
+    assert "SplitV" not in ops
+    expected = inputs["observation"] @ head.kernel.numpy() + head.bias.numpy()
     assert_close(Session(version).run("deterministic", inputs)["params"], expected)
     assert_close(tf.saved_model.load(version).deterministic(inputs)["params"], expected)
+
+
+def test_a_product_of_transposes_with_no_bias_keeps_its_value(tmp_path):
+    class Products(keras.Layer):
+        def build(self, input_shape):
+            self.kernel = self.add_weight((200, 200), "glorot_uniform")
+
+        def call(self, x):
+            first = tf.matmul(tf.transpose(x), self.kernel, transpose_a=True)
+            return first * tf.matmul(first, self.kernel, transpose_b=True)
+
+    layer, head = Products(), tpd.DeterministicHead(200, project=False)
+    model = keras.Sequential([keras.Input((200,), name="observation"), layer, head])
+    inputs = {"observation": np.ones((2, 200), np.float32)}
+    reply = Session(tpd.export_saved_model(model, tmp_path)).run("deterministic", inputs)
+    first = inputs["observation"] @ layer.kernel.numpy()
+    assert_close(reply["params"], first * (first @ layer.kernel.numpy().T))
 
 
 def test_a_layer_may_cut_its_kernels_and_biases_from_single_weights(tmp_path):

@@ -95,7 +95,8 @@ def export_saved_model(
     greedy = _trace_servable(served, *signatures["deterministic"])
     example = find_example(served, greedy)
     requests = _warmup_requests(served, example, greedy)
-    archive = _archive(served, greedy, reader)
+    on_constants = _traced_on_constants(served, greedy)
+    archive = _archive(served, on_constants, greedy, reader)
     added_inputs = {name: added for name, (_, added) in signatures.items()}
     description = with_example_shapes(served.describe(added_inputs, served.output_specs), example)
     if reader:
@@ -108,7 +109,7 @@ def export_saved_model(
             # export.
             options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
             archive.write_out(str(folder), options=options, verbose=False)
-            optimize_for_sessions(folder)
+            optimize_for_sessions(folder, has_constant_weights=bool(on_constants))
             description.update(describe_folder(folder))
             (folder / DESCRIPTION_FILE).parent.mkdir()
             (folder / DESCRIPTION_FILE).write_text(encode_description(description), "utf-8")
@@ -186,24 +187,31 @@ def _trace_servable(
     return traced.get_concrete_function()
 
 
-def _archive(
-    served: ServedModel, greedy: Any, reader: ExampleReader | None
-) -> keras.export.ExportArchive:
-    """Traces every signature for saving. `greedy` is `deterministic`, traced on the variables."""
-    model, signatures = served.traced_model, _signatures(served)
-    functions = None
+def _traced_on_constants(served: ServedModel, greedy: Any) -> dict[str, Any]:
+    """Each signature with the weights as constants, or {} if they must stay variables.
+
+    `greedy` is `deterministic`, traced on the variables.
+    """
+    model = served.traced_model
     if _can_use_constants(model, greedy):
         # Reading variables is a tenth of a small request, so this scope makes them constants. It
         # would also hide a write to a variable, but tracing `greedy` outside it has refused those.
         scope = keras.StatelessScope([(weight, weight.numpy()) for weight in model.weights])
         # A layer that calls a method which only a variable has, such as `read_value`, needs them.
         with contextlib.suppress(AttributeError), scope:
-            functions = {name: _trace_servable(served, *x) for name, x in signatures.items()}
-    if functions is None:
-        functions = {
-            name: greedy if name == "deterministic" else _trace_servable(served, *signature)
-            for name, signature in signatures.items()
-        }
+            return {name: _trace_servable(served, *x) for name, x in _signatures(served).items()}
+    return {}
+
+
+def _archive(
+    served: ServedModel, on_constants: dict[str, Any], greedy: Any, reader: ExampleReader | None
+) -> keras.export.ExportArchive:
+    """Gathers every signature for saving: those `on_constants`, or else traces on the variables."""
+    model, signatures = served.traced_model, _signatures(served)
+    functions = on_constants or {
+        name: greedy if name == "deterministic" else _trace_servable(served, *signature)
+        for name, signature in signatures.items()
+    }
     archive = keras.export.ExportArchive()
     for name, function in functions.items():
         specs = served.input_specs | signatures[name][1]

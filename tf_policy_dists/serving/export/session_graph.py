@@ -1,13 +1,14 @@
-"""Edits a saved graph, so that a server's session runs it faster. The values stay the same.
+"""Edits a saved graph, so that a server's session runs it faster. Only rounding can change.
 
 This file is a trick, kept for its speed: no option of saving does either of these things, so
 saved_model.pb is edited afterwards. `python -m benchmarks.served` times TFP with and without it.
 
 - TensorFlow saves a signature as one function call, and a session runs the whole call whichever
   outputs are fetched. Once it is edited, the session computes only those.
-- A session fuses a matrix product with its bias and activation. On CPUs where TensorFlow uses
-  oneDNN, the fused op takes twice as long for a small layer, so such a layer is kept apart. A
-  wide layer is kept fused even if its bias is zero, which a session would otherwise drop.
+- Waking other threads takes longer than a whole request of one row. A matrix product does so if
+  its kernel is large, unless it is fused with its bias. But on CPUs where TensorFlow uses oneDNN,
+  a fused product always does. So small products are kept unfused, and a kernel that is a few times
+  too large is cut into small ones.
 """
 
 from pathlib import Path
@@ -19,10 +20,12 @@ from tensorflow.core.protobuf import saved_model_pb2
 # Marks a function, and each call of it, that must be compiled.
 XLA_ATTRIBUTE = "_XlaMustCompile"
 # With a larger kernel, a product that isn't fused wakes other threads even for one row.
-_MOST_UNFUSED_WEIGHTS = 128 * 128
+_SMALL_KERNEL = 128 * 128
+# More or narrower pieces of a kernel would cost a large batch more than they save a small one.
+_MOST_PIECES, _LEAST_PIECE_COLUMNS = 16, 32
 
 
-def optimize_for_sessions(folder: Path) -> None:
+def optimize_for_sessions(folder: Path, has_constant_weights: bool) -> None:
     """Rewrites the SavedModel in `folder`, and drops what a CPU server would fail on."""
     file = folder / "saved_model.pb"
     saved_model = saved_model_pb2.SavedModel.FromString(file.read_bytes())
@@ -31,7 +34,14 @@ def optimize_for_sessions(folder: Path) -> None:
         if name != "__saved_model_init_op":
             _separate_outputs(meta_graph, name)
     for function in meta_graph.graph_def.library.function:
-        _choose_fusions(function)
+        for product in [node for node in function.node_def if node.op == "MatMul"]:
+            kernel = _shape_of(product.input[1], function)
+            if not kernel.is_fully_defined():
+                continue
+            if kernel.num_elements() <= _SMALL_KERNEL:
+                _keep_unfused(product, function)
+            elif has_constant_weights:  # A session cuts a constant once, but a variable each time.
+                _cut_into_pieces(product, *kernel, function)
     _drop_gpu_pins_and_xla(meta_graph.graph_def)
     file.write_bytes(saved_model.SerializeToString(deterministic=True))
 
@@ -53,23 +63,48 @@ def _separate_outputs(meta_graph: Any, name: str) -> None:
         output.name = f"{node.name}:0"
 
 
-def _choose_fusions(function: Any) -> None:
-    """Parts each small `MatMul` from its bias, and keeps the bias of each wide one."""
-    products = {f"{x.name}:product:0": x for x in function.node_def if x.op == "MatMul"}
+def _keep_unfused(product: Any, function: Any) -> None:
+    """Puts an op between `product` and its bias. Unlike an `Identity`, it isn't optimised away."""
     for node in list(function.node_def):
-        if node.op != "BiasAdd" or node.input[0] not in products:
-            continue
-        size = _shape_of(products[node.input[0]].input[1], function).num_elements()
-        if size is not None and size <= _MOST_UNFUSED_WEIGHTS:
-            # Unlike an `Identity`, this op isn't optimised away.
-            index, op, type_attribute, shape = 0, "EnsureShape", "T", [None, None]
-        else:
-            # The optimiser can't see the value behind this op.
-            index, op, type_attribute, shape = 1, "PlaceholderWithDefault", "dtype", [None]
-        new = function.node_def.add(name=f"{node.name}/{op}", op=op, input=[node.input[index]])
-        new.attr[type_attribute].CopyFrom(node.attr["T"])
-        new.attr["shape"].shape.CopyFrom(tf.TensorShape(shape).as_proto())
-        node.input[index] = f"{new.name}:output:0"
+        if node.op == "BiasAdd" and node.input[0] == f"{product.name}:product:0":
+            name = f"{node.name}/unfused"
+            spacer = function.node_def.add(name=name, op="EnsureShape", input=node.input[:1])
+            spacer.attr["T"].CopyFrom(node.attr["T"])
+            spacer.attr["shape"].shape.CopyFrom(tf.TensorShape([None, None]).as_proto())
+            node.input[0] = f"{name}:output:0"
+
+
+def _cut_into_pieces(product: Any, rows: int, columns: int, function: Any) -> None:
+    """Makes `product` a concatenation of small products, each with some columns of its kernel."""
+    width = _SMALL_KERNEL // rows
+    is_transposed = "transpose_b" in product.attr and product.attr["transpose_b"].b
+    if is_transposed or width < _LEAST_PIECE_COLUMNS or width * _MOST_PIECES < columns:
+        return
+    widths = [min(width, columns - start) for start in range(0, columns, width)]
+    name, add_node = product.name, function.node_def.add
+    for suffix, value in (("widths", widths), ("axis", 1)):
+        constant = add_node(name=f"{name}/{suffix}", op="Const")
+        constant.attr["dtype"].type = tf.int32.as_datatype_enum
+        constant.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value, tf.int32))
+    inputs = [product.input[1], f"{name}/widths:output:0", f"{name}/axis:output:0"]
+    split = add_node(name=f"{name}/split", op="SplitV", input=inputs, attr={"T": product.attr["T"]})
+    split.attr["num_split"].i, split.attr["Tlen"].type = len(widths), tf.int32.as_datatype_enum
+
+    product.attr.pop("_output_shapes", None)
+    inputs = []
+    for index in range(len(widths)):
+        piece = add_node()
+        piece.CopyFrom(product)
+        piece.name, piece.input[1] = f"{name}/{index}", f"{split.name}:output:{index}"
+        inputs.append(f"{piece.name}:product:0")
+    product.Clear()
+    product.name, product.op = name, "ConcatV2"
+    product.input.extend([*inputs, f"{name}/axis:output:0"])
+    product.attr["T"].CopyFrom(split.attr["T"])
+    product.attr["N"].i = len(widths)
+    # The two ops have different names for their output.
+    for node in function.node_def:
+        node.input[:] = [f"{name}:output:0" if x == f"{name}:product:0" else x for x in node.input]
 
 
 def _shape_of(tensor: str, function: Any) -> tf.TensorShape:
