@@ -3,6 +3,7 @@
 import functools
 
 import keras
+import numpy as np
 import pytest
 
 import tf_policy_dists as tpd
@@ -53,3 +54,14 @@ def test_a_mask_under_any_key_of_the_observation_is_found():
 def test_an_unknown_size_takes_any_number_of_steps():
     steps = [[1], [2], [3]]
     assert echoes(policy("history", shape=(None, 1)).run(steps)) == {"history": steps}
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("size", [2, 5000])
+def test_a_float_is_taken_up_to_the_largest_of_its_dtype_and_no_further(size):
+    wide = policy("observation", shape=(size,))
+    largest = np.full(size, np.finfo(np.float32).max, np.float64)
+    assert echoes(wide.run(largest)) == {"observation": largest.tolist()}
+    for value, cause in [(3.5e38, "fit float32"), (-1e300, "fit float32"), (np.nan, "NaN")]:
+        with pytest.raises(ValueError, match=cause):
+            wide.act(np.r_[np.zeros(size - 1), value])

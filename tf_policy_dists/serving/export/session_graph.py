@@ -1,6 +1,6 @@
 """Edits a saved graph, so that a server's session runs it faster. Only rounding can change.
 
-This file is a trick, kept for its speed: no option of saving does either of these things, so
+This file is a trick, kept for its speed: no option of saving does these things, so
 saved_model.pb is edited afterwards. `python -m benchmarks.served` times TFP with and without it.
 
 - TensorFlow saves a signature as one function call, and a session runs the whole call whichever
@@ -9,6 +9,7 @@ saved_model.pb is edited afterwards. `python -m benchmarks.served` times TFP wit
   its kernel is large, unless it is fused with its bias. But on CPUs where TensorFlow uses oneDNN,
   a fused product always does. So small products are kept unfused, and a kernel that is a few times
   too large is cut into small ones.
+- oneDNN multiplies by a still larger kernel more slowly if it sees that it is a constant.
 """
 
 from pathlib import Path
@@ -35,13 +36,7 @@ def optimize_for_sessions(folder: Path, has_constant_weights: bool) -> None:
             _separate_outputs(meta_graph, name)
     for function in meta_graph.graph_def.library.function:
         for product in [node for node in function.node_def if node.op == "MatMul"]:
-            kernel = _shape_of(product.input[1], function)
-            if not kernel.is_fully_defined():
-                continue
-            if kernel.num_elements() <= _SMALL_KERNEL:
-                _keep_unfused(product, function)
-            elif has_constant_weights:  # A session cuts a constant once, but a variable each time.
-                _cut_into_pieces(product, *kernel, function)
+            _tune_product(product, function, has_constant_weights)
     _drop_gpu_pins_and_xla(meta_graph.graph_def)
     file.write_bytes(saved_model.SerializeToString(deterministic=True))
 
@@ -63,24 +58,36 @@ def _separate_outputs(meta_graph: Any, name: str) -> None:
         output.name = f"{node.name}:0"
 
 
-def _keep_unfused(product: Any, function: Any) -> None:
-    """Puts an op between `product` and its bias. Unlike an `Identity`, it isn't optimised away."""
-    for node in list(function.node_def):
-        if node.op == "BiasAdd" and node.input[0] == f"{product.name}:product:0":
-            name = f"{node.name}/unfused"
-            spacer = function.node_def.add(name=name, op="EnsureShape", input=node.input[:1])
-            spacer.attr["T"].CopyFrom(node.attr["T"])
-            spacer.attr["shape"].shape.CopyFrom(tf.TensorShape([None, None]).as_proto())
-            node.input[0] = f"{name}:output:0"
-
-
-def _cut_into_pieces(product: Any, rows: int, columns: int, function: Any) -> None:
-    """Makes `product` a concatenation of small products, each with some columns of its kernel."""
-    width = _SMALL_KERNEL // rows
-    is_transposed = "transpose_b" in product.attr and product.attr["transpose_b"].b
-    if is_transposed or width < _LEAST_PIECE_COLUMNS or width * _MOST_PIECES < columns:
+def _tune_product(product: Any, function: Any, has_constant_weights: bool) -> None:
+    kernel = _shape_of(product.input[1], function)
+    if not kernel.is_fully_defined():
         return
-    widths = [min(width, columns - start) for start in range(0, columns, width)]
+    if kernel.num_elements() <= _SMALL_KERNEL:
+        for node in list(function.node_def):
+            if node.op == "BiasAdd" and node.input[0] == f"{product.name}:product:0":
+                # Unlike an `Identity`, this op isn't optimised away.
+                _pass_input_through("EnsureShape", "T", node, 0, function)
+    elif has_constant_weights:  # A session would cut a variable again for every request.
+        rows, columns = kernel
+        width = _SMALL_KERNEL // rows
+        is_transposed = "transpose_b" in product.attr and product.attr["transpose_b"].b
+        if not is_transposed and width >= _LEAST_PIECE_COLUMNS and width * _MOST_PIECES >= columns:
+            widths = [min(width, columns - start) for start in range(0, columns, width)]
+            _cut_into_pieces(product, widths, function)
+        else:  # The optimiser can't see the value behind this op.
+            _pass_input_through("PlaceholderWithDefault", "dtype", product, 1, function)
+
+
+def _pass_input_through(op: str, type_name: str, node: Any, index: int, function: Any) -> None:
+    """Puts `op`, which changes no value, before input `index` of `node`."""
+    new = function.node_def.add(name=f"{node.name}/{op}", op=op, input=[node.input[index]])
+    new.attr[type_name].CopyFrom(node.attr["T"])
+    new.attr["shape"].shape.CopyFrom(_shape_of(node.input[index], function).as_proto())
+    node.input[index] = f"{new.name}:output:0"
+
+
+def _cut_into_pieces(product: Any, widths: list[int], function: Any) -> None:
+    """Makes `product` a concatenation of products, each with `widths` columns of its kernel."""
     name, add_node = product.name, function.node_def.add
     for suffix, value in (("widths", widths), ("axis", 1)):
         constant = add_node(name=f"{name}/{suffix}", op="Const")
