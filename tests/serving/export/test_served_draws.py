@@ -6,6 +6,7 @@ import math
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from scipy import special
 
 import tf_policy_dists as tpd
@@ -33,9 +34,9 @@ each_case = pytest.mark.parametrize(("branches", "temperature", "dtype"), CASES.
 
 
 @pytest.fixture(scope="module")
-def serve(tmp_path_factory):
+def export(tmp_path_factory):
     @functools.cache
-    def start(branches, temperature, dtype):
+    def write(branches, temperature, dtype):
         head = tpd.MultiCategoricalHead(
             branches, temperature=temperature, project=False, dtype=dtype
         )
@@ -43,7 +44,16 @@ def serve(tmp_path_factory):
         mask = keras.Input((sum(branches),), name="action_mask")
         # Through a log, inputs that are numbers give logits of NaN, and of either infinity.
         model = keras.Model([raw, mask], head(keras.ops.log(raw), action_mask=mask))
-        session = Session(tpd.export_saved_model(model, tmp_path_factory.mktemp("draws")))
+        return tpd.export_saved_model(model, tmp_path_factory.mktemp("draws"))
+
+    return write
+
+
+@pytest.fixture(scope="module")
+def serve(export):
+    @functools.cache
+    def start(branches, temperature, dtype):
+        session = Session(export(branches, temperature, dtype))
 
         def draw(weights, allowed, rows):
             inputs = {"raw": np.asarray(weights, dtype), "action_mask": np.float32(allowed)}
@@ -110,6 +120,32 @@ def test_edges(serve, branches, temperature, dtype):
     assert_close(terms[:, 1:], np.tile(-np.log(branches[1:]), (50, 1)))
 
     assert next(iter(draw(everything, everything, 0))).shape == (0, len(branches))
+
+
+@each_case
+def test_a_loaded_export_gives_the_gradient_of_its_draws_log_prob(
+    export, branches, temperature, dtype
+):
+    starts, count = np.cumsum(branches) - branches, sum(branches)
+    allowed = (np.arange(count) % 2 == 0) | np.isin(np.arange(count), starts)
+    raw = tf.ones([1, count], dtype)
+    loaded = tf.saved_model.load(export(branches, temperature, dtype))
+    with tf.GradientTape() as tape:
+        tape.watch(raw)
+        out = loaded.serving_default({"raw": raw, "action_mask": np.float32([allowed])})
+    probs = np.concatenate([part / part.sum() for part in np.split(allowed, starts[1:])])
+    is_drawn = np.isin(np.arange(count), starts + out["sample"][0])
+    gradient = tape.gradient(out["total_log_probs"], raw)
+    assert_close(gradient[0], (is_drawn - probs) / (temperature or 1))
+
+
+def test_a_loaded_export_under_xla_takes_no_masked_action_beside_nan(export):
+    loaded = tf.saved_model.load(export(*CASES["equal"]))
+    inputs = {"raw": [[1.0, 1, -1, 1] * 3] * 50, "action_mask": [[0.0, 1, 1, 1] * 3] * 50}
+    compiled = tf.function(loaded.serving_default, jit_compile=True)
+    out = compiled({name: tf.constant(rows) for name, rows in inputs.items()})
+    assert (out["sample"].numpy() > 0).all()
+    assert not out["valid"].numpy().any()
 
 
 def test_a_gaussian_row_that_is_not_finite_gives_the_centre_and_nan(tmp_path):

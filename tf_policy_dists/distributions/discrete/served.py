@@ -2,7 +2,8 @@
 
 A session has no XLA. It pays about a microsecond for each op, and several times as much for one
 that broadcasts or reduces a short axis. These draws follow the same laws, edges included, as the
-draws that take their noise as an argument. They aren't written for gradients: a server takes none.
+draws that take their noise as an argument. A server takes no gradients, but a Python program that
+loads the export may.
 """
 
 import functools
@@ -66,8 +67,11 @@ def _draw(
     temperature: tf.Tensor | None,
     noise: StatefulNoise,
 ) -> Draw:
-    """Each row of a request has these branches `units` times. None stands for many."""
-    copies = units or math.inf
+    """Draws each block of branches in the way that is faster for its shape.
+
+    `units` is how many times a row of a request holds these branches, or None if that is open.
+    """
+    copies = math.inf if units is None else units
     layout = branch_layout(sizes, len(set(sizes)) > 1 and copies * len(sizes) >= _MANY_BRANCHES)
     choices = []
     for block, part in zip(layout.blocks, layout.cut(logits), strict=True):
@@ -87,23 +91,23 @@ def _by_planes(block: Block, logits: tf.Tensor, noise: StatefulNoise) -> _Choice
     """Draws all of a block's branches at once. Plane i holds the logit of action i in each.
 
     The action is the first whose CDF reaches a uniform share of the total, so it always has
-    weight. An empty branch has a CDF of NaN, so its action is 0.
+    weight. In an empty branch that share is 0, so the action is 0.
     """
     planes = tf.split(block.cap(logits), block.width, block.axis)
     peak = functools.reduce(tf.maximum, planes)
-    # A NaN logit makes the peak NaN. A shift and a target of 1 then keep the masked weights at 0,
-    # so that the search stops at an allowed action.
-    has_nan, one = tf.math.is_nan(peak), tf.ones_like(peak)
-    shift = _select(has_nan, one, peak)
+    zero = tf.zeros_like(peak)
+    # Shifting by -inf or NaN would turn the masked logits into NaN.
+    shift = _select(peak > -math.inf, peak, zero)
     shifted = [plane - shift for plane in planes]
     cdf = list(itertools.accumulate(map(tf.exp, shifted)))
-    target = _select(has_nan, one, noise.uniform_like(peak) * cdf[-1])
+    total = cdf[-1]
+    # In a branch with NaN, any positive target stops the search at an allowed action.
+    target = _select(tf.math.is_nan(total), tf.ones_like(peak), noise.uniform_like(peak) * total)
     passed = [each < target for each in cdf]
     chosen = shifted[0]
     for is_passed, following in zip(passed, shifted[1:], strict=False):
         chosen = _select(is_passed, following, chosen)
-    is_empty = tf.equal(peak, -math.inf)
-    log_prob = _select(is_empty, tf.zeros_like(peak), chosen - tf.math.log(cdf[-1]))
+    log_prob = _select(tf.equal(total, 0), zero, chosen - tf.math.log(total))
     return tf.add_n([tf.cast(each, tf.int64) for each in passed]), log_prob
 
 
@@ -113,24 +117,24 @@ def _by_multinomial(block: Block, logits: tf.Tensor) -> _Choice:
     ceiling = block.ceiling(logits.dtype)
     numbers = tf.where(logits <= ceiling, logits, ceiling)
     logits, numbers = (reshape_rows(each, [block.width]) for each in (logits, numbers))
-    # oneDNN's `Softmax` would wake other threads for one row. It has no `LogSoftmax`.
-    action, log_prob = _draw_index(tf.nn.log_softmax(numbers))
+    log_probs = tf.nn.log_softmax(numbers)
+    action = _draw_index(log_probs)
+    log_prob = tf.gather(log_probs, action, batch_dims=1)
     # The peak is -inf in an empty branch, whose log-prob is 0; and NaN if a logit is.
     peak = block.max(logits)
     return action, _select(peak > -math.inf, log_prob, tf.maximum(peak, 0))
 
 
-def _draw_index(log_probs: tf.Tensor) -> _Choice:
-    """Draws [M, 1] from `log_probs` [M, w], which need not be normalised. A row of NaN gives 0."""
-    if log_probs.shape[1] <= _ONE_STAGE_WIDTH:
-        index = _multinomial(log_probs) % log_probs.shape[1]
-        return index, tf.gather(log_probs, index, batch_dims=1)
-    chunks = chunked(tf.exp(log_probs))
+def _draw_index(logits: tf.Tensor) -> tf.Tensor:
+    """Draws [M, 1] from `logits` [M, w], which are at most 0. A row of NaN gives 0."""
+    if logits.shape[1] <= _ONE_STAGE_WIDTH:
+        return _multinomial(logits) % logits.shape[1]
+    # `tf.nn.softmax` would save an op, but with oneDNN it wakes other threads even for one row.
+    chunks = chunked(tf.exp(logits))
     _, count, size = chunks.shape
     chunk = _multinomial(tf.math.log(tf.reduce_sum(chunks, 2))) % count
-    probs = reshape_rows(tf.gather(chunks, chunk, batch_dims=1), [size])
-    place, log_prob = _draw_index(tf.math.log(probs))
-    return chunk * size + place, log_prob
+    weights = reshape_rows(tf.gather(chunks, chunk, batch_dims=1), [size])
+    return chunk * size + _draw_index(tf.math.log(weights))
 
 
 def _select(condition: tf.Tensor, if_true: tf.Tensor, if_false: tf.Tensor) -> tf.Tensor:
@@ -139,6 +143,9 @@ def _select(condition: tf.Tensor, if_true: tf.Tensor, if_false: tf.Tensor) -> tf
 
 
 def _multinomial(logits: tf.Tensor) -> tf.Tensor:
-    """Draws [M, 1] from the finite entries of `logits` [M, w]. A row with none gives w."""
+    """Draws [M, 1] from the finite entries of `logits` [M, w].
+
+    A row with none gives w, which `% w` turns into the first action.
+    """
     # Its CDF is in float64. Seeds of 0 have the same meaning as in `StatefulNoise`.
     return tf.raw_ops.Multinomial(logits=logits, num_samples=1, seed=0, seed2=0)

@@ -38,11 +38,12 @@ def choose(condition: tf.Tensor, if_true: tf.Tensor | float, if_false: tf.Tensor
 
 def keep_where(condition: tf.Tensor, values: tf.Tensor, otherwise: float) -> tf.Tensor:
     """`values` where `condition` holds, and the number `otherwise` elsewhere."""
-    if export_target() == "session" and values.dtype.is_floating and not abs(otherwise) > 0:
-        # For 0 or NaN, arithmetic gives the same values and gradients, and a session is faster.
+    is_zero_or_nan = otherwise == 0 or math.isnan(otherwise)
+    if export_target() == "session" and values.dtype.is_floating and is_zero_or_nan:
+        # A session runs this arithmetic faster than a `tf.where` that broadcasts a number.
         flags = tf.cast(condition, values.dtype)
         kept = tf.math.multiply_no_nan(values, flags)
-        return kept if otherwise == 0 else kept / flags
+        return kept if otherwise == 0 else kept + tf.sqrt(flags - 1)  # The root of -1 is NaN.
     return tf.where(condition, values, tf.constant(otherwise, values.dtype))
 
 

@@ -1,4 +1,4 @@
-"""Edits a saved graph, so that a server's session runs it faster. Only rounding can change.
+"""Edits a saved graph, so that a server's session runs it faster. It computes the same function.
 
 This file is a trick, kept for its speed: no option of saving does these things, so
 saved_model.pb is edited afterwards. `python -m benchmarks.served` times TFP with and without it.
@@ -59,6 +59,7 @@ def _separate_outputs(meta_graph: Any, name: str) -> None:
 
 
 def _tune_product(product: Any, function: Any, has_constant_weights: bool) -> None:
+    """By the size of its kernel: keeps a `MatMul` unfused, cuts it, or hides its constant."""
     kernel = _shape_of(product.input[1], function)
     if not kernel.is_fully_defined():
         return
@@ -74,7 +75,7 @@ def _tune_product(product: Any, function: Any, has_constant_weights: bool) -> No
         if not is_transposed and width >= _LEAST_PIECE_COLUMNS and width * _MOST_PIECES >= columns:
             widths = [min(width, columns - start) for start in range(0, columns, width)]
             _cut_into_pieces(product, widths, function)
-        else:  # The optimiser can't see the value behind this op.
+        else:  # oneDNN doesn't take the output of this op for a constant.
             _pass_input_through("PlaceholderWithDefault", "dtype", product, 1, function)
 
 
