@@ -170,15 +170,21 @@ def save_models(case, folder):
             optimize_for_sessions(folder / name, has_constant_weights=True)
         return folder / name
 
-    def params(inputs):
-        product = network(inputs["observation"])
-        return pointer_scores(product, inputs["candidates"]) if "candidates" in inputs else product
+    def network_alone(inputs):
+        params = network(inputs["observation"])
+        if "candidates" in inputs:  # By our pointer's op, which with oneDNN is the faster one.
+            factors = {"x": params[:, None], "y": inputs["candidates"]}
+            params = tf.raw_ops.BatchMatMulV3(**factors, Tout=tf.float32, adj_y=True)
+        return {"params": params}
 
     def tfp_policy(inputs):
-        return act_with_tfp(params(inputs), inputs.get("action_mask"), sizes)
+        params = network(inputs["observation"])
+        if "candidates" in inputs:
+            params = pointer_scores(params, inputs["candidates"])
+        return act_with_tfp(params, inputs.get("action_mask"), sizes)
 
     return {
-        "network": save("network", lambda inputs: {"params": params(inputs)}, on_constants=True),
+        "network": save("network", network_alone, on_constants=True),
         "tfp": save("tfp", tfp_policy),
         "tfp_constants": save("tfp_constants", tfp_policy, on_constants=True),
         "ours": tpd.export_saved_model(policy, folder / "ours"),
@@ -286,18 +292,22 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=TURNS, help="for each load")
     parser.add_argument("--output", type=Path, default=RESULTS)
-    parser.add_argument("--tables", nargs="+", choices=TABLES, help="time these, and store nothing")
+    parser.add_argument(
+        "--tables", nargs="+", choices=TABLES, help="replace only these in --output"
+    )
     parser.add_argument("--report", action="store_true", help="only print the tables in --output")
     options = parser.parse_args()
+    is_updating = options.tables and options.output.exists()
+    tables = {}
+    if options.report or is_updating:
+        tables = json.loads(options.output.read_text("utf-8"))["tables"]
     if options.report:
-        for title, rows in json.loads(options.output.read_text("utf-8"))["tables"].items():
+        for title, rows in tables.items():
             report(title, rows)
         parser.exit()
     keras.utils.set_random_seed(0)
-    tables = {}
     for title in options.tables or TABLES:
         tables[title] = [row for case in TABLES[title] for row in measure(case, options.turns)]
         report(title, tables[title])
-    if not options.tables:
-        versions = {"tensorflow": tf.__version__, "tensorflow_probability": tfp.__version__}
-        store({"versions": versions, "tables": tables}, options.output)
+    versions = {"tensorflow": tf.__version__, "tensorflow_probability": tfp.__version__}
+    store({"versions": versions, "tables": tables}, options.output)

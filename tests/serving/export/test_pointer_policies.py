@@ -133,6 +133,18 @@ def test_a_servers_own_draws_follow_the_scores_and_mark_rows_with_no_answer(tmp_
     assert not empty["valid"].any()
 
 
+@pytest.mark.parametrize("dtype", ["float64", "mixed_float16", "mixed_bfloat16"])
+def test_a_server_scores_candidates_in_any_precision(tmp_path, dtype):
+    head = tpd.PointerHead(dtype=dtype)
+    policy = model_of(head)
+    head.kernel.assign([[1, 0, 0], [0, 1, 0]])
+    offers = np.float32([[[1, 0, 0], [0, 2, 0], [0.5, 0, 0]]])
+    inputs = {"query": np.float32([[1, 2]]) * 3**0.5, "offers": offers}  # The head divides by this.
+    session = Session(tpd.export_saved_model(policy, tmp_path))
+    out = session.run("deterministic", inputs | {"action_mask": np.ones((1, 3), bool)})
+    np.testing.assert_allclose(out["params"], [[1, 4, 0.5]], 2**-7)  # bfloat16 has 8 bits.
+
+
 def test_an_export_loads_with_no_warning_of_custom_gradients(tmp_path, caplog):
     tf.saved_model.load(str(tpd.export_saved_model(model_of(tpd.PointerHead()), tmp_path)))
     assert "custom gradients" not in caplog.text

@@ -186,6 +186,9 @@ def _matrix_products(queries: tf.Tensor, candidates: tf.Tensor) -> tf.Tensor:
     def forward(*inputs: tf.Tensor) -> tuple[tf.Tensor, list[tf.Tensor]]:
         return tf.matmul(*inputs, transpose_b=True), list(inputs)
 
+    if export_target() == "session" and queries.shape[-2] == 1 and queries.dtype == tf.float32:
+        # oneDNN, which is slow for a single query, replaces the op of `tf.matmul` but not this one.
+        return tf.raw_ops.BatchMatMulV3(x=queries, y=candidates, Tout=queries.dtype, adj_y=True)
     if export_target():  # An export can't store a custom gradient.
         return forward(queries, candidates)[0]
     return with_gradient(forward, _product_gradients, queries, candidates)
