@@ -54,7 +54,7 @@ def clamp(x: tf.Tensor, low: Any, high: Any) -> tf.Tensor:
 
 def is_finite(x: tf.Tensor) -> tf.Tensor:
     """False at NaN and at either infinity, in ops that LiteRT and ONNX have."""
-    return tf.math.is_finite(x) if export_target() == "session" else tf.abs(x) < math.inf
+    return tf.abs(x) < math.inf
 
 
 def _magnitude(x: tf.Tensor) -> tf.Tensor:
