@@ -37,7 +37,10 @@ def test_a_session_runs_only_what_is_fetched(tmp_path, width):
     mean, observation = rng.normal(size=200), rng.normal(size=(2, 200)).astype(np.float32)
     normalize = keras.layers.Normalization(mean=mean, variance=np.full(200, 4.0))
     dense, head = keras.layers.Dense(width), tpd.MultiCategoricalHead([3], **models.LIVELY)
-    model = keras.Sequential([keras.Input((200,), name="observation"), normalize, dense, head])
+    # A kernel of this size is cut if it is a constant, and must stay whole if it is a variable.
+    unchanged = keras.layers.Dense(200, kernel_initializer="identity")
+    layers = [normalize, unchanged, dense, head]
+    model = keras.Sequential([keras.Input((200,), name="observation"), *layers])
     version, inputs = tpd.export_saved_model(model, tmp_path), {"observation": observation}
 
     logits = (observation - mean) / 2 @ dense.kernel.numpy() @ head.kernel.numpy()
